@@ -1,0 +1,22 @@
+"""gemmscope: where a model's time goes on an NVIDIA GPU. Only the names in `__all__` are a stable interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from engine.errors import InputError, MachineError
+
+if TYPE_CHECKING:
+    from engine.profiling import profile
+    from engine.result.schema import Result
+    from engine.workload.loading import load
+
+__all__ = ["InputError", "MachineError", "Result", "load", "profile"]
+
+# Imported on first use, so that `gemmscope --help` does not wait for NumPy and pydantic.
+_HOMES = {"Result": "engine.result.schema", "load": "engine.workload.loading", "profile": "engine.profiling"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'engine' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

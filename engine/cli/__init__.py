@@ -1,0 +1,60 @@
+"""The `gemmscope` command. A command imports the engine only when it runs, so that `--help` answers at once."""
+
+import sys
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from engine.errors import InputError, MachineError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+@app.callback()
+def _gemmscope() -> None:
+    """Where a model's time goes on an NVIDIA GPU, and what fusion and precision change."""
+
+
+@app.command()
+def run(
+    workload: Annotated[str, typer.Argument(help="A YAML or CSV file, or bert, gpt2, mlp, resnet50 or gemm.")],
+    device: Annotated[
+        str,
+        typer.Option(
+            metavar="auto|cuda[:N]|NAME|FILE",
+            help="auto measures on a usable GPU, else predicts for h100. A profile's name or file always predicts.",
+        ),
+    ] = "auto",
+    backend: Annotated[list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm.")] = None,
+    fusion: Annotated[list[str] | None, typer.Option(metavar="A,B", help="none, epilogues.")] = None,
+    dtype: Annotated[list[str] | None, typer.Option(metavar="A,B", help="fp32, tf32, fp16, bf16.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a workload's field; repeatable.")
+    ] = None,
+    no_error: Annotated[bool, typer.Option("--no-error", help="Skip the error pass.")] = False,
+    output_format: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.table,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The saved result; default under results/.")] = None,
+) -> None:
+    """Measure or predict a workload in every combination of backend, fusion and dtype."""
+    from engine.cli.run_command import run_workload
+    from engine.profiling import Selection
+
+    selection = Selection.parse(*(",".join(names) if names else None for names in (backend, fusion, dtype)))
+    raise typer.Exit(run_workload(workload, settings or [], device, selection, not no_error, output_format.value, out))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(args=arguments, prog_name="gemmscope")
+    except (InputError, MachineError) as error:
+        print("error:", *str(error).splitlines(), file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,192 @@
+"""A result as terminal tables. Long ones show their largest rows and say how many more the saved file has."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from engine.analysis.summary import FoldedSaving, Saved, fold_savings, fold_steps, shape_text, step_notes
+from engine.result.schema import Figures, Result, Variant
+from engine.units import size_text
+
+MAX_ROWS = 20
+_OUTCOMES = {"faster": "faster", "slower": "SLOWER", "same": "no change", "unknown": "unknown"}
+
+Row = Sequence[str]
+
+
+def print_report(result: Result, console: Console) -> None:
+    for variant in result.variants:
+        _print_steps(variant, console)
+        if variant.savings:
+            _print_savings(variant, console)
+    _print_layers(result.variants, console)
+    _print_variants(result, console)
+    _print_notes(result, console)
+
+
+def _number(value: float | None, form: str = ",.1f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _size(nbytes: int | None) -> str:
+    return "-" if nbytes is None else size_text(nbytes)
+
+
+def _time(time_us: float | None, status: str) -> str:
+    return "WRONG" if status == "wrong" else _number(time_us)
+
+
+def _error(error: float | None, status: str) -> str:
+    return "OVERFLOW" if status == "overflow" else _number(error, ".1e")
+
+
+def _rates(figures: Figures) -> Row:
+    return (
+        _number(figures.tflops or None, ",.0f" if (figures.tflops or 0) >= 10 else ".2g"),
+        _number(figures.intensity or None, ",.0f"),
+        _number(figures.roofline_share, ".0%"),
+    )
+
+
+_RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
+
+
+def _print_table(
+    console: Console, title: str, headers: Row, rows: Sequence[Row], text_columns: int, total: int
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console.print(title, style="bold")
+    console.print(table)
+    if total > len(rows):
+        console.print(f"{total - len(rows):,} smaller rows are in the saved result.")
+    console.print()
+
+
+def _largest(sizes: Iterable[float | None]) -> list[int]:
+    """The indices of the rows to show, in their own order. A row without a figure is a failure, so it stays."""
+    ranked = sorted(enumerate(sizes), key=lambda row: float("inf") if row[1] is None else abs(row[1]), reverse=True)
+    return sorted(index for index, _ in ranked[:MAX_ROWS])
+
+
+def _print_steps(variant: Variant, console: Console) -> None:
+    folded = fold_steps(variant)
+    rows = [
+        (
+            step.name,
+            "+".join(step.first.ops),
+            shape_text(step.first.gemm) or (_size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),
+            f"{step.calls:,}",
+            _time(step.first.time_us, step.status),
+            _number(step.total_us and variant.steps_time_us and step.total_us / variant.steps_time_us, ".0%"),
+            _number(step.first.kernels, "d"),
+            *_rates(step.first),
+            _error(step.worst_error, step.status),
+        )
+        for step in (folded[index] for index in _largest(step.total_us for step in folded))
+    ]
+    headers = ("step", "ops", "MxNxK or buffer", "calls", "us each", "share", "kernels", *_RATE_HEADERS, "own error")
+    _print_table(console, f"Steps of {variant.id}, {variant.source}", headers, rows, 3, len(folded))
+
+
+def _print_savings(variant: Variant, console: Console) -> None:
+    def row(site: str, rule: str, outcome: str, sites: int, saved: Saved) -> Row:
+        return (
+            site,
+            rule,
+            outcome,
+            f"{sites:,}",
+            _number(saved.time_us),
+            _number(saved.kernels, ",d"),
+            _size(saved.bytes),
+        )
+
+    def outcome(saving: FoldedSaving) -> str:
+        return _OUTCOMES.get(saving.outcome) or f"did not fuse, because {saving.reason}"
+
+    folded = fold_savings(variant)
+    # Losses and refusals are what a reader would not guess, so they are the last to be cut.
+    shown = _largest(s.saved.time_us if s.outcome in ("faster", "same") else None for s in folded)
+    rows = [row(s.site, s.rule, outcome(s), s.sites, s.saved) for s in (folded[index] for index in shown)]
+    rows.append(row("all", "", "", len({saving.site for saving in variant.savings}), Saved.by(variant.savings)))
+    title = f"Fusion savings of {variant.id} against its own unfused steps, {variant.source}"
+    headers = ("site", "rule", "outcome", "sites", "us saved", "kernels saved", "traffic saved")
+    _print_table(console, title, headers, rows, 3, len(folded) + 1)
+
+
+def _print_layers(variants: Sequence[Variant], console: Console) -> None:
+    for start in range(0, len(variants), 3):
+        group = variants[start : start + 3]
+        layers = list(zip(*(variant.layers for variant in group), strict=True))
+        rows = [
+            (
+                same[0].name,
+                *(
+                    f"{_time(layer.time_us, layer.status)} {layer.kernels:>3} "
+                    f"{_error(layer.accumulated_error, layer.status):>7}"
+                    for layer in same
+                ),
+            )
+            for same in (layers[index] for index in _largest(same[0].time_us for same in layers))
+        ]
+        title = f"Layers: us, kernels and accumulated error, {group[0].source}"
+        _print_table(console, title, ("layer", *(variant.id for variant in group)), rows, 1, len(layers))
+
+
+def _print_variants(result: Result, console: Console) -> None:
+    rows = [
+        (
+            variant.id,
+            variant.source,
+            _time(variant.time_us, variant.status),
+            _number(variant.spread_us),
+            _number(variant.steps_time_us),
+            _number(variant.sustained_time_us),
+            _number(variant.kernels, ",d"),
+            *_rates(variant),
+            _error(variant.error, variant.status),
+            _number(variant.clocks and variant.clocks.sm_mhz, "d"),
+        )
+        for variant in result.variants
+    ]
+    first = result.variants[0]
+    title = (
+        f"{result.workload['name']}, {first.source} {'on' if first.source == 'measured' else 'for'} "
+        f"{result.environment.get('gpu', first.device)}: {(first.flops or 0) / 1e9:,.1f} GFLOP"
+    )
+    headers = (
+        "variant",
+        "source",
+        "us",
+        "spread",
+        "steps' sum",
+        "sustained",
+        "kernels",
+        *_RATE_HEADERS,
+        "error",
+        "MHz",
+    )
+    _print_table(console, title, headers, rows, 2, len(rows))
+
+
+def _print_notes(result: Result, console: Console) -> None:
+    lines = []
+    for variant in result.variants:
+        for note in variant.notes:
+            is_shared = all(note in other.notes for other in result.variants)
+            lines.append(note if is_shared else f"{variant.id}: {note}")
+        for names, note in step_notes(variant)[:MAX_ROWS]:
+            lines.append(f"{variant.id}, {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {note}")
+        if overflowed := next((step for step in variant.steps if step.status == "overflow"), None):
+            counts = f"{overflowed.inf_count:,} Inf and {overflowed.nan_count:,} NaN"
+            lines.append(f"{variant.id}: the first overflow is at {overflowed.name}, with {counts}.")
+    coverage = result.variants[0].error_coverage
+    lines.append(f"{'Error is relative L2 against float64. ' if coverage.source else ''}{coverage.description}")
+    lines += [f"Skipped {skipped.id}: {skipped.reason}." for skipped in result.skipped]
+    for line in dict.fromkeys(lines):
+        console.print(line, soft_wrap=True)

@@ -1,0 +1,53 @@
+"""Who supplies a run's figures: a GPU that measures them, or a profile that predicts them."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from engine.errors import MachineError
+from engine.gpu import open_gpu
+from engine.graph.graph import Graph
+from engine.numerics.error_pass import PlanErrors
+from engine.plan.steps import Plan
+from engine.progress import Progress
+from engine.result.timing import PlanTiming, Timing
+from engine.simulate.device import load_profile
+from engine.simulate.predictor import Predictor
+from engine.workload.schema import Workload
+
+DEFAULT_PROFILE = "h100"
+
+
+class Device(Protocol):
+    """A method raises `MachineError` for what this device cannot do."""
+
+    capability: int
+
+    def environment(self) -> dict[str, Any]: ...
+
+    def plan(self, graph: Graph, backend: str, fusion: str) -> Plan: ...
+
+    def time(self, plan: Plan, progress: Progress) -> PlanTiming:
+        """Burst times."""
+
+    def sustain(self, plan: Plan) -> Timing:
+        """A model's forward pass under continuous load."""
+
+    def errors(self, runs: Sequence[tuple[Workload, Plan]], progress: Progress) -> list[PlanErrors]: ...
+
+    def close(self) -> None: ...
+
+
+def open_device(name: str) -> Device:
+    """`auto`, `cuda`, `cuda:N`, or a profile's name or file."""
+    if cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name.lower()):
+        try:
+            return open_gpu(int(cuda[1] or 0))
+        except MachineError as error:
+            raise MachineError(f"cannot measure on {name}: {error}; --device {DEFAULT_PROFILE} predicts") from None
+    if name.lower() != "auto":
+        return Predictor(load_profile(name))
+    try:
+        return open_gpu(0)
+    except MachineError as error:
+        return Predictor(load_profile(DEFAULT_PROFILE), f"Predicted for {DEFAULT_PROFILE}, not measured: {error}.")

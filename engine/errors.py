@@ -1,0 +1,27 @@
+"""The two failures that a user can mend, each with its exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A file, field or option is wrong. The message is one line that says where, and the way out."""
+
+    exit_status = 2
+
+
+class MachineError(RuntimeError):
+    """The request is sound but this machine cannot serve it: no GPU, too little memory, a full disk."""
+
+    exit_status = 3
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The way out of a misspelling: the nearest choice, or all of them."""
+    known = list(choices)
+    nearest = get_close_matches(word, known, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

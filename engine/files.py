@@ -1,0 +1,54 @@
+"""Reading users' files, writing ours atomically, and finding the ones that ship with the package."""
+
+import codecs
+import os
+import secrets
+from pathlib import Path
+
+from engine.errors import InputError
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def bundled(folder: str) -> Path:
+    """`workloads`, `traces` or `dashboard`: inside the package in a wheel, beside it in a checkout."""
+    packed = _PACKAGE / "_bundled" / folder
+    return packed if packed.is_dir() else _PACKAGE.parent / folder
+
+
+def read_text(path: Path, limit_mib: int) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read((limit_mib << 20) + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(raw) > limit_mib << 20:
+        raise InputError(f"{path}: is larger than the limit of {limit_mib} MiB")
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path}: is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the whole new one, whatever interrupts the write."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)  # a rename would replace the pipe or device itself
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""A workload as a real computation: ops over named tensors."""

@@ -1,0 +1,20 @@
+"""Decomposing each kind of workload into a graph."""
+
+from engine.graph.graph import Graph
+from engine.models.conv import conv_graph
+from engine.models.gemm_list import gemm_list_graph
+from engine.models.mlp import mlp_graph
+from engine.models.transformer import transformer_graph
+from engine.workload.schema import ConvNet, GemmList, Mlp, Transformer, Workload
+
+
+def decompose(workload: Workload) -> Graph:
+    match workload:
+        case Transformer():
+            return transformer_graph(workload)
+        case Mlp():
+            return mlp_graph(workload)
+        case ConvNet():
+            return conv_graph(workload)
+        case GemmList():
+            return gemm_list_graph(workload)

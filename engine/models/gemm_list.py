@@ -1,0 +1,54 @@
+"""Independent GEMMs, each a layer of its own."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from engine.dtypes import DTYPES
+from engine.graph.graph import Builder, Graph
+from engine.graph.ops import Gemm, Layout
+from engine.workload.schema import GemmList, GemmRow
+
+_SUFFIXES = ("", ".x", ".weight", ".bias", ".bias.weight", ".act", ".skip", ".residual")
+"""What a row adds to its name for its ops and tensors."""
+
+
+def gemm_list_graph(workload: GemmList) -> Graph:
+    build = Builder(DTYPES[workload.dtype])
+    counts = {}
+    for row, name in zip(workload.gemms, _unique_names(workload.gemms), strict=True):
+        build.layer, build.dtype = name, DTYPES[row.dtype or workload.dtype]
+        counts[name] = row.count
+        _row(build, row, workload.input_scale)
+    return Graph(tuple(build.ops), workload.seed, is_model=False, counts=counts)
+
+
+def _unique_names(rows: Sequence[GemmRow]) -> Iterator[str]:
+    """Each row's name or `gemm` and its index, with `~2`, `~3`... where an earlier row has taken it."""
+    taken: set[str] = set()
+    uses: Counter[str] = Counter()
+    for index, row in enumerate(rows):
+        name = wanted = row.name or f"gemm{index}"
+        while any(name + suffix in taken for suffix in _SUFFIXES):
+            uses[wanted] += 1
+            name = f"{wanted}~{uses[wanted] + 1}"
+        taken.update(name + suffix for suffix in _SUFFIXES)
+        yield name
+
+
+def _row(build: Builder, row: GemmRow, input_scale: float) -> None:
+    m, n, k, batch = row.m, row.n, row.k, row.batch
+    x_shape, w_shape = (k, m) if row.trans_x else (m, k), (k, n) if row.trans_w else (n, k)
+    x = build.input("x", (batch, *x_shape), input_scale)
+    w = build.weight("weight", (batch, *w_shape), k**-0.5)
+
+    def packed(rows: int, cols: int) -> Layout:
+        return Layout(cols, rows * cols if batch > 1 else 0)
+
+    y = build.add(
+        Gemm, "", (x, w), (batch * m, n),
+        m=m, n=n, k=k, batch=batch, trans_x=row.trans_x, trans_w=row.trans_w,
+        x=packed(*x_shape), w=packed(*w_shape), y=packed(m, n),
+    )  # fmt: skip
+    y = build.activation("act", build.bias("", y) if row.bias else y, row.activation)
+    if row.residual:
+        build.residual("residual", y, build.input("skip", y.shape, input_scale))

@@ -1,0 +1,23 @@
+"""Fully connected layers with an activation between them."""
+
+import math
+
+from engine.dtypes import DTYPES
+from engine.graph.graph import Builder, Graph
+from engine.workload.schema import Mlp
+
+
+def he_std(fan_in: int, activation: str) -> float:
+    """The weights' scale that keeps the activations' from layer to layer."""
+    return math.sqrt((1 if activation == "none" else 2) / fan_in)
+
+
+def mlp_graph(model: Mlp) -> Graph:
+    build = Builder(DTYPES[model.dtype])
+    x = build.input("input", (model.batch, model.widths[0]), model.input_scale)
+    for index, width in enumerate(model.widths[1:]):
+        build.layer = f"layer{index}"
+        activation = "none" if index == len(model.widths) - 2 else model.activation
+        x = build.linear("linear", x, width, he_std(x.shape[-1], activation), bias=model.bias)
+        x = build.activation("act", x, activation)
+    return Graph(tuple(build.ops), model.seed)

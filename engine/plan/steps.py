@@ -1,0 +1,150 @@
+"""A plan and its parts: what measuring, predicting and the error pass all read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, Self
+
+from engine.dtypes import DType
+from engine.graph.graph import Graph
+from engine.graph.ops import Activation, Bias, Gemm, Op, Pointwise, Residual, Tensor
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A step's pointwise ops as a kernel applies them: the bias, then the activation with a residual on one side."""
+
+    bias: bool = False
+    activation: str | None = None
+    residual: Literal["before", "after"] | None = None
+
+    @classmethod
+    def of(cls, ops: Sequence[Op]) -> Self:
+        activation: str | None = None
+        residual: Literal["before", "after"] | None = None
+        for op in ops:
+            if isinstance(op, Activation):
+                activation = op.function
+            elif isinstance(op, Residual):
+                residual = "after" if activation else "before"
+        return cls(any(isinstance(op, Bias) for op in ops), activation, residual)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch unit. Like ops, steps that are the same work are equal."""
+
+    ops: tuple[Op, ...]
+    """What the kernel claims to compute: after a substitution, the substitute."""
+    backend: str | None = None
+    """Who runs its GEMM. The other kernels are the same under every backend."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def name(self) -> str:
+        return self.ops[0].name
+
+    @property
+    def layer(self) -> str:
+        return self.ops[0].layer
+
+    @property
+    def kind(self) -> str:
+        return self.ops[0].kind
+
+    @property
+    def dtype(self) -> DType:
+        return self.ops[0].output.dtype
+
+    @property
+    def gemm(self) -> Gemm | None:
+        return self.ops[0] if isinstance(self.ops[0], Gemm) else None
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue.of(self.ops)
+
+    @property
+    def in_place(self) -> bool:
+        """A pointwise kernel overwrites its first input, which halves what it asks of the cache."""
+        return isinstance(self.ops[0], Pointwise)
+
+    def reads(self) -> Iterator[tuple[Tensor, int]]:
+        """Each operand that comes from memory, in the ops' order, with the least elements read of it."""
+        computed = {op.output.name for op in self.ops}
+        for op in self.ops:
+            for tensor, elements in zip(op.inputs, op.elements_read(), strict=True):
+                if tensor.name not in computed:
+                    yield tensor, elements
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for tensor, _ in self.reads())
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """What reaches memory: the results that no op of the step consumes."""
+        consumed = {tensor.name for op in self.ops for tensor in op.inputs}
+        return tuple(op.output for op in self.ops if op.output.name not in consumed)
+
+    @property
+    def flops(self) -> int:
+        return sum(op.flops for op in self.ops)
+
+    @cached_property
+    def bytes(self) -> int:
+        """The least traffic: each operand read once and each output written once."""
+        read = sum(elements * tensor.dtype.itemsize for tensor, elements in self.reads())
+        return read + sum(tensor.nbytes for tensor in self.outputs)
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One rule tried at one site, with all of the site's steps before and after it."""
+
+    rule: str
+    before: tuple[Step, ...]
+    after: tuple[Step, ...]
+    refusal: str | None = None
+    """Why the rule did not apply."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A GEMM with the pointwise ops that follow it, or any other op alone. Fusion never crosses sites."""
+
+    ops: tuple[Op, ...]
+    """As the graph has them: the same under every fusion."""
+    steps: tuple[Step, ...]
+    rewrites: tuple[Rewrite, ...]
+    last_uses: frozenset[str]
+    """The tensors that nothing after this site reads."""
+
+    @property
+    def stages(self) -> tuple[tuple[Step, ...], ...]:
+        """The site's steps before each rule that applied, and last of all as they are planned."""
+        return (*(rewrite.before for rewrite in self.rewrites if rewrite.refusal is None), self.steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph
+    backend: str
+    fusion: str
+    sites: tuple[Site, ...]
+
+    @property
+    def id(self) -> str:
+        return variant_id(self.graph, self.backend, self.fusion)
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(step for site in self.sites for step in site.steps)
+
+
+def dtype_label(graph: Graph) -> str:
+    return graph.dtypes[0].name if len(graph.dtypes) == 1 else "mixed"
+
+
+def variant_id(graph: Graph, backend: str, fusion: str) -> str:
+    return f"{backend}/{fusion}/{dtype_label(graph)}"

@@ -1,0 +1,200 @@
+"""The result format. docs/results.md describes each field."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from engine.files import write_atomically
+from engine.stored import read_stored
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FORMAT = 1
+
+Source = Literal["measured", "predicted", "traced"]
+Status = Literal["ok", "overflow", "wrong"]
+Outcome = Literal["faster", "slower", "same", "not_fused", "unknown"]
+
+
+class Record(BaseModel):
+    """Fields that this version does not know are kept, so that opening and saving a file loses nothing."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, defer_build=True)
+
+
+class GemmShape(Record):
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    trans_x: bool = False
+    trans_w: bool = False
+
+
+class Clocks(Record):
+    sm_mhz: int
+    memory_mhz: int
+
+
+class Candidate(Record):
+    name: str
+    time_us: float | None
+    failure: str | None = None
+
+
+class Tuning(Record):
+    candidates: list[Candidate]
+    """In the heuristic's order."""
+    chosen: int
+    first_time_us: float | None
+
+
+class Roofline(Record):
+    peak_tflops: dict[str, float]
+    bandwidth_gbs: float
+    source: Source
+
+
+class ErrorCoverage(Record):
+    source: Source | None = None
+    sampled: bool | None = None
+    sample: dict[str, int] = Field(default_factory=dict)
+    layers_covered: int | None = None
+    layers_total: int | None = None
+    description: str | None = None
+
+
+class Figures(Record):
+    """What is reported alike for a step, a layer and a model."""
+
+    time_us: float | None = None
+    kernels: int | None = None
+    flops: int | None = None
+    useful_flops: int | None = None
+    bytes: int | None = None
+    tflops: float | None = None
+    intensity: float | None = None
+    roofline_share: float | None = None
+    error: float | None = None
+    nan_count: int | None = None
+    inf_count: int | None = None
+    status: Status = "ok"
+
+
+class _Named(Record):
+    name: str
+
+
+class StepResult(Figures, _Named):
+    layer: str
+    kind: str
+    phase: str = "forward"
+    dtype: str | None = None
+    ops: list[str] = Field(default_factory=list)
+    covers: list[str] = Field(default_factory=list)
+    gemm: GemmShape | None = None
+    count: int = 1
+    source: Source
+    spread_us: float | None = None
+    clocks: Clocks | None = None
+    kernel_names: list[str] | None = None
+    other_nodes: int | None = None
+    bound: str | None = None
+    buffer_bytes: int | None = None
+    accumulated_error: float | None = None
+    tuning: Tuning | None = None
+    notes: list[str] = Field(default_factory=list)
+
+
+class LayerResult(Figures, _Named):
+    source: Source
+    spread_us: float | None = None
+    accumulated_error: float | None = None
+
+
+class SiteCost(Record):
+    """All of a site's steps, on one side of a fusion rule."""
+
+    steps: list[list[str]] = Field(default_factory=list)
+    time_us: float | None = None
+    spread_us: float | None = None
+    kernels: int | None = None
+    bytes: int | None = None
+    status: Status = "ok"
+
+
+class Saving(Record):
+    rule: str
+    site: str
+    layer: str | None = None
+    baseline: str = "none"
+    count: int = 1
+    source: Source | None = None
+    outcome: Outcome = "unknown"
+    reason: str | None = None
+    before: SiteCost
+    after: SiteCost
+
+
+class _Identity(Record):
+    id: str
+    backend: str | None = None
+    fusion: str | None = None
+    dtype: str | None = None
+
+
+class Skipped(_Identity):
+    reason: str
+
+
+class Variant(Figures, _Identity):
+    device: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    source: Source
+    notes: list[str] = Field(default_factory=list)
+    spread_us: float | None = None
+    clocks: Clocks | None = None
+    steps_time_us: float | None = None
+    sustained_time_us: float | None = None
+    sustained_clocks: Clocks | None = None
+    memory_bytes: int | None = None
+    roofline: Roofline | None = None
+    error_coverage: ErrorCoverage = Field(default_factory=ErrorCoverage)
+    savings: list[Saving] = Field(default_factory=list)
+    layers: list[LayerResult] = Field(default_factory=list)
+    steps: list[StepResult] = Field(default_factory=list)
+
+
+class Result(Record):
+    """What a run found, for each variant."""
+
+    type: Literal["result"] = "result"
+    format: int = FORMAT
+    workload: dict[str, Any] = Field(default_factory=dict)
+    environment: dict[str, Any] = Field(default_factory=dict)
+    skipped: list[Skipped] = Field(default_factory=list)
+    variants: list[Variant] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _unique_ids(self) -> Self:
+        if len({variant.id for variant in self.variants}) < len(self.variants):
+            raise ValueError("two variants have the same id")
+        return self
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each step of each variant."""
+        from engine.analysis.tables import step_table
+
+        return step_table(self.variants)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON atomically: an interrupted save leaves any earlier file as it was."""
+        write_atomically(Path(path), self.model_dump_json().encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a saved result. Raises `InputError` if the file is not one."""
+        return read_stored(Path(path), cls, "result", FORMAT)

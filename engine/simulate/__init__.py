@@ -1,0 +1,1 @@
+"""Predicting a plan's times without a GPU."""

@@ -1,0 +1,61 @@
+"""A tile-and-roofline model of one step's time."""
+
+import math
+
+from engine.graph.ops import Gemm
+from engine.plan.steps import Step
+from engine.plan.tiles import HGEMM_TILES, TILE_K
+from engine.simulate.device import DeviceProfile
+
+# Rows, columns, and the main loop's speed relative to the best tile's.
+_VENDOR_TILES = ((128, 256, 1.0), (256, 128, 1.0), (128, 192, 1.0), (128, 128, 0.92), (256, 64, 0.8), (128, 64, 0.7),
+                 (64, 128, 0.7), (64, 64, 0.5), (32, 64, 0.3), (16, 32, 0.12))  # fmt: skip
+_OUR_TILES = tuple((tile.m, tile.n, tile.efficiency) for tile in HGEMM_TILES)
+
+_RAMP_US = 1.2  # filling a GEMM's pipeline and draining its last tile
+_TILE_OVERHEAD_K = 64  # a tile's prologue and stores cost as much as this much more k
+_ACTIVATION_K = {"gelu": 160, "gelu_tanh": 100, "silu": 100}  # likewise for its epilogue's function
+_OVERLAP = 4  # the p-norm that joins compute and memory time: they overlap, though not perfectly
+_L2_USABLE = 0.5
+
+
+def step_time_us(step: Step, device: DeviceProfile, clock_share: float = 1.0) -> float:
+    memory_us = _memory_us(step, device)
+    if step.gemm is None:
+        return device.launch_us + memory_us
+    compute_us = _compute_us(step, step.gemm, device) / clock_share
+    return device.launch_us + _RAMP_US + math.pow(compute_us**_OVERLAP + memory_us**_OVERLAP, 1 / _OVERLAP)
+
+
+def _memory_us(step: Step, device: DeviceProfile) -> float:
+    """Weights come from memory. Activations come from L2 while they fit it, and less of them as they outgrow it."""
+    weights = sum(tensor.nbytes for tensor in step.inputs if tensor.is_weight)
+    activations = step.bytes - weights
+    resident = activations - step.outputs[0].nbytes * step.in_place
+    cached = min(1.0, max(0.0, 2 - resident / (_L2_USABLE * device.l2_mib * 2**20)))
+    from_l2 = cached * activations
+    return (from_l2 / device.l2_bandwidth_gbs + (step.bytes - from_l2) / device.bandwidth_gbs) / 1e3
+
+
+def _compute_us(step: Step, gemm: Gemm, device: DeviceProfile) -> float:
+    """The busiest SM's tiles under the best tile shape, so a last wave that is partly empty costs a whole one."""
+    ours = step.backend == "hgemm"
+    share = (device.hgemm_share if ours else 1.0) * _alignment_share(step, gemm, device)
+    flops_per_us = device.peak_tflops[step.dtype.name] * 1e6 * share / device.sms
+    depth = (
+        math.ceil(gemm.k / TILE_K) * TILE_K + _TILE_OVERHEAD_K + _ACTIVATION_K.get(step.epilogue.activation or "", 0)
+    )
+    busiest = min(
+        math.ceil(gemm.batch * math.ceil(gemm.m / m) * math.ceil(gemm.n / n) / device.sms) * m * n / efficiency
+        for m, n, efficiency in (_OUR_TILES if ours else _VENDOR_TILES)
+    )
+    return 2 * busiest * depth / flops_per_us
+
+
+def _alignment_share(step: Step, gemm: Gemm, device: DeviceProfile) -> float:
+    """The fast kernels need 16-byte rows. Ours needs them only of the operands; fp32's kernels not at all."""
+    layouts = (gemm.x, gemm.w) if step.backend == "hgemm" else (gemm.x, gemm.w, gemm.y)
+    alignment = min(layout.alignment(step.dtype.itemsize) for layout in layouts)
+    if alignment >= 16 or step.dtype.name == "fp32":
+        return 1.0
+    return min(1.0, device.misaligned_share * (1 if alignment == 2 else 2))

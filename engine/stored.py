@@ -1,0 +1,36 @@
+"""Opening the JSON files that gemmscope stores, each of which has a `type` and a `format`."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from engine.errors import InputError
+from engine.files import read_text
+
+MAX_FILE_MIB = 1024
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read_stored(path: Path, model: type[Model], file_type: str, newest_format: int) -> Model:
+    text = read_text(path, MAX_FILE_MIB)
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: is not a {file_type} file, or is cut short: {error}") from None
+    if not isinstance(data, dict) or data.get("type") != file_type:
+        raise InputError(f'{path}: is not a {file_type} file: it lacks "type": "{file_type}"')
+    version = data.get("format")
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path}: format must be a whole number, such as {newest_format}")
+    if version > newest_format:
+        raise InputError(
+            f"{path}: is a {file_type} of format {version}, and this gemmscope reads up to {newest_format}; upgrade it"
+        )
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors(include_url=False)[0]
+        raise InputError(f"{path}: {'.'.join(map(str, problem['loc'])) or file_type}: {problem['msg']}") from None

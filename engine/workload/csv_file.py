@@ -1,0 +1,73 @@
+"""A table with the columns m, n and k into the `Document` of a `gemm` workload."""
+
+import csv
+import io
+from collections.abc import Iterator
+from difflib import get_close_matches
+from itertools import islice
+
+from engine.errors import InputError
+from engine.workload.document import Document
+from engine.workload.schema import GemmRow
+from engine.workload.values import keyword, shown
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_ROWS = 20
+
+
+def read_csv(text: str, source: str) -> Document:
+    header_line, header, rows = _split_at_header(text, source)
+    document = Document(source, {"kind": "gemm", "gemms": []})
+    for column in GemmRow.model_fields:
+        if header.count(column) > 1:
+            raise InputError(f"{source}:{header_line}: the column {column} is given twice; remove one")
+    ignored = [column for column in header if column and column not in GemmRow.model_fields]
+    if ignored:
+        document.notices.append(f"{source}: ignored columns: {', '.join(map(_with_hint, ignored))}")
+
+    gemms = document.fields["gemms"]
+    for line, cells in rows:
+        if [keyword(cell) for cell in cells] == header:
+            continue  # two exports joined
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{source}:{line}: has more cells than the header's {len(header)}; quote cells that hold the separator"
+            )
+        document.lines["gemms", len(gemms)] = line
+        row = zip(header, cells, strict=False)
+        gemms.append({column: cell for column, cell in row if cell and column in GemmRow.model_fields})
+    if not gemms:
+        raise InputError(f"{source}:{header_line}: has no rows below its header; add one row for each GEMM")
+    return document
+
+
+def _with_hint(column: str) -> str:
+    nearest = get_close_matches(column, GemmRow.model_fields, n=1, cutoff=0.7)
+    return f"{shown(column)} (did you mean {nearest[0]}?)" if nearest else shown(column)
+
+
+def _split_at_header(text: str, source: str) -> tuple[int, list[str], Iterator[tuple[int, list[str]]]]:
+    """The header is the first row that names m, n and k under some delimiter; titles above it are passed over."""
+    failure = InputError(f"{source}: has no header with the columns m, n and k; start it with the line `m,n,k`")
+    for delimiter in _DELIMITERS:
+        rows = _rows(text, delimiter, source)
+        try:
+            for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
+                header = [keyword(cell) for cell in cells]
+                if {"m", "n", "k"} <= set(header):
+                    return line, header, rows
+        except InputError as error:
+            failure = error
+    raise failure
+
+
+def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that holds something, with its line. A row that starts with `# ` is a comment."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not cells[0].startswith("# "):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"{source}:{reader.line_num}: is not valid CSV: {error}") from None

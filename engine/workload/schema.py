@@ -1,0 +1,257 @@
+"""The fields of each kind of workload, and the rules between them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+
+from engine.errors import suggest
+from engine.graph.window import Window
+from engine.workload.values import (
+    ActivationName,
+    Depth,
+    DTypeName,
+    Flag,
+    Name,
+    PaddingPair,
+    Positive,
+    Seed,
+    Size,
+    SizePair,
+    choice,
+    keyword,
+    shown,
+)
+
+MAX_LAYERS = 1000
+MAX_GEMMS = 500_000
+
+FieldPath = tuple[str | int, ...]
+
+
+class FieldError(ValueError):
+    """A rule broken at `path` below the mapping being checked. The message continues the field's name."""
+
+    def __init__(self, message: str, *path: str | int) -> None:
+        super().__init__(message)
+        self.path: FieldPath = path
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise FieldError(f"({shown(data)}) must be a mapping of fields, such as {{key: value}}")
+        for key in data:
+            if key not in cls.model_fields:
+                raise FieldError(f"is not a known field; {suggest(key, cls.model_fields)}", key)
+        return data
+
+
+def _require(fields: _Fields, field: str, because: str) -> None:
+    if getattr(fields, field) is None:
+        raise FieldError(f"is missing, and {because} needs it", field)
+
+
+class _Workload(_Fields):
+    kind: str
+    name: Name = "workload"
+    dtype: DTypeName = "fp16"
+    seed: Seed = 0
+    input_scale: Positive = 1.0
+
+
+class Transformer(_Workload):
+    kind: Literal["transformer"]
+    batch: Size = 1
+    seq_len: Size
+    layers: Depth
+    hidden: Size
+    heads: Size
+    ffn: Size | None = None
+    activation: ActivationName = "gelu"
+    bias: Flag = True
+    causal: Flag = False
+    norm_position: Annotated[str, BeforeValidator(choice("post", "pre"))] = "post"
+    norm_eps: Positive = 1e-5
+    task_head: Annotated[str, BeforeValidator(choice("none", "lm", "classifier"))] = "none"
+    vocab: Size | None = None
+    logits: Annotated[str, BeforeValidator(choice("last", "all"))] = "last"
+    classes: Size | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.hidden % self.heads:
+            nearest = max(1, round(self.hidden / self.heads)) * self.heads
+            raise FieldError(f"({self.hidden}) must be a multiple of heads ({self.heads}); try {nearest}", "hidden")
+        if self.task_head != "none":
+            _require(self, "vocab" if self.task_head == "lm" else "classes", f"task_head: {self.task_head}")
+        return self
+
+
+class Mlp(_Workload):
+    kind: Literal["mlp"]
+    batch: Size = 1
+    widths: Annotated[tuple[Size, ...], Field(min_length=2, max_length=MAX_LAYERS + 1)]
+    activation: ActivationName = "relu"
+    bias: Flag = True
+
+
+Image = tuple[int, int, int]
+"""Height, width, channels."""
+
+
+class _Sliding(_Fields):
+    type: str
+    kernel: SizePair
+    stride: SizePair = (1, 1)
+    padding: PaddingPair = (0, 0)
+
+    @property
+    def window(self) -> Window:
+        return Window(self.kernel, self.stride, self.padding)
+
+    def _slide(self, image: Image) -> tuple[int, int]:
+        height, width = self.window.positions(*image[:2])
+        if min(height, width) < 1:
+            raise FieldError(
+                f"(spanning {self.window.span[0]}x{self.window.span[1]}) is larger than its padded "
+                f"{image[0]}x{image[1]} input; use a smaller kernel, more padding or a larger image",
+                "kernel",
+            )
+        return height, width
+
+
+class Convolution(_Sliding):
+    type: str = "conv"
+    out_channels: Size
+    dilation: SizePair = (1, 1)
+    groups: Size = 1
+    bias: Flag = True
+    activation: ActivationName = "relu"
+
+    @property
+    def window(self) -> Window:
+        return Window(self.kernel, self.stride, self.padding, self.dilation)
+
+    def output(self, image: Image) -> Image:
+        if image[2] % self.groups or self.out_channels % self.groups:
+            raise FieldError(
+                f"({self.groups}) must divide the input's channels ({image[2]}) and out_channels ({self.out_channels})",
+                "groups",
+            )
+        return (*self._slide(image), self.out_channels)
+
+
+class MaxPool(_Sliding):
+    stride: SizePair
+
+    def output(self, image: Image) -> Image:
+        if any(2 * padding > kernel for padding, kernel in zip(self.padding, self.kernel, strict=True)):
+            raise FieldError(f"({shown(list(self.padding))}) must be at most half of the kernel", "padding")
+        return (*self._slide(image), image[2])
+
+
+class Bottleneck(_Fields):
+    """A ResNet stage: `repeat` residual blocks of 1x1, 3x3 and 1x1 convolutions. The first block's 3x3 strides."""
+
+    type: str
+    width: Size
+    out_channels: Size
+    stride: SizePair = (1, 1)
+    groups: Size = 1
+    repeat: Depth = 1
+
+    def output(self, image: Image) -> Image:
+        if self.width % self.groups:
+            raise FieldError(f"({self.groups}) must divide width ({self.width})", "groups")
+        return (*Window((3, 3), self.stride, (1, 1)).positions(*image[:2]), self.out_channels)
+
+
+LAYER_TYPES = ("conv", "max_pool", "bottleneck")
+
+
+def _typed_layer(layer: Any) -> Any:
+    if not isinstance(layer, dict):
+        return layer
+    try:
+        return {**layer, "type": choice(*LAYER_TYPES)(layer.get("type", "conv"))}
+    except ValueError as error:
+        raise FieldError(str(error), "type") from None
+
+
+def _layer_tag(layer: Any) -> str:
+    return keyword(layer["type"] if isinstance(layer, dict) else getattr(layer, "type", "conv"))
+
+
+ConvLayer = Annotated[
+    Annotated[Convolution, Tag("conv")]
+    | Annotated[MaxPool, Tag("max_pool")]
+    | Annotated[Bottleneck, Tag("bottleneck")],
+    Discriminator(_layer_tag),
+    BeforeValidator(_typed_layer),
+]
+
+
+class ConvNet(_Workload):
+    kind: Literal["conv"]
+    batch: Size = 1
+    image: SizePair
+    channels: Size = 3
+    layers: Annotated[tuple[ConvLayer, ...], Field(min_length=1, max_length=MAX_LAYERS)]
+    task_head: Annotated[str, BeforeValidator(choice("none", "classifier"))] = "none"
+    classes: Size | None = None
+
+    @property
+    def residual_blocks(self) -> int:
+        return sum(layer.repeat for layer in self.layers if isinstance(layer, Bottleneck))
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        image = (*self.image, self.channels)
+        for index, layer in enumerate(self.layers):
+            try:
+                image = layer.output(image)
+            except FieldError as error:
+                raise FieldError(str(error), "layers", index, *error.path) from None
+        if self.residual_blocks > MAX_LAYERS:
+            raise FieldError(f"hold {self.residual_blocks:,} blocks; the limit is {MAX_LAYERS:,}", "layers")
+        if self.task_head != "none":
+            _require(self, "classes", "task_head: classifier")
+        return self
+
+
+class GemmRow(_Fields):
+    """`activation(x @ w.T + bias) + residual`, `batch` times."""
+
+    name: Name | None = None
+    m: Size
+    n: Size
+    k: Size
+    batch: Size = 1
+    trans_x: Flag = False
+    trans_w: Flag = False
+    bias: Flag = False
+    activation: ActivationName = "none"
+    residual: Flag = False
+    dtype: DTypeName | None = None
+    count: Size = 1
+
+
+class GemmList(_Workload):
+    kind: Literal["gemm"]
+    gemms: Annotated[tuple[GemmRow, ...], Field(min_length=1, max_length=MAX_GEMMS)]
+
+
+Workload = Transformer | Mlp | ConvNet | GemmList
+KINDS: dict[str, type[Workload]] = {"transformer": Transformer, "mlp": Mlp, "conv": ConvNet, "gemm": GemmList}
+
+
+def with_dtype(workload: Workload, dtype: str) -> Workload:
+    """The workload in one dtype throughout, whatever its rows ask for."""
+    if isinstance(workload, GemmList):
+        rows = tuple(row.model_copy(update={"dtype": None}) for row in workload.gemms)
+        return workload.model_copy(update={"dtype": dtype, "gemms": rows})
+    return workload.model_copy(update={"dtype": dtype})

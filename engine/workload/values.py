@@ -1,0 +1,110 @@
+"""How a field's text becomes its value.
+
+YAML, CSV and `--set` all hand over text, so a spelling means the same in each, and YAML's own guesses
+(`no` as false, `1e-5` as a string) never apply. Each message continues a sentence that starts with the field.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from engine.dtypes import DTYPES
+from engine.errors import suggest
+
+MAX_SIZE = 2**31 - 1  # cuBLAS takes 32-bit dimensions
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,_ '\u00a0\u202f])\d{3}(\1\d{3})*", re.ASCII)
+_DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+", re.ASCII)
+_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def shown(value: Any) -> str:
+    """A user's value, short enough and plain enough for a one-line message."""
+    text = str(value)
+    text = text if text.isprintable() else repr(text)
+    return (text if len(text) <= 40 else f"{text[:37]}...") or "empty"
+
+
+def keyword(text: Any) -> str:
+    """A key or a choice in its usual spelling: `Seq-Len ` is `seq_len`."""
+    return re.sub(r"[\s-]+", "_", str(text).strip().lower())
+
+
+def _whole(least: int, most: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        text = str(value).strip()
+        if _GROUPED.fullmatch(text):
+            text = re.sub(r"\D", "", text)
+        if _DOTTED_THOUSANDS.fullmatch(text):
+            raise ValueError(f"({text}) could be a fraction or {text.replace('.', '')}; write it without the dot")
+        if re.fullmatch(r"0\d+", text):
+            raise ValueError(f"({shown(text)}) could be octal or the end of a number like 1,024; drop the leading 0")
+        number = Decimal(text) if _NUMBER.fullmatch(text) else None
+        if number is None or not least <= number <= most or number != int(number):
+            raise ValueError(f"({shown(value)}) must be a whole number from {least} to {most:,}")
+        return int(number)
+
+    return parse
+
+
+def _positive(value: Any) -> float:
+    text = str(value).strip()
+    if not _NUMBER.fullmatch(text) or not 1e-30 <= float(text) <= 1e30:
+        raise ValueError(f"({shown(value)}) must be a number from 1e-30 to 1e30, such as 0.5 or 1e-5")
+    return float(text)
+
+
+def _flag(value: Any) -> bool:
+    if keyword(value) not in _FLAGS:
+        raise ValueError(f"({shown(value)}) must be true or false")
+    return _FLAGS[keyword(value)]
+
+
+def _name(value: Any) -> str:
+    text = " ".join(str(value).split())
+    if isinstance(value, dict | list) or not text.isprintable() or not 0 < len(text) <= 200:
+        raise ValueError(f"({shown(value)}) must be printable text of 1 to 200 characters")
+    return text
+
+
+def choice(*choices: str, aliases: Mapping[str, str] | None = None) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = keyword(value)
+        word = (aliases or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"({shown(value)}) is not known; {suggest(word, choices)}")
+        return word
+
+    return parse
+
+
+def _pair(least: int) -> Callable[[Any], tuple[int, int]]:
+    side = _whole(least, 1 << 16)
+
+    def parse(value: Any) -> tuple[int, int]:
+        if not isinstance(value, list | tuple):
+            return side(value), side(value)
+        if len(value) != 2:
+            raise ValueError(f"({shown(value)}) must be one number or [height, width]")
+        return side(value[0]), side(value[1])
+
+    return parse
+
+
+_DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+parse_dtype = choice(*DTYPES, aliases=_DTYPE_ALIASES | {f"torch.{k}": v for k, v in _DTYPE_ALIASES.items()})
+
+Size = Annotated[int, BeforeValidator(_whole(1, MAX_SIZE))]
+Depth = Annotated[int, BeforeValidator(_whole(1, 1000))]
+Seed = Annotated[int, BeforeValidator(_whole(0, 2**63 - 1))]
+Positive = Annotated[float, BeforeValidator(_positive)]
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Name = Annotated[str, BeforeValidator(_name)]
+SizePair = Annotated[tuple[int, int], BeforeValidator(_pair(1))]
+PaddingPair = Annotated[tuple[int, int], BeforeValidator(_pair(0))]
+DTypeName = Annotated[str, BeforeValidator(parse_dtype)]
+ActivationName = Annotated[str, BeforeValidator(choice("none", "relu", "gelu", "gelu_tanh", "silu"))]
