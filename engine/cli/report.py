@@ -150,7 +150,7 @@ def _print_variants(result: Result, console: Console) -> None:
             _number(variant.kernels, ",d"),
             *_rates(variant),
             _error(variant.error, variant.status),
-            _number(variant.clocks and variant.clocks.sm_mhz, "d"),
+            _number(variant.clocks.sm_mhz if variant.clocks else None, "d"),
         )
         for variant in result.variants
     ]

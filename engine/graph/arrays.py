@@ -9,6 +9,9 @@ import numpy as np
 Array = Any
 """A NumPy or a CuPy array."""
 
+BLOCK_ELEMENTS = 1 << 24
+"""How much of a large tensor is compared in float64 at a time."""
+
 
 @dataclass(frozen=True)
 class ArrayLibrary:

@@ -11,12 +11,11 @@ from itertools import product
 import ml_dtypes
 
 from engine.dtypes import TF32
-from engine.graph.arrays import Array, ArrayLibrary
+from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary
 from engine.graph.graph import evaluate
 from engine.graph.ops import Bias, Gemm, Residual
 from engine.plan.steps import Step
 
-BLOCK_ELEMENTS = 1 << 24
 _FP32_ROUNDOFF = 2.0**-24
 _FUNCTION_ERROR = 2e-5  # exp, erf and tanh as GPUs compute them; cuBLASLt's GELU is 6e-6 from the tanh form
 _WORST_ELEMENT = 4  # a lone wrong element hardly moves a norm, so each may miss by this many bounds of the largest
@@ -45,7 +44,8 @@ def error_bound(step: Step) -> float:
 
 
 def check(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Sequence[Array]) -> Verdict:
-    xp, bound, limits = lib.xp, error_bound(step), ml_dtypes.finfo(step.dtype.storage)
+    xp, bound = lib.xp, error_bound(step)
+    limits = ml_dtypes.finfo(step.dtype.storage)  # type: ignore[no-untyped-call, unused-ignore]
     largest, smallest = float(limits.max) * (1 - bound), float(limits.smallest_subnormal)
     blocks = (
         _gemm_blocks(lib, step, step.gemm, inputs, outputs[0]) if step.gemm else _slices(lib, step, inputs, outputs)

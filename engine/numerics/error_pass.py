@@ -11,10 +11,9 @@ from typing import Protocol
 import numpy as np
 
 from engine.dtypes import DType
-from engine.graph.arrays import Array, ArrayLibrary
+from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary
 from engine.graph.graph import Graph, evaluate
 from engine.models import decompose
-from engine.numerics.check import BLOCK_ELEMENTS
 from engine.numerics.data import draw
 from engine.numerics.sampling import Budget, sample, sampled_sizes
 from engine.plan.fusion import make_plan

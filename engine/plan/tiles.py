@@ -27,14 +27,18 @@ class Tile:
     def threads(self) -> int:
         return 32 * self.warps_m * self.warps_n
 
+    @property
+    def slab_bytes(self) -> int:
+        """What the epilogue needs: 16 padded rows of fp32 for each warp."""
+        return self.warps_m * self.warps_n * 16 * (self.n // self.warps_n + 8) * 4
+
     def count(self, gemm: Gemm) -> int:
         return gemm.batch * math.ceil(gemm.m / self.m) * math.ceil(gemm.n / self.n)
 
     def shared_bytes(self, k: int | None = None) -> int:
         """A short k loop fills fewer stages, which leaves room for more blocks on an SM."""
         stages = self.stages if k is None else min(self.stages, math.ceil(k / TILE_K))
-        epilogue = self.warps_m * self.warps_n * 16 * (self.n // self.warps_n + 8) * 4  # a slab of fp32 for each warp
-        return max(stages * (self.m + self.n) * TILE_K * 2, epilogue)
+        return max(stages * (self.m + self.n) * TILE_K * 2, self.slab_bytes)
 
 
 HGEMM_TILES = (

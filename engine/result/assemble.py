@@ -77,7 +77,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         dtype=step.dtype.name,
         ops=[op.label for op in step.ops],
         covers=[op.name for op in step.ops],
-        gemm=gemm and GemmShape(**{field: getattr(gemm, field) for field in GemmShape.model_fields}),
+        gemm=GemmShape(**{field: getattr(gemm, field) for field in GemmShape.model_fields}) if gemm else None,
         count=plan.graph.counts.get(step.layer, 1),
         source=timing.source,
         status=status,

@@ -23,7 +23,7 @@ from engine.workload.schema import Workload
 class Predictor:
     def __init__(self, device: DeviceProfile, why: str | None = None) -> None:
         self._device = device
-        self._notes = (why,) if why else ()
+        self._notes: tuple[str, ...] = (why,) if why else ()
         self.capability = device.capability
 
     def environment(self) -> dict[str, Any]:

@@ -1,0 +1,104 @@
+"""The GPU of a run: what it is, its one stream and workspace, and its clocks."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from typing import Any
+
+import cupy as cp
+import pynvml
+from cupyx.scipy.special import erf
+from nvmath.bindings import cublas, cublasLt
+
+from engine.errors import MachineError, first_line
+from engine.gpu.compiler import nvrtc_version, supported_capabilities
+from engine.graph.arrays import ArrayLibrary
+from engine.result.schema import Clocks
+
+CUPY = ArrayLibrary(cp, erf)
+WORKSPACE_BYTES = 32 << 20
+MIN_CAPABILITY = 75
+
+
+def short_name(gpu: str) -> str:
+    """`h100` for `NVIDIA H100 80GB HBM3`, and `rtx4090` for `NVIDIA GeForce RTX 4090`."""
+    model = re.search(r"\b(?:[rg]tx (?=\d))?[a-z]*\d+[a-z]*", gpu.lower())
+    return model[0].replace(" ", "") if model else gpu.lower()
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        count = cp.cuda.runtime.getDeviceCount()
+        if index >= count:
+            raise MachineError(f"this machine has {count} GPU{'s' * (count != 1)}, numbered from 0")
+        properties = cp.cuda.runtime.getDeviceProperties(index)
+        self.name: str = properties["name"].decode()
+        self.capability: int = 10 * properties["major"] + properties["minor"]
+        self.sms: int = properties["multiProcessorCount"]
+        self.l2_bytes: int = properties["l2CacheSize"]
+        self.max_shared_bytes: int = properties["sharedMemPerBlockOptin"]
+        self.memory_bytes: int = properties["totalGlobalMem"]
+        if self.capability < MIN_CAPABILITY:
+            raise MachineError(f"{self.name} is sm_{self.capability}, and gemmscope needs sm_{MIN_CAPABILITY} or later")
+        if self.capability not in supported_capabilities():
+            raise MachineError(f"NVRTC {nvrtc_version()} cannot compile for {self.name}, which is sm_{self.capability}")
+        self._device = cp.cuda.Device(index)
+        with self._device:
+            self.stream = cp.cuda.Stream(non_blocking=True)
+        self._pool = cp.cuda.MemoryPool()  # our own, so that closing frees nothing of the caller's
+        with self.active():
+            self.workspace = cp.empty(WORKSPACE_BYTES, cp.uint8)
+        self._nvml = None
+        with suppress(pynvml.NVMLError):  # the clocks are then reported as unknown
+            pynvml.nvmlInit()
+            self._nvml = pynvml.nvmlDeviceGetHandleByPciBusId(self._device.pci_bus_id)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """CuPy works on this GPU, stream and pool, and what CUDA refuses becomes a `MachineError`."""
+        try:
+            with self._device, self.stream, cp.cuda.using_allocator(self._pool.malloc):
+                yield
+        except cp.cuda.memory.OutOfMemoryError as error:
+            raise MachineError(f"the GPU's memory ran out ({first_line(error).rstrip('.')})") from None
+        except (cublas.cuBLASError, cublasLt.cuBLASLtError, cp.cuda.runtime.CUDARuntimeError) as error:
+            raise MachineError(f"{type(error).__name__}: {first_line(error)}") from None
+
+    def free_bytes(self) -> int:
+        self.release_cached_memory()
+        return int(cp.cuda.runtime.memGetInfo()[0])
+
+    def release_cached_memory(self) -> None:
+        self._pool.free_all_blocks()
+
+    def clocks(self) -> Clocks | None:
+        if self._nvml is not None:
+            with suppress(pynvml.NVMLError):
+                return Clocks(
+                    sm_mhz=pynvml.nvmlDeviceGetClockInfo(self._nvml, pynvml.NVML_CLOCK_SM),
+                    memory_mhz=pynvml.nvmlDeviceGetClockInfo(self._nvml, pynvml.NVML_CLOCK_MEM),
+                )
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        driver = power_limit_w = None
+        if self._nvml is not None:
+            with suppress(pynvml.NVMLError):
+                driver = pynvml.nvmlSystemGetDriverVersion()
+                power_limit_w = pynvml.nvmlDeviceGetEnforcedPowerLimit(self._nvml) / 1000
+        runtime, blas = cp.cuda.runtime.runtimeGetVersion(), cublasLt.get_version()
+        return {
+            "gpu": self.name,
+            "capability": self.capability,
+            "sms": self.sms,
+            "memory_bytes": self.memory_bytes,
+            "l2_bytes": self.l2_bytes,
+            "power_limit_w": power_limit_w,
+            "driver": driver,
+            "cuda": f"{runtime // 1000}.{runtime % 1000 // 10}",
+            "cublas": f"{blas // 10000}.{blas % 10000 // 100}.{blas % 100}",
+            "nvrtc": nvrtc_version(),
+            "cupy": cp.__version__,
+            "nvmath": version("nvmath-python"),
+        }

@@ -1,0 +1,71 @@
+"""The `cublas` backend, and how a row-major GEMM is put to either column-major library."""
+
+from ctypes import addressof, c_float
+from dataclasses import dataclass
+from typing import Self
+
+from nvmath import CudaDataType
+from nvmath.bindings import cublas
+
+from engine.dtypes import TF32
+from engine.gpu.card import WORKSPACE_BYTES, Card
+from engine.gpu.driver import Kernel, Pointers, address
+from engine.gpu.launches import gemm_operands
+from engine.graph.ops import Gemm
+from engine.plan.steps import Step
+
+_DATA_TYPES = {"float32": "CUDA_R_32F", "float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF"}
+
+
+@dataclass(frozen=True)
+class ColumnMajor:
+    """A row-major matrix read column-major is its transpose, so Y = X W^T is asked for as Y^T = W X^T.
+
+    W is then the library's A and X its B, and its m is our n. Nothing is copied.
+    """
+
+    op_w: int
+    op_x: int
+    data_type: int
+    compute_type: int
+
+    @classmethod
+    def of(cls, step: Step, gemm: Gemm) -> Self:
+        plain, transposed, compute = cublas.Operation.N, cublas.Operation.T, cublas.ComputeType
+        return cls(
+            op_w=plain if gemm.trans_w else transposed,
+            op_x=transposed if gemm.trans_x else plain,
+            data_type=CudaDataType[_DATA_TYPES[step.dtype.stored_as]],
+            compute_type=compute.COMPUTE_32F_FAST_TF32 if step.dtype == TF32 else compute.COMPUTE_32F,
+        )
+
+
+class Cublas:
+    def __init__(self, card: Card) -> None:
+        self._handle = cublas.create()
+        cublas.set_stream(self._handle, card.stream.ptr)  # first, as it resets the workspace
+        cublas.set_workspace(self._handle, card.workspace.data.ptr, WORKSPACE_BYTES)
+        cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+
+    def candidates(self, step: Step, gemm: Gemm) -> list[Kernel]:
+        """One: cuBLAS chooses its own kernel."""
+        call, operands = ColumnMajor.of(step, gemm), gemm_operands(step, gemm)
+        alpha, beta = c_float(gemm.alpha), c_float(0)
+        is_batched = gemm.batch > 1
+        function = cublas.gemm_strided_batched_ex if is_batched else cublas.gemm_ex
+
+        def launch(pointers: Pointers) -> None:
+            x, w, y = (
+                (address(pointers, operand), call.data_type, layout.ld, *[layout.batch_stride] * is_batched)
+                for operand, layout in zip(operands, (gemm.x, gemm.w, gemm.y), strict=True)
+            )
+            function(
+                self._handle, call.op_w, call.op_x, gemm.n, gemm.m, gemm.k,
+                addressof(alpha), *w, *x, addressof(beta), *y,
+                *[gemm.batch] * is_batched, call.compute_type, cublas.GemmAlgo.DEFAULT,
+            )  # fmt: skip
+
+        return [Kernel("GemmStridedBatchedEx" if is_batched else "GemmEx", launch)]
+
+    def close(self) -> None:
+        cublas.destroy(self._handle)

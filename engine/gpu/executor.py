@@ -1,0 +1,76 @@
+"""Running any step on CuPy arrays, with the kernel that was chosen for it."""
+
+from collections.abc import Iterable, Sequence
+
+import cupy as cp
+
+from engine.dtypes import DType
+from engine.errors import MachineError
+from engine.gpu.card import CUPY, Card
+from engine.gpu.cublas import Cublas
+from engine.gpu.cublaslt import CublasLt
+from engine.gpu.driver import Kernel
+from engine.gpu.own_kernels import OwnKernels
+from engine.graph.arrays import Array
+from engine.graph.ops import Tensor
+from engine.numerics.data import draw
+from engine.plan.steps import Step
+from engine.result.schema import Source
+from engine.workload.values import MAX_SIZE
+
+
+def pointers(*groups: Iterable[Array]) -> list[int]:
+    return [array.data.ptr for arrays in groups for array in arrays]
+
+
+def poison(array: Array) -> Array:
+    """All bits set is NaN in every dtype, so an element that a kernel fails to write cannot pass."""
+    array.data.memset_async(0xFF, array.nbytes, cp.cuda.get_current_stream())
+    return array
+
+
+def new_outputs(step: Step) -> list[Array]:
+    return [poison(cp.empty(tensor.shape, tensor.dtype.storage)) for tensor in step.outputs]
+
+
+class GpuExecutor:
+    """Holds the run's one handle for each library. Use it while the card is `active`."""
+
+    lib = CUPY
+    source: Source = "measured"
+
+    def __init__(self, card: Card) -> None:
+        self.own = OwnKernels(card)
+        self._vendors: dict[str | None, Cublas | CublasLt] = {"cublas": Cublas(card), "cublaslt": CublasLt(card)}
+        self._candidates: dict[Step, list[Kernel]] = {}
+        self.chosen: dict[Step, Kernel] = {}
+
+    def candidates(self, step: Step) -> list[Kernel]:
+        if step not in self._candidates:
+            gemm, vendor = step.gemm, self._vendors.get(step.backend)
+            if gemm and max(gemm.m, gemm.n, gemm.k, gemm.batch, gemm.x.ld, gemm.w.ld, gemm.y.ld) > MAX_SIZE:
+                raise MachineError(f"{step.name} has a dimension over {MAX_SIZE:,}, the most that the kernels take")
+            self._candidates[step] = vendor.candidates(step, gemm) if vendor and gemm else self.own.candidates(step)
+        return self._candidates[step]
+
+    def kernel(self, step: Step) -> Kernel:
+        """The winner of its tuning, or for a step that was never timed the first candidate."""
+        kernel = self.chosen.get(step) or next(iter(self.candidates(step)), None)
+        if kernel is None:
+            raise MachineError(f"{step.backend} has no kernel for {step.name}")
+        return kernel
+
+    def store(self, values: Array, dtype: DType) -> Array:
+        return values.astype(cp.float32, copy=False).astype(dtype.storage, copy=False)
+
+    def upload(self, tensor: Tensor, seed: int) -> Array:
+        return self.store(cp.asarray(draw(tensor, seed)), tensor.dtype)
+
+    def run(self, step: Step, inputs: Sequence[Array]) -> list[Array]:
+        outputs = new_outputs(step)
+        self.kernel(step).launch(pointers(inputs, outputs))
+        return outputs
+
+    def close(self) -> None:
+        for library in (self.own, *self._vendors.values()):
+            library.close()

@@ -1,0 +1,44 @@
+"""A model's whole forward pass at fixed addresses, ready to be captured or to run under NVTX ranges."""
+
+from collections.abc import Mapping
+from itertools import groupby
+
+import cupy as cp
+import nvtx
+
+from engine.gpu.executor import GpuExecutor
+from engine.graph.arrays import Array
+from engine.plan.memory import lay_out
+from engine.plan.steps import Plan
+
+
+class ForwardPass:
+    def __init__(self, plan: Plan, executor: GpuExecutor, sources: Mapping[str, Array]) -> None:
+        self._plan, self._sources = plan, sources
+        self._arena = lay_out(plan)
+        self._memory = cp.empty(self._arena.nbytes, cp.uint8)
+        addresses = {name: array.data.ptr for name, array in sources.items()}
+        addresses |= {name: self._memory.data.ptr + offset for name, offset in self._arena.offsets.items()}
+        self._calls = [
+            (step, executor.kernel(step), [addresses[tensor.name] for tensor in (*step.inputs, *step.outputs)])
+            for step in plan.steps
+        ]
+
+    def enqueue(self) -> None:
+        for _, kernel, pointers in self._calls:
+            kernel.launch(pointers)
+
+    def run_annotated(self) -> None:
+        """Without a graph, because ranges pushed during a capture do not recur when it is replayed."""
+        with nvtx.annotate(self._plan.id):
+            for layer, calls in groupby(self._calls, key=lambda call: call[0].layer):
+                with nvtx.annotate(layer):
+                    for step, kernel, pointers in calls:
+                        with nvtx.annotate(step.name):
+                            kernel.launch(pointers)
+            cp.cuda.get_current_stream().synchronize()
+
+    def output(self) -> Array:
+        tensor = self._plan.graph.output
+        start = self._arena.offsets[tensor.name]
+        return self._memory[start : start + tensor.nbytes].view(tensor.dtype.storage).reshape(tensor.shape)

@@ -1,0 +1,39 @@
+// What follows a GEMM, the same whether it is fused into hgemm or runs as a pointwise kernel.
+// BIAS, ACTIVATION and RESIDUAL choose it. The caller adds the bias, since where it lies differs between them.
+#pragma once
+#include "element.cuh"
+
+enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Residual { none, before, after };  // the activation
+
+constexpr Activation kActivation = Activation::ACTIVATION;
+constexpr Residual kResidual = Residual::RESIDUAL;
+
+__device__ inline float gelu(float x) {
+  if constexpr (same_type<T, float>) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+  // Abramowitz and Stegun's 7.1.26 is within 1.5e-7 of erf, far below a 16-bit rounding, for half of erff's work.
+  // The coefficients are halved, which makes `tail` the normal distribution's mass beyond |x|.
+  const float t = fast_reciprocal(fmaf(fabsf(x), 0.3275911f * 0.70710678f, 1.0f));
+  const float series =
+      t * (0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
+  const float tail = series * fast_exp2(x * x * (-0.5f * kLog2e));
+  return x * (x > 0.0f ? 1.0f - tail : tail);
+}
+
+__device__ inline float activate(float x) {
+  if constexpr (kActivation == Activation::relu) return x < 0.0f ? 0.0f : x;  // fmaxf would hide a NaN
+  if constexpr (kActivation == Activation::gelu) return gelu(x);
+  if constexpr (kActivation == Activation::silu) return x * fast_reciprocal(1.0f + fast_exp2(-kLog2e * x));
+  if constexpr (kActivation == Activation::gelu_tanh) {
+    // (1 + tanh u) / 2 is the sigmoid of 2u. The tanh instruction is only good to 11 bits.
+    constexpr float scale = -2.0f * 0.7978845608f * kLog2e;
+    return x * fast_reciprocal(1.0f + fast_exp2(x * fmaf(x * x, scale * 0.044715f, scale)));
+  }
+  return x;
+}
+
+__device__ inline float finish(float biased, float residual) {
+  if constexpr (kResidual == Residual::before) return activate(biased + residual);
+  if constexpr (kResidual == Residual::after) return activate(biased) + residual;
+  return activate(biased);
+}

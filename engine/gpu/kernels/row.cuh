@@ -1,0 +1,92 @@
+// A matrix row held in the registers of LANES threads, PER_LANE vectors each, so that it is read only once.
+// RAGGED rows start anywhere in a vector. They are read as the aligned vectors that cover them, with the
+// neighbours' elements masked, so only their two ends are stored element by element.
+#pragma once
+#include "element.cuh"
+
+static_assert(LANES <= 32 ? THREADS % LANES == 0 : THREADS == LANES, "a row is part of a warp or a whole block");
+
+struct Row {
+  i64 index;
+  int cols;  // 0 for the spare threads of the last block, which still join the reductions
+  int shift;
+  float values[PER_LANE][VEC];
+
+  __device__ Row(i64 rows, int width)
+      : index(i64(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES),
+        cols(index < rows ? width : 0),
+        shift(RAGGED ? index * cols % VEC : 0) {}
+
+  // The column of the first element of this thread's i-th vector. It is negative before a ragged row's start.
+  __device__ int column(int i) const { return (i * LANES + threadIdx.x % LANES) * VEC - shift; }
+
+  // Whether element j of vector i is among the first `count` columns. WHOLE: `count` ends on a vector.
+  template <bool WHOLE = !RAGGED>
+  __device__ bool within(int i, int j, int count) const {
+    return WHOLE ? column(i) < count : u32(column(i) + j) < u32(count);
+  }
+
+  template <bool WHOLE = !RAGGED>
+  __device__ void load(const T* __restrict__ matrix, int count, float fill) {
+    Vector raw[PER_LANE] = {};
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i)
+      if (column(i) < count) raw[i] = Vector::load(matrix + index * cols + column(i));
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      raw[i].unpack(values[i]);
+#pragma unroll
+      for (int j = 0; j < VEC; ++j) values[i][j] = within<WHOLE>(i, j, count) ? values[i][j] : fill;
+    }
+  }
+
+  __device__ void store(T* __restrict__ matrix) const {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      T* target = matrix + index * cols + column(i);
+      if (column(i) >= 0 && column(i) + VEC <= cols) {
+        Vector::pack(values[i]).store(target);
+      } else if (RAGGED && column(i) < cols) {
+#pragma unroll
+        for (int j = 0; j < VEC; ++j)
+          if (within(i, j, cols)) round_into(target[j], values[i][j]);
+      }
+    }
+  }
+
+  // Replaces each value with visit(value, i, j).
+  template <class Visit>
+  __device__ void update(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i)
+#pragma unroll
+      for (int j = 0; j < VEC; ++j) values[i][j] = visit(values[i][j], i, j);
+  }
+
+  // Combines term(value) over the whole row. Every thread of the row gets the result.
+  template <class Combine, class Term>
+  __device__ float reduce(Combine combine, Term term) const {
+    float total = term(values[0][0]);
+#pragma unroll
+    for (int e = 1; e < PER_LANE * VEC; ++e) total = combine(total, term(values[e / VEC][e % VEC]));
+#pragma unroll
+    for (int distance = (LANES < 32 ? LANES : 32) / 2; distance > 0; distance /= 2)
+      total = combine(total, __shfl_xor_sync(~0u, total, distance));
+
+    if constexpr (LANES > 32) {
+      __shared__ float warp_totals[ceil_div(LANES, 32)];  // one for each call site, as each has its own lambdas
+      if (threadIdx.x % 32 == 0) warp_totals[threadIdx.x / 32] = total;
+      __syncthreads();
+      total = warp_totals[threadIdx.x % ceil_div(LANES, 32)];
+#pragma unroll
+      for (int distance = LANES / 64; distance > 0; distance /= 2)
+        total = combine(total, __shfl_xor_sync(~0u, total, distance));
+    }
+    return total;
+  }
+
+  template <class Term>
+  __device__ float sum(Term term) const {
+    return reduce([](float a, float b) { return a + b; }, term);
+  }
+};

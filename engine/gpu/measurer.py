@@ -1,0 +1,175 @@
+"""Measuring plans on a GPU."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import nvtx
+
+from engine.dtypes import TF32
+from engine.errors import MachineError, first_line
+from engine.gpu.card import Card, short_name
+from engine.gpu.ceilings import Ceilings
+from engine.gpu.executor import GpuExecutor
+from engine.gpu.forward import ForwardPass
+from engine.gpu.step_timing import time_step
+from engine.gpu.timer import WHOLE_MODEL, Captured, time_bursts, time_sustained
+from engine.graph.arrays import Array
+from engine.graph.graph import Graph
+from engine.numerics.error_pass import PlanErrors, error_pass
+from engine.numerics.sampling import GPU_BUDGET
+from engine.plan.fusion import make_plan
+from engine.plan.memory import footprint, measuring_footprint
+from engine.plan.steps import Plan, Site, Step
+from engine.progress import Progress
+from engine.result.timing import PlanTiming, Timing
+from engine.units import size_text
+from engine.workload.schema import Workload
+
+_ROTATE_L2S = 3  # L2 does not evict strictly by age, so weights must cycle through well over its size
+_SCRATCH_BYTES = 1536 << 20  # the checks' float64 blocks, the rotated weights, and the libraries' code
+
+
+class Measurer:
+    """A `Device`. Equal steps are measured once, whichever layer or variant they are in."""
+
+    def __init__(self, index: int) -> None:
+        try:
+            self.card = Card(index)
+            with self.card.active():
+                self.executor = GpuExecutor(self.card)
+        except RuntimeError as error:  # CUDA's own errors, and a library that cannot be found
+            raise MachineError(first_line(error)) from None
+        self.capability = self.card.capability
+        self.ceilings = Ceilings(self.card, self.executor)
+        self._timings: dict[Step, Timing] = {}
+        self._overflows: set[Step] = set()
+        self._resident: tuple[Graph, dict[str, Array]] | None = None
+
+    def environment(self) -> dict[str, Any]:
+        return self.card.describe()
+
+    def plan(self, graph: Graph, backend: str, fusion: str) -> Plan:
+        def veto(step: Step) -> str | None:
+            return None if self.executor.candidates(step) else "cuBLASLt has no kernel for this shape with it"
+
+        with self.card.active():
+            self._require_memory(make_plan(graph, backend, fusion))
+            return make_plan(graph, backend, fusion, veto if backend == "cublaslt" else None)
+
+    def time(self, plan: Plan, progress: Progress) -> PlanTiming:
+        with self.card.active():
+            with nvtx.annotate("roofline ceilings"):
+                roofline = self.ceilings.roofline(plan.graph.dtypes)
+            steps = dict.fromkeys(step for site in plan.sites for stage in site.stages for step in stage)
+            self.executor.own.prepare(steps, progress)
+            with nvtx.annotate(f"steps alone: {plan.id}"):
+                self._time_steps(plan, progress)
+            if not plan.graph.is_model:
+                self._annotate_list(plan)
+            whole = self._time_whole(plan) if plan.graph.is_model else None
+        timings = {step: self._timings[step] for step in steps}
+        notes = tuple(self._notes(plan))
+        return PlanTiming("measured", short_name(self.card.name), roofline, timings, whole, notes=notes)
+
+    def sustain(self, plan: Plan) -> Timing:
+        with self.card.active(), nvtx.annotate(f"sustained load: {plan.id}"):
+            forward = self.forward_pass(plan)
+            graph = Captured(self.card, forward.enqueue)
+            sampled = time_sustained(graph)
+            return Timing(sampled.median_us, len(graph.contents()[0]), sampled.spread_us, sampled.clocks)
+
+    def errors(self, runs: Sequence[tuple[Workload, Plan]], progress: Progress) -> list[PlanErrors]:
+        with self.card.active(), nvtx.annotate("error pass"):
+            return error_pass(runs, self.executor, GPU_BUDGET, progress)
+
+    def close(self) -> None:
+        self._resident = None
+        with self.card.active():
+            self.executor.close()
+            self.card.release_cached_memory()
+
+    def forward_pass(self, plan: Plan) -> ForwardPass:
+        return ForwardPass(plan, self.executor, self._sources(plan.graph))
+
+    def _require_memory(self, plan: Plan) -> None:
+        held = sum(array.nbytes for array in self._resident[1].values()) if self._resident else 0
+        needed, free = measuring_footprint(plan) + _SCRATCH_BYTES, self.card.free_bytes() + held
+        if needed > free:
+            raise MachineError(
+                f"measuring it needs {size_text(needed)} of GPU memory, and {self.card.name} has {size_text(free)} "
+                "free; make it smaller with --set, or predict it with --device h100"
+            )
+
+    def _sources(self, graph: Graph) -> dict[str, Array]:
+        """A model's input and weights, kept on the GPU for the variants that share its graph."""
+        if self._resident is None or self._resident[0] is not graph:
+            self._resident = None
+            arrays = {name: self.executor.upload(tensor, graph.seed) for name, tensor in graph.sources.items()}
+            self._resident = graph, arrays
+        return self._resident[1]
+
+    def _time_steps(self, plan: Plan, progress: Progress) -> None:
+        """A real forward pass, which stops at each new step to measure it on the data that reaches it."""
+        rotate_bytes = _ROTATE_L2S * self.card.l2_bytes
+        values: dict[str, Array] = {}
+        if plan.graph.is_model:
+            rotate_bytes = min(rotate_bytes, footprint(plan))  # a model that fits L2 keeps its weights there
+            values |= self._sources(plan.graph)
+        for done, site in enumerate(plan.sites):
+            progress(f"Timing {plan.id}", done, len(plan.sites))
+            is_new = any(step not in self._timings for stage in site.stages for step in stage)
+            if not plan.graph.is_model:
+                values.clear()
+                if not is_new:
+                    continue
+                values |= self._site_sources(plan.graph, site)
+            for step in (step for stage in (site.stages if is_new else [site.steps]) for step in stage):
+                with nvtx.annotate(step.name):
+                    if step not in self._timings:
+                        self._time_step(step, [values[tensor.name] for tensor in step.inputs], rotate_bytes)
+                    self._advance(step, values)
+            for name in site.last_uses:
+                values.pop(name, None)  # a fused step's inner results never existed
+
+    def _time_step(self, step: Step, inputs: Sequence[Array], rotate_bytes: int) -> None:
+        kernel, timing, overflowed = time_step(self.card, step, self.executor.candidates(step), inputs, rotate_bytes)
+        self.executor.chosen[step], self._timings[step] = kernel, timing
+        if overflowed:
+            self._overflows.add(step)
+
+    def _advance(self, step: Step, values: dict[str, Array]) -> None:
+        outputs = self.executor.run(step, [values[tensor.name] for tensor in step.inputs])
+        values.update({tensor.name: array for tensor, array in zip(step.outputs, outputs, strict=True)})
+
+    def _site_sources(self, graph: Graph, site: Site) -> dict[str, Array]:
+        tensors = (tensor for op in site.ops for tensor in op.inputs if tensor.name in graph.sources)
+        return {tensor.name: self.executor.upload(tensor, graph.seed) for tensor in tensors}
+
+    def _time_whole(self, plan: Plan) -> Timing:
+        forward = self.forward_pass(plan)
+        forward.run_annotated()
+        with nvtx.annotate(f"graph replays: {plan.id}"):
+            graph = Captured(self.card, forward.enqueue)
+            kernels = len(graph.contents()[0])
+            if any(self._timings[step].failure for step in plan.steps):
+                return Timing(None, kernels)
+            (sampled,) = time_bursts([graph], WHOLE_MODEL)
+        return Timing(sampled.median_us, kernels, sampled.spread_us, sampled.clocks)
+
+    def _annotate_list(self, plan: Plan) -> None:
+        """A list has no pass to time, and need not fit in memory at once: its rows run under ranges one by one."""
+        with nvtx.annotate(plan.id):
+            for site in plan.sites:
+                values = self._site_sources(plan.graph, site)
+                with nvtx.annotate(site.ops[0].layer):
+                    for step in site.steps:
+                        with nvtx.annotate(step.name):
+                            self._advance(step, values)
+            self.card.stream.synchronize()
+
+    def _notes(self, plan: Plan) -> Iterator[str]:
+        if overflowed := next((step for step in plan.steps if step in self._overflows), None):
+            yield f"{overflowed.name} overflows {overflowed.dtype.name} on the data that was timed."
+        if TF32 in plan.graph.dtypes and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+            yield "NVIDIA_TF32_OVERRIDE=0 is set, so the libraries ran these tf32 GEMMs in fp32."

@@ -1,0 +1,118 @@
+"""Timing CUDA-graph replays, in bursts with rests or under continuous load."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import cupy as cp
+import numpy as np
+
+from engine.gpu.card import Card
+from engine.gpu.driver import graph_contents
+from engine.result.schema import Clocks
+
+SAMPLE_US = 1000.0  # long enough that the few microseconds between replays are under half a percent
+_REST_FACTOR = 2
+_SUSTAINED_WARM_UP_S, _SUSTAINED_WINDOW_S = 2.0, 1.0  # the power limit takes a second or two to settle
+
+T = TypeVar("T")
+Burst = tuple[list[float], Clocks | None]
+"""Its samples in microseconds, and the clocks halfway through."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    bursts: int
+    burst_us: float
+
+
+WHOLE_MODEL = Schedule(bursts=9, burst_us=30_000)
+ONE_STEP = Schedule(bursts=3, burst_us=8_000)
+TUNING = Schedule(bursts=2, burst_us=3_000)
+
+
+@dataclass(frozen=True)
+class Sampled:
+    median_us: float
+    spread_us: float
+    """The samples' interquartile range."""
+    clocks: Clocks | None
+
+
+class Captured:
+    """A CUDA graph of `calls` repetitions of some work. Times are for one repetition."""
+
+    def __init__(self, card: Card, enqueue: Callable[[], None], calls: int = 1) -> None:
+        self._card, self._calls = card, calls
+        card.stream.begin_capture()
+        try:
+            enqueue()
+        finally:
+            self._graph: Any = card.stream.end_capture()
+
+    def contents(self) -> tuple[tuple[str, ...], int]:
+        """The kernels' names, and the number of other nodes."""
+        return graph_contents(self._graph.graph)
+
+    def replay(self) -> None:
+        self._graph.launch(self._card.stream)
+
+    def estimate_us(self) -> float:
+        """One replay of the whole graph, roughly: the host's launch is in it."""
+        self._graph.upload(self._card.stream)
+        return self.burst(samples=1, replays=1, lead_in=False)[0][0] * self._calls
+
+    def burst(self, samples: int, replays: int, lead_in: bool) -> Burst:
+        """An untimed lead-in keeps the GPU busy while the host enqueues, so that no sample waits for the host."""
+        events = [cp.cuda.Event() for _ in range(samples + 1)]
+        for index, event in enumerate(events):
+            for _ in range(replays if index or lead_in else 0):
+                self.replay()
+            event.record(self._card.stream)
+        events[samples // 2].synchronize()
+        clocks = self._card.clocks()
+        events[-1].synchronize()
+        return [1e3 * cp.cuda.get_elapsed_time(*pair) / (replays * self._calls) for pair in pairwise(events)], clocks
+
+
+def time_bursts(contenders: Sequence[Captured], schedule: Schedule) -> list[Sampled]:
+    """The contenders take turns, so that a drift in temperature falls on all alike."""
+    estimates = [_rested(graph.estimate_us) for graph in contenders]
+    bursts: list[list[Burst]] = [[] for _ in contenders]
+    for _ in range(schedule.bursts):
+        for graph, replay_us, taken in zip(contenders, estimates, bursts, strict=True):
+            replays = max(1, round(SAMPLE_US / replay_us))
+            room = math.floor(schedule.burst_us / (replays * replay_us))
+            taken.append(_rested(graph.burst, max(1, room - 1), replays, room > 1))
+    return [_summary(taken) for taken in bursts]
+
+
+def time_sustained(graph: Captured) -> Sampled:
+    replay_us = graph.estimate_us()
+    replays = max(1, round(10 * SAMPLE_US / replay_us))
+    samples = max(1, round(0.25e6 / (replays * replay_us)))
+
+    def load(seconds: float) -> list[Burst]:
+        deadline, taken = time.perf_counter() + seconds, []
+        while time.perf_counter() < deadline:
+            taken.append(graph.burst(samples, replays, lead_in=False))
+        return taken
+
+    load(_SUSTAINED_WARM_UP_S)
+    return _summary(load(_SUSTAINED_WINDOW_S))
+
+
+def _rested(work: Callable[..., T], *arguments: object) -> T:
+    started = time.perf_counter()
+    result = work(*arguments)
+    time.sleep(_REST_FACTOR * (time.perf_counter() - started))
+    return result
+
+
+def _summary(bursts: Sequence[Burst]) -> Sampled:
+    low, median, high = np.percentile([sample for samples, _ in bursts for sample in samples], [25, 50, 75])
+    clocks = sorted((clocks for _, clocks in bursts if clocks), key=lambda reading: reading.sm_mhz)
+    return Sampled(float(median), float(high - low), clocks[len(clocks) // 2] if clocks else None)

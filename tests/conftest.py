@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from engine.errors import MachineError
+from engine.gpu import open_gpu
+
+
+def pytest_collection_modifyitems(items):
+    gpu_tests = [item for item in items if item.get_closest_marker("gpu")]
+    if not gpu_tests:
+        return
+    try:
+        open_gpu(0).close()
+    except MachineError as error:
+        if os.environ.get("GEMMSCOPE_REQUIRE_GPU"):
+            raise pytest.UsageError(f"the GPU tests cannot run: {error}") from None
+        for item in gpu_tests:
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {error}"))
+
+
+@pytest.fixture
+def run_cli(capsys, tmp_path, monkeypatch):
+    """`gemmscope run` in an empty folder. Gives the exit status, stdout and stderr."""
+    from engine.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(["run", *map(str, arguments)])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from engine.gpu import open_gpu
+
+MARGIN = 4096  # bytes on each side of an operand
+
+
+@pytest.fixture(scope="module")
+def measurer():
+    device = open_gpu(0)
+    yield device
+    device.close()
+
+
+@pytest.fixture
+def executor(measurer):
+    with measurer.card.active():
+        yield measurer.executor
+
+
+@pytest.fixture
+def supported(measurer):
+    """Skips what this GPU lacks."""
+    from engine.dtypes import DTYPES
+    from engine.plan.backends import BACKENDS
+
+    def require(dtype, backend="cublas"):
+        needed = max(DTYPES[dtype].min_capability, BACKENDS[backend].min_capability)
+        if measurer.capability < needed:
+            pytest.skip(f"{backend} in {dtype} needs sm_{needed}")
+
+    return require
+
+
+@pytest.fixture
+def launch(executor):
+    """Runs a kernel on host arrays, into NaN. Every operand lies between NaNs: a stray read spoils the result, and
+    a stray write fails here."""
+    import cupy as cp
+
+    def run(step, kernel, arrays):
+        (tensor,) = step.outputs
+        hosts = [*arrays, np.full(tensor.shape, np.nan, np.float32).astype(tensor.dtype.storage)]
+        fence = np.full(MARGIN, 0xFF, np.uint8)
+        buffers = [cp.asarray(np.concatenate([fence, host.reshape(-1).view(np.uint8), fence])) for host in hosts]
+        kernel.launch([buffer.data.ptr + MARGIN for buffer in buffers])
+        written = buffers[-1].get()
+        assert (written[:MARGIN] == 0xFF).all() and (written[-MARGIN:] == 0xFF).all(), "wrote outside its output"
+        return written[MARGIN:-MARGIN].view(tensor.dtype.storage).reshape(tensor.shape)
+
+    return run

@@ -1,0 +1,125 @@
+"""Every backend's GEMMs against float64 products written out here, without the engine's reference arithmetic."""
+
+import csv
+import itertools
+
+import numpy as np
+import pytest
+from scipy.special import erf
+
+from engine.gpu.launches import hgemm_launch
+from engine.numerics.data import draw
+from engine.plan.backends import BACKENDS
+from engine.plan.tiles import HGEMM_TILES
+from tests.helpers import HARD_SHAPES, distance, gemm_step
+
+pytestmark = pytest.mark.gpu
+
+# One rounding of the output, at its worst. tf32 rounds both operands instead.
+TOLERANCE = {"fp32": 5e-6, "tf32": 1e-3, "fp16": 2.0**-11, "bf16": 2.0**-8}
+TRANSPOSITIONS = list(itertools.product([False, True], repeat=2))
+BACKEND_DTYPES = [(backend.name, dtype) for backend in BACKENDS.values() for dtype in backend.dtypes]
+HARD = list(csv.DictReader(HARD_SHAPES.read_text().splitlines()))
+FUNCTIONS = {
+    "none": lambda v: v,
+    "relu": lambda v: v * (v > 0),
+    "gelu": lambda v: v * (1 + erf(v / 2**0.5)) / 2,
+    "gelu_tanh": lambda v: v * (1 + np.tanh((2 / np.pi) ** 0.5 * (v + 0.044715 * v**3))) / 2,
+    "silu": lambda v: v / (1 + np.exp(-v)),
+}
+
+
+def operands(step):
+    return [draw(tensor, seed=1).astype(tensor.dtype.storage) for tensor in step.inputs]
+
+
+def product(step, arrays):
+    x, w = (array.astype(np.float64) for array in arrays[:2])
+    x = x.swapaxes(1, 2) if step.gemm.trans_x else x
+    return (x @ (w if step.gemm.trans_w else w.swapaxes(1, 2))).reshape(step.outputs[0].shape)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("case", HARD, ids=lambda case: case["name"])
+def test_hard_shapes(executor, supported, measurer, backend, case):
+    import cupy as cp
+
+    dtype = case["dtype"] if case["dtype"] in BACKENDS[backend].dtypes else "fp16"
+    supported(dtype, backend)
+    step = gemm_step(backend, dtype, **{field: case[field] for field in ("m", "n", "k", "batch")})
+    if 2 * step.outputs[0].nbytes > measurer.card.free_bytes():
+        pytest.skip("too large for this GPU")
+    x, w = (executor.upload(tensor, seed=1) for tensor in step.inputs)
+    (y,) = executor.run(step, [x, w])
+
+    y, chunk = y.reshape(step.gemm.batch, step.gemm.m, step.gemm.n), max(1, 2**24 // (step.gemm.m * step.gemm.n))
+    for part in (slice(start, start + chunk) for start in range(0, len(y), chunk)):
+        expected = x[part].astype(cp.float64) @ w[part].astype(cp.float64).swapaxes(1, 2)
+        assert (
+            float(cp.linalg.norm(y[part].astype(cp.float64) - expected) / cp.linalg.norm(expected)) < TOLERANCE[dtype]
+        )
+
+
+@pytest.mark.parametrize(("backend", "dtype"), BACKEND_DTYPES)
+@pytest.mark.parametrize(("trans_x", "trans_w"), TRANSPOSITIONS)
+@pytest.mark.parametrize(("m", "n", "k", "batch"), [(200, 136, 328, 1), (75, 131, 93, 3)])
+def test_transpositions_with_every_candidate(
+    executor, supported, launch, backend, dtype, trans_x, trans_w, m, n, k, batch
+):
+    supported(dtype, backend)
+    step = gemm_step(backend, dtype, m=m, n=n, k=k, batch=batch, trans_x=trans_x, trans_w=trans_w)
+    arrays = operands(step)
+    candidates = executor.candidates(step)
+    assert candidates
+    for kernel in candidates:
+        assert distance(launch(step, kernel, arrays), product(step, arrays)) < TOLERANCE[dtype], kernel.name
+
+
+@pytest.mark.parametrize("tile", HGEMM_TILES, ids=lambda tile: tile.name)
+def test_every_hgemm_tile_on_seeded_shapes(executor, supported, measurer, launch, tile):
+    supported("fp16", "hgemm")
+    if tile.shared_bytes() > measurer.card.max_shared_bytes:
+        pytest.skip("this GPU has too little shared memory for the tile")
+    random, steps = np.random.default_rng(tile.m * tile.n), []
+    for (trans_x, trans_w), unit, k_limit in itertools.product(TRANSPOSITIONS, (8, 1), (64, 200, 700)):
+        m, n, k = (unit * int(random.integers(1, limit // unit + 1)) for limit in (1400, 600, k_limit))
+        shape = {"m": m, "n": n, "k": k, "batch": 2, "trans_x": trans_x, "trans_w": trans_w}
+        steps.append(gemm_step("hgemm", bias=True, residual=True, **shape))
+    launches = [hgemm_launch(step, step.gemm, tile) for step in steps]
+    executor.own.load(each.source for each in launches)
+    for step, each in zip(steps, launches, strict=True):
+        arrays = operands(step)
+        expected = product(step, arrays) + arrays[2] + arrays[3]
+        actual = launch(step, executor.own.kernel(tile.name, each), arrays)
+        assert np.allclose(actual, expected, rtol=2.0**-10, atol=1e-4), step.gemm
+
+
+@pytest.mark.parametrize("backend", ["cublaslt", "hgemm"])
+@pytest.mark.parametrize("activation", FUNCTIONS)
+@pytest.mark.parametrize(("dtype", "n"), [("fp16", 144), ("bf16", 77)])
+def test_epilogues(executor, supported, launch, backend, activation, dtype, n):
+    supported(dtype, backend)
+    step = gemm_step(backend, dtype, m=150, n=n, k=96, bias=True, activation=activation, residual=True)
+    arrays = operands(step)
+    arrays[2] = (arrays[2].astype(np.float32) * 50).astype(arrays[2].dtype)  # a bias that matters
+    fused = [op.label for op in step.ops]
+    expected = FUNCTIONS[step.epilogue.activation or "none"](product(step, arrays) + arrays[2].astype(np.float64))
+    if "residual" in fused:
+        expected += arrays[3].astype(np.float64)
+    assert ("residual" in fused) == (backend == "hgemm" or activation == "none")
+    assert distance(launch(step, executor.kernel(step), arrays), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(
+    ("backend", "asked", "computed"),
+    [("hgemm", "gelu", "gelu"), ("hgemm", "gelu_tanh", "gelu_tanh"), ("cublaslt", "gelu", "gelu_tanh")],
+)
+def test_which_gelu_runs(executor, supported, launch, backend, asked, computed):
+    """Around -3 the two forms differ by a tenth of their value, which no rounding hides."""
+    supported("fp16", backend)
+    step = gemm_step(backend, m=64, n=64, k=64, bias=True, activation=asked)
+    x, w, _ = operands(step)
+    arrays = [x / np.float16(16), w, np.full(64, -3, np.float16)]
+    actual = launch(step, executor.kernel(step), arrays)
+    distances = {name: distance(actual, FUNCTIONS[name](product(step, arrays) - 3)) for name in ("gelu", "gelu_tanh")}
+    assert distances.pop(computed) < 0.01 and distances.popitem()[1] > 0.05

@@ -1,0 +1,195 @@
+"""Whole runs on the GPU."""
+
+import json
+import warnings
+from contextlib import contextmanager
+
+import pytest
+
+import engine
+from engine.models import decompose
+from engine.plan.backends import BACKENDS
+from engine.progress import silent
+from tests.helpers import HARD_SHAPES, SMALL, distance, float64_values, gemm_list, small
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def short_sustained_load(monkeypatch):
+    monkeypatch.setattr("engine.gpu.timer._SUSTAINED_WARM_UP_S", 0.0)
+    monkeypatch.setattr("engine.gpu.timer._SUSTAINED_WINDOW_S", 0.01)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_the_timed_graph_computes_the_model(measurer, supported, name):
+    from engine.gpu.timer import Captured
+
+    graph = decompose(small(name))
+    expected = float64_values(graph)[graph.output.name]
+    for backend, fusion in [
+        ("cublas", "none"),
+        ("cublas", "epilogues"),
+        ("cublaslt", "epilogues"),
+        ("hgemm", "epilogues"),
+    ]:
+        supported("fp16", backend)
+        plan = measurer.plan(graph, backend, fusion)
+        with measurer.card.active():
+            forward = measurer.forward_pass(plan)
+            forward.enqueue()
+            captured = Captured(measurer.card, forward.enqueue)
+            forward.output().fill(float("nan"))
+            captured.replay()
+            assert distance(forward.output().get(), expected) < 3e-3, plan.id
+
+
+@pytest.mark.parametrize("name", ["decoder", "conv"])
+def test_small_models_pass_their_checks_in_every_dtype(supported, name):
+    supported("bf16", "hgemm")
+    result = engine.profile(small(name), device="cuda", backend="cublas", dtype="fp32,tf32,fp16,bf16")
+    assert [variant.status for variant in result.variants] == ["ok"] * 4
+    fp32, tf32, fp16, bf16 = (variant.error for variant in result.variants)
+    assert fp32 < 2e-6 and tf32 < 3e-3 and 1e-4 < fp16 < 3e-3 and 4 * fp16 < bf16 < 16 * fp16
+
+
+def test_errors_are_those_known_for_each_dtype(supported):
+    supported("bf16")
+    workload = gemm_list({"m": 512, "n": 512, "k": 2048})
+    result = engine.profile(workload, device="cuda", backend="cublas,cublaslt", dtype="fp32,tf32,fp16,bf16")
+    expected = {"tf32": 2.9e-4, "fp16": 3.6e-4, "bf16": 2.9e-3}
+    assert len(result.variants) == 8
+    for variant in result.variants:
+        assert variant.error_coverage.source == "measured"
+        if variant.dtype == "fp32":
+            assert 1e-7 < variant.error < 1e-6
+        else:
+            assert variant.error == pytest.approx(expected[variant.dtype], rel=0.05)
+
+
+def test_hard_shapes_are_timed_truly(supported):
+    supported("bf16", "hgemm")
+    with warnings.catch_warnings(action="ignore"):
+        workload = engine.load(HARD_SHAPES)
+    result = engine.profile(workload, device="cuda", dtype="bf16", error=False)
+    assert not result.skipped
+    for variant in result.variants:
+        steps = {step.name: step for step in variant.steps}
+        assert variant.status == "ok"
+        assert steps["tiny"].time_us < 6, "the host's launch cost was timed"
+        assert steps["fits_l2"].bytes / steps["fits_l2"].time_us / 1e3 < variant.roofline.bandwidth_gbs, "L2 was warm"
+
+
+@pytest.fixture(scope="module")
+def bert_twice():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
+        return [engine.profile("bert", device="cuda", error=False).variants for _ in range(2)]
+
+
+def test_berts_steps_sum_to_the_whole(bert_twice):
+    for variant in bert_twice[0]:
+        assert variant.steps_time_us == pytest.approx(variant.time_us, rel=0.08), variant.id
+        assert variant.kernels == sum(step.kernels for step in variant.steps)
+
+
+def test_two_runs_of_bert_agree(bert_twice):
+    for first, second in zip(*bert_twice, strict=True):
+        assert first.time_us == pytest.approx(second.time_us, rel=0.02), first.id
+
+
+def test_hgemm_has_half_of_cublas_speed_on_bert(supported, bert_twice):
+    supported("fp16", "hgemm")
+    vendor, _, ours = bert_twice[0]
+    plain = {saving.site: saving for saving in reversed(ours.savings)}  # each site's first rule starts unfused
+    our_steps, vendor_steps = ({step.name: step for step in variant.steps} for variant in (ours, vendor))
+    for name, step in vendor_steps.items():
+        if step.gemm and step.layer == "layer0":
+            our_us = our_steps[name].time_us
+            if name in plain:
+                pointwise_us = sum(vendor_steps[op].time_us for op in our_steps[name].covers[1:])
+                our_us = plain[name].before.time_us - pointwise_us
+            assert our_us <= 2 * step.time_us, name
+            assert our_steps[name].kernel_names == ["gemmscope_hgemm"]
+
+
+def test_cublaslt_records_its_race(bert_twice):
+    up = next(step for step in bert_twice[0][1].steps if step.name == "layer0.mlp.up")
+    times = [candidate.time_us for candidate in up.tuning.candidates]
+    assert len(times) > 1 and times[up.tuning.chosen] == min(times) and up.tuning.first_time_us == times[0]
+    assert up.ops == ["gemm", "bias", "gelu_tanh"] and "stands in for gelu" in up.notes[0]
+    assert up.clocks.sm_mhz > 200 and 0 <= up.spread_us < 0.1 * up.time_us
+
+
+def spoil(monkeypatch, which):
+    """Makes the chosen candidates of every GEMM write nothing but zeros: wrong, and faster than any right kernel."""
+    import cupy as cp
+
+    from engine.gpu.driver import Kernel
+    from engine.gpu.executor import GpuExecutor
+
+    real = GpuExecutor.candidates
+
+    def candidates(self, step):
+        def zero(pointers):
+            cp.cuda.runtime.memsetAsync(pointers[-1], 0, step.outputs[0].nbytes, cp.cuda.get_current_stream().ptr)
+
+        kernels = list(real(self, step))
+        if step.gemm:
+            kernels[which] = [Kernel("zeros", zero)] * len(kernels[which])
+        return kernels
+
+    monkeypatch.setattr(GpuExecutor, "candidates", candidates)
+
+
+def test_a_wrong_kernel_gets_no_time(run_cli, monkeypatch):
+    spoil(monkeypatch, slice(None))
+    status, out, _ = run_cli("mlp", "--set", "widths=[64,64]", "--backend", "cublas", "--format", "json")
+    (variant,) = json.loads(out)["variants"]
+    assert status == 1
+    assert (variant["status"], variant["time_us"], variant["sustained_time_us"]) == ("wrong", None, None)
+    assert [(step["status"], step["time_us"] is None) for step in variant["steps"]] == [("wrong", True), ("ok", False)]
+    assert (variant["steps"][0]["kernels"], variant["steps"][0]["other_nodes"]) == (0, 1)  # observed: a memset
+
+
+def test_a_wrong_winner_is_passed_over(monkeypatch):
+    spoil(monkeypatch, slice(1))
+    result = engine.profile(gemm_list({"m": 512, "n": 512, "k": 8192}), device="cuda", backend="cublaslt")
+    (step,) = result.variants[0].steps
+    assert step.status == "ok" and step.tuning.chosen > 0 and step.tuning.first_time_us is None
+    assert "zeros was passed over" in step.notes[0] and step.error < 4e-4
+
+
+def test_overflow_keeps_its_time():
+    workload = gemm_list({"m": 256, "n": 256, "k": 256}, input_scale=3e4)
+    for variant in engine.profile(workload, device="cuda").variants:
+        assert variant.status == "overflow" and variant.time_us > 0 and variant.inf_count + variant.nan_count > 0
+
+
+def test_too_large_is_refused_before_allocating(run_cli, monkeypatch):
+    monkeypatch.setattr("engine.gpu.executor.GpuExecutor.upload", lambda *_: pytest.fail("allocated"))
+    status, _, err = run_cli("bert", "--set", "batch=100000")
+    assert status == 3 and "TiB of GPU memory" in err and len(err.splitlines()) == 1
+
+
+def test_a_gpu_that_is_not_there(run_cli):
+    status, _, err = run_cli("mlp", "--device", "cuda:99")
+    assert status == 3 and "numbered from 0" in err
+
+
+def test_ranges_nest_variant_layer_step(measurer, monkeypatch):
+    stack, seen = [], []
+
+    @contextmanager
+    def annotate(name):
+        stack.append(name)
+        seen.append(tuple(stack))
+        yield
+        stack.pop()
+
+    monkeypatch.setattr("nvtx.annotate", annotate)
+    for workload in (small("mlp"), gemm_list({"m": 8, "n": 8, "k": 8, "bias": True})):
+        plan = measurer.plan(decompose(workload), "cublas", BACKENDS["cublas"].default_fusion)
+        seen.clear()
+        measurer.time(plan, silent)
+        assert [path for path in seen if len(path) == 3] == [(plan.id, step.layer, step.name) for step in plan.steps]

@@ -1,0 +1,107 @@
+"""Small workloads and single steps, shared by the CPU and GPU tests."""
+
+from pathlib import Path
+
+import numpy as np
+
+import engine
+from engine.dtypes import DTYPES
+from engine.graph.arrays import NUMPY
+from engine.graph.graph import Builder, evaluate
+from engine.graph.ops import Im2col, LayerNorm, Pool, Softmax
+from engine.models import decompose
+from engine.numerics.data import draw
+from engine.plan.fusion import make_plan
+from engine.plan.steps import Step
+from engine.workload.schema import GemmList
+
+ROOT = Path(__file__).resolve().parent.parent
+HARD_SHAPES = ROOT / "tests" / "data" / "hard_shapes.csv"
+
+SMALL = {
+    "encoder": ("bert", {"batch": 3, "seq_len": 10, "layers": 2, "hidden": 48, "heads": 4, "ffn": 72,
+                         "task_head": "classifier", "classes": 5}),
+    "decoder": ("gpt2", {"batch": 2, "seq_len": 13, "layers": 2, "hidden": 64, "heads": 2, "ffn": 96, "vocab": 101}),
+    "last_token": ("gpt2", {"batch": 3, "seq_len": 8, "layers": 1, "hidden": 30, "heads": 3, "ffn": 50, "vocab": 33,
+                            "logits": "last", "bias": False, "activation": "silu"}),
+    "mlp": ("mlp", {"batch": 9, "widths": [20, 33, 16, 7], "activation": "gelu"}),
+    "conv": ("resnet50", {"batch": 2, "image": [23, 19], "classes": 11, "layers": [
+        {"out_channels": 8, "kernel": [5, 3], "stride": [2, 1], "padding": [2, 1]},
+        {"type": "max_pool", "kernel": 3, "stride": 2, "padding": 1},
+        {"out_channels": 12, "kernel": 3, "padding": 2, "dilation": 2, "groups": 4, "activation": "silu"},
+        {"out_channels": 24, "kernel": 1, "groups": 3},
+        {"out_channels": 24, "kernel": 3, "padding": 1, "groups": 24, "bias": False, "activation": "none"},
+        {"type": "bottleneck", "width": 16, "out_channels": 32, "stride": 2, "groups": 2, "repeat": 2},
+    ]}),
+}  # fmt: skip
+
+
+def small(name, **overrides):
+    base, fields = SMALL[name]
+    return engine.load(base, **fields | overrides)
+
+
+def gemm_list(*rows, **fields):
+    return GemmList(kind="gemm", gemms=rows, **fields)
+
+
+def plan_of(workload, backend="cublas", fusion="none"):
+    return make_plan(decompose(workload), backend, fusion)
+
+
+def gemm_step(backend, dtype="fp16", **row):
+    """The GEMM of a one-row list, with all that the backend fuses into it."""
+    return plan_of(gemm_list(row, dtype=dtype), backend, "epilogues").steps[0]
+
+
+def pointwise_step(dtype, rows, cols, ops):
+    build = Builder(DTYPES[dtype])
+    x = build.input("x", (rows, cols), std=2.0)
+    for op in ops:
+        if op == "bias":
+            x = build.bias("site", x)
+        elif op == "residual":
+            x = build.residual(op, x, build.input("skip", x.shape, std=1.0))
+        else:
+            x = build.activation(op, x, op)
+    return Step(tuple(build.ops))
+
+
+def softmax_step(dtype, matrices, length, causal):
+    build = Builder(DTYPES[dtype])
+    x = build.input("x", (matrices, length, length), std=2.0)
+    build.add(Softmax, "softmax", (x,), x.shape, causal=causal)
+    return Step(tuple(build.ops))
+
+
+def norm_step(dtype, rows, cols):
+    build = Builder(DTYPES[dtype])
+    inputs = (
+        build.input("x", (rows, cols), 1.0),
+        build.weight("g", (cols,), 0.3, 1.0),
+        build.weight("b", (cols,), 0.3),
+    )
+    build.add(LayerNorm, "norm", inputs, (rows, cols), eps=1e-5)
+    return Step(tuple(build.ops))
+
+
+def window_step(dtype, shape, window, groups=1, pool=None):
+    build = Builder(DTYPES[dtype])
+    x, pixels = build.input("x", shape, 1.0), (shape[0], *window.positions(*shape[1:3]))
+    if pool:
+        build.add(Pool, "pool", (x,), (*pixels, shape[3]), window=window, mode=pool)
+    else:
+        build.add(Im2col, "im2col", (x,), (*pixels, window.taps * shape[3]), window=window, groups=groups)
+    return Step(tuple(build.ops))
+
+
+def float64_values(graph):
+    """Every tensor of the graph, by name."""
+    values = {name: draw(tensor, graph.seed).astype(np.float64) for name, tensor in graph.sources.items()}
+    evaluate(NUMPY, graph.ops, values)
+    return values
+
+
+def distance(actual, expected):
+    """Relative L2. It is NaN, which passes no comparison, if any element is."""
+    return float(np.linalg.norm(actual.astype(np.float64).ravel() - expected.ravel()) / np.linalg.norm(expected))
