@@ -1,0 +1,89 @@
+"""Where the time and the kernels go. In every table NaN is unknown, and so is a sum with an unknown term."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from engine.analysis.summary import fold_steps, shape_text
+from engine.result.schema import Variant
+
+_VARIANT_LABELS = ("backend", "source", "status")
+_VARIANT_FIGURES = (
+    "time_us", "spread_us", "steps_time_us", "sustained_time_us", "kernels", "tflops", "roofline_share", "error",
+)  # fmt: skip
+_FOLDED_LABELS = ("step", "ops", "shape", "bound", "status")
+_FOLDED_FIGURES = ("calls", "time_us", "spread_us", "total_us", "tflops", "roofline_share")
+
+
+@dataclass(frozen=True)
+class Largest:
+    """The rows of the `shown` largest among `total` things."""
+
+    table: pd.DataFrame
+    shown: int
+    total: int
+
+
+def largest(table: pd.DataFrame, key: str, sizes: "pd.Series[float]", limit: int) -> Largest:
+    """Rows keep their order. A key with an unknown size may be a failure, so it is the last to be cut."""
+    ranks = sizes.abs().fillna(float("inf")).groupby(table[key], sort=False).max()
+    kept = ranks.nlargest(limit).index
+    return Largest(table[table[key].isin(kept)], len(kept), len(ranks))
+
+
+def sum_by(table: pd.DataFrame, keys: Sequence[str], fields: Sequence[str]) -> pd.DataFrame:
+    """Groups stay in the order they first appear."""
+    values = table[list(fields)].astype("float64")
+    groups = [table[key] for key in keys]
+    unknown = values.isna().groupby(groups, sort=False, dropna=False).any()
+    return values.groupby(groups, sort=False, dropna=False).sum().mask(unknown).reset_index()
+
+
+def variant_table(variants: Iterable[Variant]) -> pd.DataFrame:
+    fields = (*_VARIANT_LABELS, *_VARIANT_FIGURES)
+    rows = [
+        (v.id, *(getattr(v, field) for field in fields), v.error_coverage.source, v.clocks and v.clocks.sm_mhz)
+        for v in variants
+    ]
+    table = pd.DataFrame(rows, columns=["variant", *fields, "error_source", "sm_mhz"])
+    return table.astype(dict.fromkeys((*_VARIANT_FIGURES, "sm_mhz"), "float64"))
+
+
+def totals(steps: pd.DataFrame, field: str, *by: str) -> pd.DataFrame:
+    """A field of a `step_table`, summed over all calls as `value`, for each variant and each group of `by`."""
+    weighted = steps.assign(value=steps[field].astype("float64") * steps["count"])
+    return sum_by(weighted, ["variant", "backend", "source", *by], ["value"])
+
+
+def layer_totals(steps: pd.DataFrame, field: str, limit: int, *by: str) -> Largest:
+    """`totals` within each of the layers that have most of the field, in any variant."""
+    layers = totals(steps, field, "layer")
+    kept = largest(layers, "layer", layers["value"], limit)
+    table = totals(steps[steps["layer"].isin(kept.table["layer"])], field, "layer", *by)
+    return Largest(table, kept.shown, kept.total)
+
+
+def folded_step_table(variant: Variant, limit: int) -> Largest:
+    """The steps that take longest, with equal ones folded. `share` is of the sum of all the variant's steps."""
+    rows = [
+        (
+            *(step.name, "+".join(step.first.ops), shape_text(step.first.gemm), step.first.bound, step.status),
+            *(step.calls, step.first.time_us, step.first.spread_us, step.total_us),
+            *(step.first.tflops or None, step.first.roofline_share),
+        )
+        for step in fold_steps(variant)
+    ]
+    table = pd.DataFrame(rows, columns=[*_FOLDED_LABELS, *_FOLDED_FIGURES])
+    table = table.astype(dict.fromkeys(_FOLDED_FIGURES, "float64"))
+    table["share"] = table["total_us"] / table["total_us"].sum(skipna=False)
+    table = table.sort_values("total_us", ascending=False, na_position="first", kind="stable")
+    return Largest(table.head(limit), min(limit, len(table)), len(table))
+
+
+def kernel_name_table(variant: Variant) -> pd.DataFrame:
+    """Each observed kernel, with its launches and the steps that launch it; the most launched first."""
+    rows = [(name, step.name, step.count) for step in variant.steps for name in step.kernel_names or ()]
+    launches = pd.DataFrame(rows, columns=["kernel", "step", "count"]).groupby("kernel", sort=False)
+    table = launches.agg(launches=("count", "sum"), steps=("step", "nunique"), first_step=("step", "first"))
+    return table.reset_index().sort_values("launches", ascending=False, kind="stable")

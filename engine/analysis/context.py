@@ -1,0 +1,49 @@
+"""What a result says in words: where it ran, on what, and with which caveats."""
+
+from engine.analysis.summary import step_notes
+from engine.result.schema import Result
+
+
+def headline(result: Result) -> str:
+    """`bert, measured on NVIDIA H100`, or `bert, predicted for h100`."""
+    places = dict.fromkeys(
+        f"predicted for {variant.device or 'an unnamed GPU'}"
+        if variant.source == "predicted"
+        else f"{variant.source} on {result.environment.get('gpu') or variant.device or 'an unnamed GPU'}"
+        for variant in result.variants
+    )
+    return ", ".join([str(result.workload.get("name") or "unnamed workload"), *places])
+
+
+def plain_fields(fields: dict[str, object]) -> dict[str, str]:
+    """The known fields of a workload or an environment that fit on a line."""
+
+    def fits(value: object) -> bool:
+        if isinstance(value, list):
+            return len(value) <= 16 and all(isinstance(item, int | float) for item in value)
+        return isinstance(value, str | int | float)
+
+    return {key: str(value) for key, value in fields.items() if fits(value)}
+
+
+def environment_fields(result: Result) -> dict[str, str]:
+    """A prediction ran on no GPU, so it names the one that its profile describes."""
+    profile = result.environment.get("profile")
+    predicted_for = profile.get("description") if isinstance(profile, dict) else None
+    return plain_fields({"predicted for": predicted_for} | result.environment)
+
+
+def note_lines(result: Result) -> list[str]:
+    """Every distinct note, after the variant and steps that it is about unless it is about all variants."""
+    lines = []
+    for variant in result.variants:
+        for note in variant.notes:
+            is_shared = all(note in other.notes for other in result.variants)
+            lines.append(note if is_shared else f"{variant.id}: {note}")
+    for variant in result.variants:
+        lines += [f"{variant.id}, {first_of(names)}: {note}" for names, note in step_notes(variant)]
+    return list(dict.fromkeys(lines))
+
+
+def first_of(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]

@@ -1,0 +1,35 @@
+"""Errors along a model's depth."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+
+import pandas as pd
+
+from engine.analysis.breakdown import Largest, largest
+from engine.result.schema import Variant
+
+_ERRORS = ("error", "accumulated_error")
+_STEP_FIELDS = ("name", "layer", "status", "nan_count", "inf_count", *_ERRORS)
+
+
+def error_table(variants: Iterable[Variant], limit: int) -> Largest:
+    """One row a step, at the `limit` depths with the largest errors.
+
+    `depth` counts the graph's ops up to the step's last, so that differently fused variants line up. `source` is
+    that of the errors, which need not be that of the times.
+    """
+    rows = [
+        (variant.id, variant.backend, variant.error_coverage.source, depth, *(getattr(step, f) for f in _STEP_FIELDS))
+        for variant in variants
+        for step, depth in zip(variant.steps, accumulate(len(s.covers) or 1 for s in variant.steps), strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=["variant", "backend", "source", "depth", *_STEP_FIELDS])
+    table = table.astype(dict.fromkeys((*_ERRORS, "nan_count", "inf_count"), "float64"))
+    # Steps that the error pass did not reach have nothing to draw, so they are the first to be cut.
+    sizes = table[list(_ERRORS)].max(axis="columns").fillna(0).mask(table["status"] != "ok")
+    return largest(table, "depth", sizes, limit)
+
+
+def first_failures(errors: pd.DataFrame) -> pd.DataFrame:
+    """From an `error_table`, each variant's first step that overflows and first that is wrong."""
+    return errors[errors["status"] != "ok"].drop_duplicates(["variant", "status"])
