@@ -1,0 +1,1 @@
+"""The Streamlit dashboard. It draws what `engine.analysis` computes."""

@@ -1,0 +1,80 @@
+"""The colours, layout and text handling that all charts share."""
+
+import html
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+import plotly.graph_objects as go
+
+# Backends take Okabe and Ito's colours and kinds of step Paul Tol's muted ones; both suit colour-blind readers.
+BACKEND_COLOURS = {"cublas": "#E69F00", "cublaslt": "#0072B2", "hgemm": "#009E73", "best": "#CC79A7"}
+KIND_COLOURS = {
+    "gemm": "#88CCEE",
+    "pointwise": "#CC6677",
+    "softmax": "#DDCC77",
+    "norm": "#44AA99",
+    "im2col": "#AA4499",
+    "pool": "#999933",
+}
+OTHER_COLOUR = "#999999"
+ALARM_COLOUR = "#D55E00"
+
+_PATTERNS = ("", "/", ".", "x", "\\", "-", "+", "|")
+# Open, because variants often have the same error and would hide each other.
+_SYMBOLS = ("circle-open", "square-open", "diamond-open", "star-open", "cross-open", "hourglass-open", "bowtie-open")
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+_LABEL_LENGTH = 28
+
+
+@dataclass(frozen=True)
+class Look:
+    """The colour is the backend's. The rest tells one backend's variants apart."""
+
+    colour: str
+    pattern: str
+    symbol: str
+    dash: str
+
+
+def backend_colour(backend: object) -> str:
+    return BACKEND_COLOURS.get(str(backend), OTHER_COLOUR)
+
+
+def looks(table: pd.DataFrame) -> dict[str, Look]:
+    found: dict[str, Look] = {}
+    variants = table.drop_duplicates("variant")
+    for variant, colour in zip(variants["variant"], map(backend_colour, variants["backend"]), strict=True):
+        nth = sum(look.colour == colour for look in found.values())
+        symbol = _SYMBOLS[len(found) % len(_SYMBOLS)]
+        found[variant] = Look(colour, _PATTERNS[nth % len(_PATTERNS)], symbol, _DASHES[nth % len(_DASHES)])
+    return found
+
+
+def plain(text: object) -> str:
+    """Plotly reads tags and entities in every label and tooltip, and `%{...}` in some."""
+    return html.escape(str(text), quote=False).replace("%", "&#37;")
+
+
+def short(text: object) -> str:
+    name = str(text)
+    half = _LABEL_LENGTH // 2
+    return plain(name if len(name) <= _LABEL_LENGTH else f"{name[:half]}…{name[-half:]}")
+
+
+def categories(names: Iterable[str]) -> dict[str, object]:
+    """An axis of `plain` names in their own order. Left to guess, Plotly takes `2024` for a number."""
+    labels = {plain(name): short(name) for name in names}
+    aliases = {name: label for name, label in labels.items() if label != name}
+    return {"type": "category", "categoryorder": "array", "categoryarray": list(labels), "labelalias": aliases}
+
+
+def titled(figure: go.Figure, title: str, sources: Iterable[object], height: int) -> go.Figure:
+    """Every title ends with whether its figures are measured or predicted."""
+    known = " and ".join(dict.fromkeys(source for source in sources if isinstance(source, str)))
+    return figure.update_layout(
+        title={"text": f"{title}, {known}" if known else title, "y": 1, "yanchor": "top", "pad": {"t": 12}},
+        height=height,
+        margin={"l": 0, "r": 0, "t": 44, "b": 0},
+        legend={"title": None, "traceorder": "normal"},
+    )

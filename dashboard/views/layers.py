@@ -1,0 +1,48 @@
+"""Where one variant's time goes."""
+
+import streamlit as st
+
+from dashboard import charts, widgets
+from dashboard.library import opened
+from engine.analysis.breakdown import folded_step_table, layer_totals, totals
+
+variant = widgets.choose_variant(opened().result.variants)
+steps = opened().steps[opened().steps["variant"] == variant.id]
+
+if variant.status == "wrong":
+    st.error("A kernel's output is wrong. It has no time, so the bars of the marked layers are incomplete.")
+
+layers = layer_totals(steps, "time_us", widgets.MAX_LAYERS, "kind")
+widgets.chart(charts.layers_by_kind(layers.table, "time_us", "Time per layer"), "layers")
+widgets.say_if_cut(layers, "layers")
+if variant.time_us and variant.steps_time_us and variant.time_us != variant.steps_time_us:
+    st.caption(
+        f"Each step is timed alone. They sum to {variant.steps_time_us:,.1f} µs, "
+        f"and the whole pass takes {variant.time_us:,.1f} µs."
+    )
+widgets.chart(charts.kind_bars(totals(steps, "time_us", "kind"), "time_us", "Time by kind of step"), "kinds")
+
+st.subheader(f"Steps, {variant.source}", anchor=False)
+folded = folded_step_table(variant, widgets.MAX_ROWS)
+widgets.table(
+    folded.table,
+    {
+        "step": "step",
+        **({} if variant.status == "ok" else {"status": "status"}),
+        "ops": "ops",
+        "shape": "m x n x k",
+        "calls": ("calls", "%,d"),
+        "time_us": ("µs each", "%,.1f"),
+        "spread_us": ("spread", "%,.2f"),
+        "total_us": ("µs in all", "%,.1f"),
+        "share": ("share", "%.1f%%"),
+        "tflops": ("TFLOP/s", "%,.1f"),
+        "roofline_share": ("roofline", "%.0f%%"),
+        "bound": "bound",
+    },
+)
+widgets.say_if_cut(folded, "steps")
+st.caption(
+    "Steps that do the same work in different layers share a row, under their common name or the first one's. "
+    + widgets.ROOFLINE_NOTE
+)

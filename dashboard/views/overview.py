@@ -1,0 +1,62 @@
+"""Which variant is fastest, at what error, and on what."""
+
+import pandas as pd
+import streamlit as st
+
+from dashboard import charts, widgets
+from dashboard.library import opened
+from engine.analysis.breakdown import layer_totals, variant_table
+from engine.analysis.context import environment_fields, note_lines, plain_fields
+from engine.analysis.summary import has_wrong_kernel
+
+result, steps = opened().result, opened().steps
+variants = variant_table(result.variants)
+
+if has_wrong_kernel(result):
+    st.error("A kernel's output is wrong. It has no time, and neither has any total that includes it.")
+if (variants["status"] == "overflow").any():
+    st.warning("A variant overflows to Inf or NaN. The Precision page shows where.")
+
+left, right = st.columns(2, gap="large")
+with left:
+    widgets.chart(charts.variant_bars(variants, "time_us", "Total time"), "times")
+with right:
+    if variants["error_source"].notna().any():
+        widgets.chart(charts.variant_bars(variants, "error", "Error against float64"), "errors")
+    else:
+        widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD   # without --no-error")
+
+layers = layer_totals(steps, "time_us", widgets.MAX_LAYERS)
+widgets.chart(charts.layers_by_variant(layers.table, "time_us", "Time per layer"), "layers")
+widgets.say_if_cut(layers, "layers")
+
+widgets.table(
+    variants,
+    {
+        "variant": "variant",
+        "source": "times are",
+        "time_us": ("burst µs", "%,.1f"),
+        "spread_us": ("spread µs", "%,.1f"),
+        "steps_time_us": ("steps' sum µs", "%,.1f"),
+        "sustained_time_us": ("sustained µs", "%,.1f"),
+        "tflops": ("TFLOP/s", "%,.1f"),
+        "roofline_share": ("roofline", "%.0f%%"),
+        "sm_mhz": ("SM MHz", "%d"),
+        "status": "status",
+    },
+)
+st.caption(f"The charts show burst times; sustained is under continuous load. {widgets.ROOFLINE_NOTE}")
+
+if result.skipped:
+    st.subheader("Skipped variants", anchor=False)
+    widgets.lines([f"{skipped.id}: {skipped.reason}" for skipped in result.skipped])
+if notes := note_lines(result):
+    st.subheader("Notes", anchor=False)
+    widgets.lines(notes)
+
+sections = {"GPU and versions": environment_fields(result), "Workload": plain_fields(result.workload)}
+for column, (heading, fields) in zip(st.columns(2, gap="large"), sections.items(), strict=True):
+    with column:
+        st.subheader(heading, anchor=False)
+        rows = pd.DataFrame(list(fields.items()), columns=["field", "value"])
+        widgets.table(rows, {"field": "field", "value": "value"})
