@@ -185,6 +185,8 @@ def _print_notes(result: Result, console: Console) -> None:
         if overflowed := next((step for step in variant.steps if step.status == "overflow"), None):
             counts = f"{overflowed.inf_count:,} Inf and {overflowed.nan_count:,} NaN"
             lines.append(f"{variant.id}: the first overflow is at {overflowed.name}, with {counts}.")
+    if any((step.roofline_share or 0) > 1 for variant in result.variants for step in variant.steps):
+        lines.append("The roofline is a large copy's and a large GEMM's speed. A step that works in L2 can pass 100%.")
     coverage = result.variants[0].error_coverage
     lines.append(f"{'Error is relative L2 against float64. ' if coverage.source else ''}{coverage.description}")
     lines += [f"Skipped {skipped.id}: {skipped.reason}." for skipped in result.skipped]

@@ -87,7 +87,7 @@ class Card:
             with suppress(pynvml.NVMLError):
                 driver = pynvml.nvmlSystemGetDriverVersion()
                 power_limit_w = pynvml.nvmlDeviceGetEnforcedPowerLimit(self._nvml) / 1000
-        runtime, blas = cp.cuda.runtime.runtimeGetVersion(), cublasLt.get_version()
+        cuda, blas = cp.cuda.runtime.driverGetVersion(), cublasLt.get_version()
         return {
             "gpu": self.name,
             "capability": self.capability,
@@ -96,7 +96,7 @@ class Card:
             "l2_bytes": self.l2_bytes,
             "power_limit_w": power_limit_w,
             "driver": driver,
-            "cuda": f"{runtime // 1000}.{runtime % 1000 // 10}",
+            "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}",
             "cublas": f"{blas // 10000}.{blas % 10000 // 100}.{blas % 100}",
             "nvrtc": nvrtc_version(),
             "cupy": cp.__version__,

@@ -7,6 +7,7 @@ import cupy as cp
 from engine.dtypes import DType
 from engine.gpu.card import Card
 from engine.gpu.executor import GpuExecutor, new_outputs, pointers
+from engine.gpu.launches import copy_launch
 from engine.gpu.timer import ONE_STEP, Captured, time_bursts
 from engine.graph.graph import Builder
 from engine.plan.steps import Step
@@ -28,18 +29,16 @@ class Ceilings:
 
     @cached_property
     def bandwidth_gbs(self) -> float:
-        """Of a kernel that copies 16-byte elements. A memcpy node would go to the copy engines, which are slower."""
-        source = cp.arange(_COPY_BYTES // 4, dtype=cp.uint32).view(cp.complex128)
+        """Bytes read and written by the faster of a copy kernel and CUDA's own memcpy."""
+        source = cp.arange(_COPY_BYTES // 4, dtype=cp.uint32)
         target = cp.empty_like(source)
-        copy = cp.ElementwiseKernel("T x", "T y", "y = x", "gemmscope_copy")
-        copy(source, target)
-
-        def enqueue() -> None:
-            for _ in range(4):
-                copy(source, target)
-
-        (sampled,) = time_bursts([Captured(self._card, enqueue, calls=4)], ONE_STEP)
-        return 2 * _COPY_BYTES / sampled.median_us / 1e3
+        kernel = self._executor.own.kernel("copy", copy_launch(_COPY_BYTES // 16))
+        copies = (
+            lambda: kernel.launch(pointers([source, target])),
+            lambda: target.data.copy_from_device_async(source.data, _COPY_BYTES, self._card.stream),
+        )
+        raced = time_bursts([Captured(self._card, copy) for copy in copies], ONE_STEP)
+        return 2 * _COPY_BYTES / min(sampled.median_us for sampled in raced) / 1e3
 
     def _peak_tflops(self, dtype: DType) -> float:
         build = Builder(dtype)

@@ -80,8 +80,8 @@ def _epilogue_defines(step: Step) -> dict[str, Define]:
 
 
 def hgemm_launch(step: Step, gemm: Gemm, tile: Tile) -> Launch:
-    def is_aligned(layout: Layout) -> bool:
-        return layout.alignment(step.dtype.itemsize) >= 16
+    def is_aligned(layout: Layout, row_length: int) -> bool:
+        return layout.alignment(step.dtype.itemsize) >= 16 and row_length % step.dtype.per_vector == 0
 
     x, w, y = gemm_operands(step, gemm)
     layouts = (gemm.x, gemm.w, gemm.y)
@@ -92,13 +92,19 @@ def hgemm_launch(step: Step, gemm: Gemm, tile: Tile) -> Launch:
         c_float(gemm.alpha),
     )  # fmt: skip
     return _launch(
-        "hgemm", step, tile.count(gemm), tile.threads, arguments, tile.shared_bytes(gemm.k),
+        "hgemm", step, tile.count(gemm), tile.threads, arguments, tile.shared_bytes,
         TILE_M=tile.m, TILE_N=tile.n, WARPS_M=tile.warps_m, WARPS_N=tile.warps_n, STAGES=tile.stages,
-        SHARED_BYTES=tile.shared_bytes(), SLAB_BYTES=tile.slab_bytes,
-        TRANS_X=gemm.trans_x, TRANS_W=gemm.trans_w, ALIGNED_X=is_aligned(gemm.x), ALIGNED_W=is_aligned(gemm.w),
-        ALIGNED_Y=is_aligned(gemm.y) and gemm.n % step.dtype.per_vector == 0,
+        BLOCKS_PER_SM=tile.blocks_per_sm, SHARED_BYTES=tile.shared_bytes, TRANS_X=gemm.trans_x, TRANS_W=gemm.trans_w,
+        ALIGNED_X=is_aligned(gemm.x, gemm.m if gemm.trans_x else gemm.k),
+        ALIGNED_W=is_aligned(gemm.w, gemm.n if gemm.trans_w else gemm.k),
+        ALIGNED_Y=is_aligned(gemm.y, gemm.n),
         **_epilogue_defines(step),
     )  # fmt: skip
+
+
+def copy_launch(vectors: int) -> Launch:
+    source = KernelSource("copy", (("THREADS", _THREADS),))
+    return Launch(source, math.ceil(vectors / _THREADS), _THREADS, (Operand(0), Operand(1), c_longlong(vectors)))
 
 
 def memory_launch(step: Step) -> Launch:

@@ -52,15 +52,17 @@ def time_step(
 
     names, other_nodes = bench.once(candidates[chosen]).contents()
     timing = Timing(None, len(names), kernel_names=names, other_nodes=other_nodes, failure=verdict.failure)
-    if step.backend in ("cublaslt", "hgemm"):
-        listed = [
-            Candidate(name=k.name, time_us=times.get(i), failure=failures.get(i)) for i, k in enumerate(candidates)
-        ]
-        timing = replace(timing, tuning=Tuning(candidates=listed, chosen=chosen, first_time_us=times.get(0)))
     if verdict.failure is None:
         # Timed afresh: the least of several noisy times is itself too low.
         (final,) = time_bursts([graphs[chosen]], ONE_STEP)
         timing = replace(timing, time_us=final.median_us, spread_us=final.spread_us, clocks=final.clocks)
+        times.setdefault(chosen, final.median_us)  # a lone candidate ran no race
+    if step.backend in ("cublaslt", "hgemm"):
+        listed = [
+            Candidate(name=kernel.name, time_us=times.get(index), failure=failures.get(index))
+            for index, kernel in enumerate(candidates)
+        ]
+        timing = replace(timing, tuning=Tuning(candidates=listed, chosen=chosen, first_time_us=times.get(0)))
     return candidates[chosen], timing, verdict.overflowed
 
 

@@ -16,6 +16,8 @@ class Tile:
     warps_m: int
     warps_n: int
     stages: int
+    blocks_per_sm: int
+    """How many must fit an SM's registers together."""
     efficiency: float
     """Its main loop's speed relative to the best tile's: smaller tiles load more for each FLOP."""
 
@@ -28,26 +30,22 @@ class Tile:
         return 32 * self.warps_m * self.warps_n
 
     @property
-    def slab_bytes(self) -> int:
-        """What the epilogue needs: 16 padded rows of fp32 for each warp."""
-        return self.warps_m * self.warps_n * 16 * (self.n // self.warps_n + 8) * 4
+    def shared_bytes(self) -> int:
+        return self.stages * (self.m + self.n) * TILE_K * 2
 
     def count(self, gemm: Gemm) -> int:
         return gemm.batch * math.ceil(gemm.m / self.m) * math.ceil(gemm.n / self.n)
 
-    def shared_bytes(self, k: int | None = None) -> int:
-        """A short k loop fills fewer stages, which leaves room for more blocks on an SM."""
-        stages = self.stages if k is None else min(self.stages, math.ceil(k / TILE_K))
-        return max(stages * (self.m + self.n) * TILE_K * 2, self.slab_bytes)
 
-
+# The efficiencies are an H100's on 4096 cubed, with the partly empty last wave taken out.
 HGEMM_TILES = (
-    Tile(128, 256, 2, 4, 3, 1.0),
-    Tile(128, 192, 2, 4, 4, 0.95),
-    Tile(128, 128, 2, 2, 3, 1.0),
-    Tile(128, 64, 2, 2, 3, 0.8),
-    Tile(64, 128, 2, 2, 3, 0.8),
-    Tile(64, 64, 2, 2, 4, 0.6),
+    Tile(256, 128, warps_m=4, warps_n=2, stages=3, blocks_per_sm=1, efficiency=1.0),
+    Tile(128, 192, warps_m=2, warps_n=4, stages=4, blocks_per_sm=1, efficiency=0.87),
+    Tile(128, 128, warps_m=2, warps_n=2, stages=3, blocks_per_sm=2, efficiency=0.92),
+    Tile(64, 192, warps_m=1, warps_n=4, stages=3, blocks_per_sm=2, efficiency=0.84),
+    Tile(64, 128, warps_m=2, warps_n=2, stages=3, blocks_per_sm=3, efficiency=0.78),
+    Tile(128, 64, warps_m=2, warps_n=2, stages=3, blocks_per_sm=3, efficiency=0.75),
+    Tile(64, 64, warps_m=2, warps_n=2, stages=4, blocks_per_sm=3, efficiency=0.63),
 )
 
 
@@ -57,4 +55,4 @@ def shortlist(gemm: Gemm, sms: int, max_shared_bytes: int) -> list[Tile]:
     def cost(tile: Tile) -> float:
         return math.ceil(tile.count(gemm) / sms) * tile.m * tile.n / tile.efficiency
 
-    return sorted((tile for tile in HGEMM_TILES if tile.shared_bytes() <= max_shared_bytes), key=cost)[:SHORTLIST]
+    return sorted((tile for tile in HGEMM_TILES if tile.shared_bytes <= max_shared_bytes), key=cost)[:SHORTLIST]

@@ -110,9 +110,16 @@ def _per_time(flops: int, floor_us: float, time_us: float | None) -> dict[str, A
 
 
 def _rates(steps: Sequence[StepResult], time_us: float | None, roofline: Roofline) -> dict[str, Any]:
-    """Several steps' share of the roofline is the sum of their floors over their time."""
-    floor_us = sum(s.count * max(_floors_us(s.useful_flops or 0, s.bytes or 0, s.dtype or "", roofline)) for s in steps)
-    return _per_time(_weighted(steps, "useful_flops"), floor_us, time_us)
+    """Several steps' share of the roofline is the sum of their floors over their time.
+
+    A step that beats its floor, by working in L2, counts as at it: it must not hide what the others waste.
+    """
+
+    def floor_us(step: StepResult) -> float:
+        floors = _floors_us(step.useful_flops or 0, step.bytes or 0, step.dtype or "", roofline)
+        return step.count * min(max(floors), step.time_us or 0)
+
+    return _per_time(_weighted(steps, "useful_flops"), sum(map(floor_us, steps)), time_us)
 
 
 def _total(values: Iterable[Number | None]) -> Number | None:

@@ -78,7 +78,7 @@ def test_transpositions_with_every_candidate(
 @pytest.mark.parametrize("tile", HGEMM_TILES, ids=lambda tile: tile.name)
 def test_every_hgemm_tile_on_seeded_shapes(executor, supported, measurer, launch, tile):
     supported("fp16", "hgemm")
-    if tile.shared_bytes() > measurer.card.max_shared_bytes:
+    if tile.shared_bytes > measurer.card.max_shared_bytes:
         pytest.skip("this GPU has too little shared memory for the tile")
     random, steps = np.random.default_rng(tile.m * tile.n), []
     for (trans_x, trans_w), unit, k_limit in itertools.product(TRANSPOSITIONS, (8, 1), (64, 200, 700)):

@@ -2,7 +2,7 @@
 //
 // A block computes TILE_M by TILE_N of Y with WARPS_M by WARPS_N warps. Two pipelines hide memory: cp.async keeps
 // STAGES - 1 tiles of k on their way to shared memory, and ldmatrix keeps one step of 16 ahead in registers.
-// TRANS_X and TRANS_W give the operands' orientation, and ALIGNED_X, _W and _Y whether rows start on 16 bytes.
+// TRANS_X and TRANS_W give the operands' orientation, and ALIGNED_X, _W and _Y whether rows are whole vectors.
 #include "operand_tile.cuh"
 #include "warp_output.cuh"
 
@@ -17,7 +17,7 @@ using Output = WarpOutput<kWarpM, kWarpN, ALIGNED_Y>;
 
 constexpr int kStageBytes = XTile::kBytes + WTile::kBytes;
 static_assert(STAGES >= 3 && STAGES * kStageBytes == SHARED_BYTES, "the launcher and the kernel must agree");
-static_assert(WARPS_M * WARPS_N * Output::kSlabFloats * sizeof(float) == SLAB_BYTES, "likewise");
+static_assert(WARPS_M * WARPS_N * Output::kSlabFloats * sizeof(float) <= SHARED_BYTES, "the slabs reuse the stages");
 
 struct Fragments {
   u32 x[kWarpM / 16][4], w[kWarpN / 16][4];
@@ -58,11 +58,10 @@ struct Corner {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemmscope_hgemm(const T* __restrict__ x, const T* __restrict__ w, const T* __restrict__ bias,
                     const T* __restrict__ residual, T* __restrict__ y, int m, int n, int k, int ld_x, int ld_w,
                     int ld_y, i64 stride_x, i64 stride_w, i64 stride_y, i64 stride_bias, float alpha) {
-  // Only as many stages are allocated as k has tiles, so no later one may be touched.
   extern __shared__ __align__(128) float shared[];
   const u32 first_stage = __cvta_generic_to_shared(shared);
   const auto next = [&](u32 stage) {
@@ -89,30 +88,30 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 #pragma unroll(ALIGNED_X && ALIGNED_W ? STAGES - 1 : 1)
   for (int tile = 0; tile < STAGES - 1; ++tile) fetch(tile, 0, 1);
-  wait_for_copies<STAGES - 2>();
-  __syncthreads();
 
+  // A turn loads one tile's fragments, and multiplies one step behind. Its first product is thus the previous tile's
+  // last, which keeps the tensor cores busy just after the barrier. With the barrier inside a turn instead, the
+  // assembler hoists those products above it, and every warp then waits on ldmatrix at once.
   float sums[kWarpM / 16][kWarpN / 8][4] = {};
   Fragments fragments[2];
-  fragments[0].load(reading, 0, warp_row, warp_col);
-
-#pragma unroll 1
-  for (int tile = 0; tile < k_tiles; ++tile) {
+  const auto turn = [&](int tile, bool is_first) {
+    // Past this barrier the tile has landed, and no warp still reads the one before, so that can be refilled.
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      if (step == kSteps - 1) {
-        // Past this barrier the next tile has landed, and no warp still reads this one, so it can be refilled.
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();
-        if (tile + 1 < k_tiles) reading = next(reading);
-      }
-      fragments[(step + 1) % 2].load(reading, (step + 1) % kSteps, warp_row, warp_col);
-      if (step < kSteps - 1) fetch(tile + STAGES - 1, step, kSteps - 1);
-      fragments[step % 2].multiply(sums);
+      fragments[step % 2].load(reading, step, warp_row, warp_col);
+      fetch(tile + STAGES - 1, step, kSteps);
+      if (step > 0 || !is_first) fragments[(step + 1) % 2].multiply(sums);
     }
-  }
+    reading = next(reading);
+  };
+  turn(0, true);
+#pragma unroll 1
+  for (int tile = 1; tile < k_tiles; ++tile) turn(tile, false);
+  fragments[(kSteps - 1) % 2].multiply(sums);
 
-  __syncthreads();  // the slabs reuse the stages
+  __syncthreads();  // before the slabs overwrite the stages
   const int row = corner.row + warp_row, col = corner.col + warp_col;
   const i64 offset = corner.batch * stride_y + i64(row) * ld_y + col;
   Output::store(sums, shared + warp * Output::kSlabFloats, alpha, bias + corner.batch * stride_bias + col,

@@ -3,6 +3,7 @@
 // It keeps the operand's own orientation: a line is a row of it, or under TRANSPOSED one k of all the rows.
 // Lines are cut into panels of eight 16-byte chunks, and a chunk's place within its panel is XORed with its line.
 // Eight chunks of one line (a copy) and one chunk of eight lines (ldmatrix) then both cover all 32 banks.
+// ALIGNED: every line starts on 16 bytes and is a whole number of chunks long.
 #pragma once
 #include "ptx.cuh"
 
@@ -42,15 +43,15 @@ class OperandTile {
 #pragma unroll
     for (int pass = part; pass < kPanels * kPassesPerPanel; pass += parts) {
       const int panel = pass / kPassesPerPanel, line = pass % kPassesPerPanel * kLinesPerPass;
-      const int valid = line < lines_left ? max(0, min(VEC, elements_left - panel * 64)) : 0;
+      const auto valid = [&](int j) { return line < lines_left && panel * 64 + j < elements_left; };
       const T* chunk = source + i64(line) * ld + panel * 64;
       const u32 target = own_place + place(line, panel * 8);
       if constexpr (ALIGNED) {
-        copy_async(target, chunk, valid * sizeof(T), active);
+        copy_async(target, chunk, valid(0), active);
       } else if (active) {  // cp.async needs aligned addresses, so these go through registers
         T elements[VEC];
 #pragma unroll
-        for (int j = 0; j < VEC; ++j) elements[j] = j < valid ? chunk[j] : T{};
+        for (int j = 0; j < VEC; ++j) elements[j] = valid(j) ? chunk[j] : T{};
         store_shared(target, Vector::join(elements));
       }
     }

@@ -4,11 +4,12 @@
 
 static_assert(sizeof(T) == 2, "mma.sync m16n8k16 takes fp16 or bf16");
 
-// Fills 16 bytes of shared memory: `bytes` from `source`, and the rest with zeros. Nothing happens unless `active`.
-__device__ inline void copy_async(u32 shared, const T* source, int bytes, bool active) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(
-                   shared),
-               "l"(source), "r"(bytes), "r"(int(active)));
+// Fills 16 bytes of shared memory: from `source` if it is `valid`, else with zeros. Nothing happens unless `active`.
+__device__ inline void copy_async(u32 shared, const T* source, bool valid, bool active) {
+  asm volatile(
+      "{ .reg .pred ignore, active; setp.eq.b32 ignore, %2, 0; setp.ne.b32 active, %3, 0;"
+      "  @active cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignore; }"
+      :: "r"(shared), "l"(source), "r"(int(valid)), "r"(int(active)));
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;"); }
