@@ -1,6 +1,9 @@
 """Opening the JSON files that gemmscope stores, each of which has a `type` and a `format`."""
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +17,19 @@ MAX_FILE_MIB = 1024
 Model = TypeVar("Model", bound=BaseModel)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large file is millions of objects and no cycles, and rescanning them would triple its loading time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def read_stored(path: Path, model: type[Model], file_type: str, newest_format: int) -> Model:
     text = read_text(path, MAX_FILE_MIB)
     try:

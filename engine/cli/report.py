@@ -13,6 +13,10 @@ from engine.units import size_text
 MAX_ROWS = 20
 _OUTCOMES = {"faster": "faster", "slower": "SLOWER", "same": "no change", "unknown": "unknown"}
 
+_RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
+_DISPENSABLE = ("FLOP/B", "MHz", "source", "roofline", "spread", "share", "steps' sum", "TFLOP/s", "calls")
+"""The columns that a narrow terminal loses, in order. Each table's title repeats the source."""
+
 Row = Sequence[str]
 
 
@@ -50,21 +54,29 @@ def _rates(figures: Figures) -> Row:
     )
 
 
-_RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
-
-
 def _print_table(
     console: Console, title: str, headers: Row, rows: Sequence[Row], text_columns: int, total: int
 ) -> None:
+    widths = {header: max(map(len, column)) + 2 for header, *column in zip(headers, headers, *rows, strict=True)}
+    dropped = []
+    for header in (header for header in _DISPENSABLE if header in widths):
+        if sum(widths.values()) > console.width:
+            dropped.append(header)
+            del widths[header]
+    shown = [index for index, header in enumerate(headers) if header in widths]
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
-    for index, header in enumerate(headers):
-        table.add_column(header, justify="left" if index < text_columns else "right", overflow="fold")
+    for index in shown:
+        is_text = index < text_columns
+        table.add_column(headers[index], justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*(row[index] for index in shown))
     console.print(title, style="bold")
     console.print(table)
     if total > len(rows):
         console.print(f"{total - len(rows):,} smaller rows are in the saved result.")
+    if dropped:
+        console.print(f"A wider terminal adds {', '.join(dropped)}.", style="dim")
     console.print()
 
 
@@ -174,12 +186,19 @@ def _print_variants(result: Result, console: Console) -> None:
     _print_table(console, title, headers, rows, 2, len(rows))
 
 
+def notices(result: Result) -> list[str]:
+    """What the run left out, fell back on or skipped. It is told whatever the output's format."""
+    lines = [
+        note if all(note in other.notes for other in result.variants) else f"{variant.id}: {note}"
+        for variant in result.variants
+        for note in variant.notes
+    ]
+    return [*dict.fromkeys(lines), *(f"Skipped {skipped.id}: {skipped.reason}." for skipped in result.skipped)]
+
+
 def _print_notes(result: Result, console: Console) -> None:
     lines = []
     for variant in result.variants:
-        for note in variant.notes:
-            is_shared = all(note in other.notes for other in result.variants)
-            lines.append(note if is_shared else f"{variant.id}: {note}")
         for names, note in step_notes(variant)[:MAX_ROWS]:
             lines.append(f"{variant.id}, {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {note}")
         if overflowed := next((step for step in variant.steps if step.status == "overflow"), None):
@@ -189,6 +208,5 @@ def _print_notes(result: Result, console: Console) -> None:
         lines.append("The roofline is a large copy's and a large GEMM's speed. A step that works in L2 can pass 100%.")
     coverage = result.variants[0].error_coverage
     lines.append(f"{'Error is relative L2 against float64. ' if coverage.source else ''}{coverage.description}")
-    lines += [f"Skipped {skipped.id}: {skipped.reason}." for skipped in result.skipped]
     for line in dict.fromkeys(lines):
         console.print(line, soft_wrap=True)

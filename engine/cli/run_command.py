@@ -12,7 +12,7 @@ from rich.console import Console
 
 from engine.analysis.summary import has_wrong_kernel
 from engine.cli.progress import shown_progress
-from engine.cli.report import print_report
+from engine.cli.report import notices, print_report
 from engine.errors import InputError, MachineError
 from engine.profiling import Selection, run_variants
 from engine.result.schema import Result
@@ -24,10 +24,10 @@ def run_workload(
 ) -> int:
     """Returns the exit status."""
     source = locate(name)
-    workload, notices = read(source, dict(map(parse_setting, settings)))
+    workload, file_notices = read(source, dict(map(parse_setting, settings)))
     out = out or _new_result_path(workload.name)
     _check_writable(out, inputs=[source, Path(device)])
-    for notice in notices:
+    for notice in file_notices:
         print(notice, file=sys.stderr)
 
     with shown_progress() as progress:
@@ -48,17 +48,15 @@ def run_workload(
 def _print(result: Result, style: str) -> None:
     if style == "table":
         print_report(result, Console(markup=False, emoji=False, highlight=False, width=_width()))
-        return
-    if style == "json":
+    elif style == "json":
         print(result.model_dump_json(indent=1))
     else:
         from engine.analysis.tables import csv_text
 
         sys.stdout.write(csv_text(result.to_frame()))
-    for note in dict.fromkeys(note for variant in result.variants for note in variant.notes):
-        print(note, file=sys.stderr)
-    for skipped in result.skipped:
-        print(f"Skipped {skipped.id}: {skipped.reason}.", file=sys.stderr)
+    sys.stdout.flush()
+    for notice in notices(result):
+        print(notice, file=sys.stderr)
 
 
 def _width() -> int | None:

@@ -46,7 +46,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Varia
         dtype=dtype_label(plan.graph),
         device=timing.device,
         source=timing.source,
-        notes=[*plan.graph.notes, *timing.notes],
+        notes=[*plan.graph.notes, *timing.notes, *_wrong_baselines(plan, timing)],
         steps_time_us=steps_time_us,
         sustained_time_us=timing.sustained.time_us if timing.sustained else None,
         sustained_clocks=timing.sustained.clocks if timing.sustained else None,
@@ -58,6 +58,15 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Varia
         steps=steps,
         **totals,
     )
+
+
+def _wrong_baselines(plan: Plan, timing: PlanTiming) -> Iterator[str]:
+    """Wrong steps that are not the plan's own, and so have no entry to carry the reason."""
+    planned = set(plan.steps)
+    for step, timed in timing.steps.items():
+        if timed.failure and step not in planned:
+            ops = "+".join(op.label for op in step.ops)
+            yield f"{step.name} as {ops} is wrong, so the savings against it are unknown: {timed.failure}."
 
 
 def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepResult:

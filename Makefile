@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORKLOAD ?= workloads/bert.yaml
+BIN := $(VENV)/bin
+
+# CUDA 13 needs driver 580. Without a driver there is no CUDA extra, and runs are predicted.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -Eom1 '^[0-9]+')
+CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+
+RUN_READY := $(VENV)/.ready-run-$(CUDA)
+DEV_READY := $(VENV)/.ready-dev-$(CUDA)
+
+.PHONY: run dashboard test test-gpu lint
+
+run: $(RUN_READY)
+	$(BIN)/python -m engine.run $(WORKLOAD) $(ARGS)
+
+dashboard: $(RUN_READY)
+	$(BIN)/streamlit run dashboard/app.py
+
+test: $(DEV_READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+# Fails, instead of skipping, where there is no GPU.
+test-gpu: $(DEV_READY)
+	GEMMSCOPE_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(ARGS)
+
+lint: $(DEV_READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(RUN_READY): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".$(if $(CUDA),[$(CUDA)])"
+	@touch $@
+
+$(DEV_READY): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".[dev,$(or $(CUDA),nvrtc)]"
+	@touch $@ $(RUN_READY)

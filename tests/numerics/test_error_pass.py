@@ -1,0 +1,84 @@
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import engine
+from engine.models import decompose
+from engine.numerics.emulation import round_to_tf32
+from engine.numerics.sampling import CPU_BUDGET, sample
+from tests.helpers import ROOT, distance, float64_values, gemm_list, small
+
+
+def predict(workload, **options):
+    return engine.profile(workload, device="h100", **options).variants
+
+
+def test_errors_are_those_an_h100_measures():
+    workload = gemm_list({"m": 256, "n": 256, "k": 768})
+    fp32, *others = (variant.error for variant in predict(workload, backend="cublas", dtype="fp32,tf32,fp16,bf16"))
+    assert 1e-7 < fp32 < 1e-6
+    assert others == pytest.approx([2.9e-4, 3.6e-4, 2.9e-3], rel=0.03)
+
+
+def test_tf32_keeps_eleven_bits():
+    values = np.array([1 + 2**-10, 1 + 2**-12, -(1 + 3 * 2**-12), np.inf, 1e30], np.float32)
+    assert round_to_tf32(values)[:4].tolist() == [1 + 2**-10, 1, -(1 + 2**-10), np.inf]
+    assert round_to_tf32(values)[4] == pytest.approx(1e30, rel=2**-11)
+
+
+def test_accumulated_error_is_that_of_pytorch_in_bf16():
+    workload = small("mlp", batch=64, widths=[96] * 7, activation="relu", dtype="bf16")
+    values = float64_values(decompose(workload))
+    rounded = {name: torch.from_numpy(array).bfloat16().float() for name, array in values.items()}
+    x = rounded["input"]
+    for layer in (f"layer{index}.linear" for index in range(6)):
+        x = x @ rounded[f"{layer}.weight"].T + rounded[f"{layer}.bias.weight"]
+        x = (x if layer.startswith("layer5") else x.relu()).bfloat16().float()
+    (variant,) = predict(workload, backend="hgemm")
+    assert variant.error == pytest.approx(distance(x.numpy(), values["layer5.linear.bias"]), rel=0.02)
+    assert variant.steps[-1].accumulated_error > 1.8 * variant.steps[-1].error
+
+
+def test_tanh_for_erf_counts_in_the_error():
+    workload = gemm_list({"m": 128, "n": 128, "k": 64, "activation": "gelu"}, dtype="fp32")
+    exact, substituted = predict(workload, backend="cublas,cublaslt")
+    assert exact.error < 1e-6 and 1e-4 < substituted.error < 1e-3
+    assert substituted.status == "ok" and "stands in for gelu" in substituted.steps[0].notes[0]
+
+
+def test_overflow_is_counted_and_keeps_its_time():
+    fp16, bf16 = predict(small("mlp", input_scale=4e4), backend="hgemm", dtype="fp16,bf16")
+    assert (fp16.status, fp16.error, bf16.status, bf16.nan_count) == ("overflow", None, "ok", 0)
+    assert fp16.time_us > 0 and fp16.nan_count > 0 and fp16.steps[0].inf_count > 0
+
+
+def test_past_the_budget_errors_are_unknown(monkeypatch):
+    monkeypatch.setattr("engine.simulate.predictor.CPU_BUDGET", replace(CPU_BUDGET, max_parameters=2 * 32 * 33))
+    (variant,) = predict(small("mlp", widths=[32] * 5), backend="hgemm")
+    assert [step.accumulated_error is None for step in variant.steps] == [False, False, True, True]
+    assert variant.error is None and "2 of 4 layers" in variant.error_coverage.description
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "tokens"),
+    [("bert", {}, 128), ("gpt2", {}, 128), ("bert", {"seq_len": 50, "batch": 999, "hidden": 3072}, 150)],
+)
+def test_a_sample_keeps_128_tokens_and_every_layer(name, overrides, tokens):
+    sampled = sample(engine.load(name, **overrides), CPU_BUDGET)
+    assert (sampled.batch * sampled.seq_len, sampled.layers) == (tokens, 12)
+
+
+def test_a_sampled_list_keeps_k():
+    (row,) = sample(gemm_list({"m": 10**5, "n": 10**5, "k": 14336, "batch": 50}), CPU_BUDGET).gemms
+    assert row.k == 14336 and min(row.m, row.n) >= 16 and 2 * row.m * row.n * row.k * row.batch <= CPU_BUDGET.flops
+
+
+def test_emulation_follows_the_recorded_h100_run():
+    measured = engine.Result.load(ROOT / "traces" / "mlp.json").variants
+    for real, emulated in zip(measured, predict("mlp"), strict=True):
+        for one, other in zip(real.steps, emulated.steps, strict=True):
+            assert math.isclose(one.error, other.error, rel_tol=0.1), one.name
+            assert math.isclose(one.accumulated_error, other.accumulated_error, rel_tol=0.1), one.name

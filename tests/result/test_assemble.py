@@ -1,0 +1,61 @@
+"""Totals and savings, from timings that are made up here so that the right sums are known."""
+
+import pytest
+
+from engine.analysis.summary import Saved, has_wrong_kernel
+from engine.result.assemble import assemble
+from engine.result.schema import Result, Roofline
+from engine.result.timing import PlanTiming, Timing
+from tests.helpers import gemm_list, plan_of, small
+
+ROOFLINE = Roofline(peak_tflops={"fp16": 100}, bandwidth_gbs=1000, source="measured")
+ROW = {"name": "up", "m": 1000, "n": 1000, "k": 1000, "bias": True, "activation": "relu", "residual": True, "count": 3}
+TIMES = {"gemm": 40, "bias": 5, "relu": 4, "residual": 6, "gemm+bias": 41, "gemm+bias+relu": 50}
+
+
+def variant_of(plan, times, whole=None):
+    def timing(step):
+        time_us = times["+".join(op.label for op in step.ops)]
+        return Timing(time_us, kernels=2 if step.gemm else 1, spread_us=0.1, failure=None if time_us else "it is off")
+
+    steps = {step: timing(step) for site in plan.sites for stage in site.stages for step in stage}
+    return assemble(plan, PlanTiming("measured", "test", ROOFLINE, steps, whole), None)
+
+
+def test_savings_go_rule_by_rule_with_losses_and_refusals():
+    variant = variant_of(plan_of(gemm_list(ROW), "cublaslt", "epilogues"), TIMES)
+    assert [(s.rule, s.outcome, s.before.time_us, s.after.time_us, s.after.kernels) for s in variant.savings] == [
+        ("bias", "faster", 55, 51, 4),
+        ("activation", "slower", 51, 56, 3),
+        ("residual", "not_fused", 56, 56, 3),
+    ]
+    assert Saved.by(variant.savings) == Saved(time_us=-3, kernels=6, bytes=3 * 2 * 2 * 2_000_000)
+
+
+def test_a_lists_totals_are_weighted_and_its_steps_are_not():
+    variant = variant_of(plan_of(gemm_list(ROW), "cublaslt", "epilogues"), TIMES)
+    step = variant.steps[0]
+    assert (variant.time_us, variant.kernels, variant.flops) == (3 * 56, 3 * 3, 3 * 2 * 10**9)
+    assert (step.time_us, step.count, step.bytes, step.tflops, step.bound) == (50, 3, 6_002_000, 40, "compute")
+    assert (step.roofline_share, step.intensity) == pytest.approx((20 / 50, 2e9 / 6_002_000))
+    assert variant.roofline_share == pytest.approx((20 + 6) / 56)
+
+
+def test_a_models_time_is_its_own_and_the_steps_are_not_rescaled():
+    plan = plan_of(small("mlp", activation="relu"), "hgemm", "epilogues")
+    variant = variant_of(plan, TIMES, whole=Timing(160, kernels=7))
+    assert (variant.time_us, variant.steps_time_us, variant.kernels) == (160, 141, 7)
+    assert [layer.time_us for layer in variant.layers] == [50, 50, 41]
+
+
+def test_a_wrong_step_leaves_no_time_anywhere_above_it():
+    variant = variant_of(plan_of(gemm_list(ROW), "cublaslt", "epilogues"), TIMES | {"gemm+bias+relu": None})
+    for figures in (variant, variant.layers[0], variant.steps[0]):
+        assert (figures.status, figures.time_us, figures.tflops) == ("wrong", None, None)
+    assert variant.savings[1].outcome == "unknown" and Saved.by(variant.savings).time_us is None
+
+
+def test_a_wrong_baseline_is_reported_too():
+    variant = variant_of(plan_of(gemm_list(ROW), "cublaslt", "epilogues"), TIMES | {"gemm": None})
+    assert variant.status == "ok" and has_wrong_kernel(Result(variants=[variant]))
+    assert any("wrong" in note for note in variant.notes)

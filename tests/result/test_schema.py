@@ -1,0 +1,86 @@
+import json
+import os
+
+import pytest
+
+import engine
+from engine.result import schema
+from tests.helpers import ROOT, small
+
+EXAMPLES = ["bert", "gpt2", "mlp", "resnet50", "gemm"]
+
+
+@pytest.fixture(scope="module")
+def result():
+    return engine.profile(small("encoder"), device="h100")
+
+
+def test_a_saved_result_opens_whole(result, tmp_path):
+    result.save(tmp_path / "new" / "r.json")
+    assert engine.Result.load(tmp_path / "new" / "r.json") == result
+
+
+def test_the_stored_workload_is_a_workload(tmp_path):
+    for name in ("decoder", "conv"):
+        stored = engine.profile(small(name), device="h100", error=False).workload
+        (tmp_path / "w.json").write_text(json.dumps(stored))
+        assert engine.load(tmp_path / "w.json") == small(name)
+
+
+def test_unknown_fields_survive(result, tmp_path):
+    data = result.model_dump()
+    data["variants"][0]["steps"][0]["later"] = [1]
+    (tmp_path / "r.json").write_text(json.dumps(data))
+    engine.Result.load(tmp_path / "r.json").save(tmp_path / "r.json")
+    assert json.loads((tmp_path / "r.json").read_text()) == data
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"type": "result", "format": 2}', "is a result of format 2"),
+        ('{"type": "sweep", "format": 1}', "is not a result file"),
+        ('{"type": "result", "form', "cut short"),
+        ('{"type": "result", "format": 1, "variants": [{"id": "a"}]}', "variants.0.source"),
+        ('{"type": "result", "format": 1, "variants": [{"id": "a", "source": "traced", "error": NaN}]}', "finite"),
+    ],
+)
+def test_other_files_are_refused_by_name(tmp_path, content, message):
+    (tmp_path / "r.json").write_text(content)
+    with pytest.raises(engine.InputError, match=message):
+        engine.Result.load(tmp_path / "r.json")
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(result, tmp_path, monkeypatch):
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "r.json").write_text("old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError):
+        result.save(tmp_path / "r.json")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("r.json", "old")]
+
+
+def test_the_frame_has_a_row_for_each_step(result):
+    totals = result.to_frame().groupby("variant").time_us.sum()
+    assert totals.to_dict() == pytest.approx({variant.id: variant.time_us for variant in result.variants})
+
+
+def test_every_field_is_documented():
+    manual = (ROOT / "docs" / "results.md").read_text()
+    records = [value for value in vars(schema).values() if isinstance(value, type) and issubclass(value, schema.Record)]
+    assert [field for record in records for field in record.model_fields if f"`{field}`" not in manual] == []
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_are_measured_runs_of_the_bundled_workloads(name):
+    recorded = engine.Result.load(ROOT / "traces" / f"{name}.json")
+    planned = engine.profile(name, device="h100", error=False)
+    assert recorded.workload == planned.workload and "H100" in recorded.environment["gpu"]
+    for measured, predicted in zip(recorded.variants, planned.variants, strict=True):
+        assert (measured.id, measured.source, measured.status) == (predicted.id, "measured", "ok")
+        assert [(s.covers, s.ops, s.bytes) for s in measured.steps] == [
+            (s.covers, s.ops, s.bytes) for s in predicted.steps
+        ]
+        assert measured.kernels == sum(len(step.kernel_names) for step in measured.steps)
