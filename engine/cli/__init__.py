@@ -1,5 +1,6 @@
 """The `gemmscope` command. A command imports the engine only when it runs, so that `--help` answers at once."""
 
+import io
 import sys
 from collections.abc import Sequence
 from enum import StrEnum
@@ -53,6 +54,8 @@ def run(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may be beyond the terminal's encoding
     try:
         app(args=arguments, prog_name="gemmscope")
     except (InputError, MachineError) as error:

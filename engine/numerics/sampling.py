@@ -24,7 +24,7 @@ class Budget:
 
 
 CPU_BUDGET = Budget(flops=32e9, largest_activation=1 << 22, max_flops=400e9)
-GPU_BUDGET = Budget(flops=2e12, largest_activation=1 << 27, max_flops=20e12, max_parameters=2e9)
+GPU_BUDGET = Budget(flops=2e12, largest_activation=1 << 27, max_flops=20e12, max_parameters=8e9)
 
 
 def sample(workload: Workload, budget: Budget) -> Workload:

@@ -152,6 +152,7 @@ def _totals(steps: Sequence[StepResult], roofline: Roofline) -> dict[str, Any]:
     errors = [step.error for step in steps if step.error is not None]
     return totals | {
         **_rates(steps, _weighted(steps, "time_us"), roofline),
+        "clocks": min((step.clocks for step in steps if step.clocks), key=lambda c: c.sm_mhz, default=None),
         "intensity": totals["useful_flops"] / totals["bytes"],
         "error": max(errors) if len(errors) == len(steps) else None,
         "nan_count": _total(step.nan_count for step in steps),

@@ -71,6 +71,8 @@ class Figures(Record):
     """What is reported alike for a step, a layer and a model."""
 
     time_us: float | None = None
+    spread_us: float | None = None
+    clocks: Clocks | None = None
     kernels: int | None = None
     flops: int | None = None
     useful_flops: int | None = None
@@ -98,8 +100,6 @@ class StepResult(Figures, _Named):
     gemm: GemmShape | None = None
     count: int = 1
     source: Source
-    spread_us: float | None = None
-    clocks: Clocks | None = None
     kernel_names: list[str] | None = None
     other_nodes: int | None = None
     bound: str | None = None
@@ -111,7 +111,6 @@ class StepResult(Figures, _Named):
 
 class LayerResult(Figures, _Named):
     source: Source
-    spread_us: float | None = None
     accumulated_error: float | None = None
 
 
@@ -155,8 +154,6 @@ class Variant(Figures, _Identity):
     options: dict[str, Any] = Field(default_factory=dict)
     source: Source
     notes: list[str] = Field(default_factory=list)
-    spread_us: float | None = None
-    clocks: Clocks | None = None
     steps_time_us: float | None = None
     sustained_time_us: float | None = None
     sustained_clocks: Clocks | None = None

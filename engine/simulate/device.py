@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from engine.errors import InputError, suggest
 from engine.stored import read_stored
+from engine.workload.values import Name
 
 FORMAT = 1
 _PROFILES = Path(__file__).parent / "profiles"
@@ -20,7 +21,7 @@ class DeviceProfile(BaseModel):
 
     type: Literal["profile"]
     format: int
-    name: str
+    name: Name
     description: str
     capability: int
     sms: Annotated[int, Field(gt=0)]

@@ -36,6 +36,8 @@ def read_csv(text: str, source: str) -> Document:
         document.lines["gemms", len(gemms)] = line
         row = zip(header, cells, strict=False)
         gemms.append({column: cell for column, cell in row if cell and column in GemmRow.model_fields})
+        if keyword(gemms[-1].get("name")) in ("total", "totals", "sum", "grand_total"):
+            raise InputError(f"{source}:{line}: looks like a row of totals, not a GEMM; remove it, or rename it")
     if not gemms:
         raise InputError(f"{source}:{header_line}: has no rows below its header; add one row for each GEMM")
     return document

@@ -66,7 +66,8 @@ def _flag(value: Any) -> bool:
 
 def _name(value: Any) -> str:
     text = " ".join(str(value).split())
-    if isinstance(value, dict | list) or not text.isprintable() or not 0 < len(text) <= 200:
+    is_printable = re.sub("[\u200c\u200d]", "", text).isprintable()  # emoji and Persian need these joiners
+    if isinstance(value, dict | list) or not is_printable or not 0 < len(text) <= 200:
         raise ValueError(f"({shown(value)}) must be printable text of 1 to 200 characters")
     return text
 

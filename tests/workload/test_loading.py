@@ -134,6 +134,7 @@ def test_csv_names_the_columns_that_it_ignores(load):
         ("m,n,k\n1,2,3\n\n1,x,3", "w.csv:4: gemms.1.n (x) must be a whole number"),
         ("m,n,k\n4,096,2,3", "w.csv:2: has more cells"),
         ("m,n,k,m\n1,2,3,4", "w.csv:1: the column m is given twice"),
+        ("name,m,n,k\na,1,2,3\nb,1,2,3\nTotal,2,4,6", "w.csv:4: looks like a row of totals"),
         ("m,n,k\n", "has no rows"),
         ("a,b\n1,2", "has no header with the columns m, n and k"),
     ],
