@@ -116,7 +116,7 @@ def _time_variants(
 def _errors(runs: Sequence[_Run], device: Device, progress: Progress) -> Sequence[PlanErrors | None]:
     try:
         return device.errors([(run.workload, run.plan) for run in runs], progress)
-    except MachineError as error:
+    except (MachineError, MemoryError) as error:  # the times are still worth having
         return [PlanErrors(ErrorCoverage(description=f"The error pass could not run: {error}."))] * len(runs)
 
 

@@ -6,12 +6,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from engine.analysis.summary import FoldedSaving, Saved, fold_savings, fold_steps, shape_text, step_notes
+from engine.analysis.summary import Saved, fold_savings, fold_steps, shape_text, step_notes
 from engine.result.schema import Figures, Result, Variant
 from engine.units import size_text
 
 MAX_ROWS = 20
-_OUTCOMES = {"faster": "faster", "slower": "SLOWER", "same": "no change", "unknown": "unknown"}
+_OUTCOMES = {
+    "faster": "faster",
+    "slower": "SLOWER",
+    "same": "no change",
+    "not_fused": "not fused",
+    "unknown": "unknown",
+}
 
 _RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
 _DISPENSABLE = ("FLOP/B", "MHz", "source", "roofline", "spread", "share", "steps' sum", "TFLOP/s", "calls")
@@ -118,17 +124,18 @@ def _print_savings(variant: Variant, console: Console) -> None:
             _size(saved.bytes),
         )
 
-    def outcome(saving: FoldedSaving) -> str:
-        return _OUTCOMES.get(saving.outcome) or f"did not fuse, because {saving.reason}"
-
     folded = fold_savings(variant)
     # Losses and refusals are what a reader would not guess, so they are the last to be cut.
     shown = _largest(s.saved.time_us if s.outcome in ("faster", "same") else None for s in folded)
-    rows = [row(s.site, s.rule, outcome(s), s.sites, s.saved) for s in (folded[index] for index in shown)]
+    savings = [folded[index] for index in shown]
+    rows = [row(s.site, s.rule, _OUTCOMES[s.outcome], s.sites, s.saved) for s in savings]
     rows.append(row("all", "", "", len({saving.site for saving in variant.savings}), Saved.by(variant.savings)))
     title = f"Fusion savings of {variant.id} against its own unfused steps, {variant.source}"
     headers = ("site", "rule", "outcome", "sites", "us saved", "kernels saved", "traffic saved")
     _print_table(console, title, headers, rows, 3, len(folded) + 1)
+    reasons = dict.fromkeys(f"{s.site}: the {s.rule} did not fuse, because {s.reason}." for s in savings if s.reason)
+    if reasons:
+        console.print(*reasons, sep="\n", end="\n\n", soft_wrap=True)
 
 
 def _print_layers(variants: Sequence[Variant], console: Console) -> None:

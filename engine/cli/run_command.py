@@ -18,6 +18,8 @@ from engine.profiling import Selection, run_variants
 from engine.result.schema import Result
 from engine.workload.loading import locate, parse_setting, read
 
+_PIPE_WIDTH = 160
+
 
 def run_workload(
     name: str, settings: Sequence[str], device: str, selection: Selection, error: bool, style: str, out: Path | None
@@ -46,22 +48,28 @@ def run_workload(
 
 
 def _print(result: Result, style: str) -> None:
-    if style == "table":
-        print_report(result, Console(markup=False, emoji=False, highlight=False, width=_width()))
-    elif style == "json":
-        print(result.model_dump_json(indent=1))
-    else:
-        from engine.analysis.tables import csv_text
-
-        sys.stdout.write(csv_text(result.to_frame()))
-    sys.stdout.flush()
+    try:
+        sys.stdout.write(_rendered(result, style))
+        sys.stdout.flush()
+    except OSError as failure:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        if not isinstance(failure, BrokenPipeError):  # a reader such as `head` that has seen enough
+            raise MachineError(f"the output could not be written: {failure.strerror}") from None
     for notice in notices(result):
         print(notice, file=sys.stderr)
 
 
-def _width() -> int | None:
-    """A file or a pipe has no width to wrap at."""
-    return None if sys.stdout.isatty() else 160
+def _rendered(result: Result, style: str) -> str:
+    if style == "json":
+        return result.model_dump_json(indent=1, ensure_ascii=True) + "\n"
+    if style == "csv":
+        from engine.analysis.tables import csv_text
+
+        return csv_text(result.to_frame())
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as capture:
+        print_report(result, console)
+    return capture.get()
 
 
 def _new_result_path(name: str) -> Path:

@@ -11,9 +11,9 @@ from engine.gpu.cublas import Cublas
 from engine.gpu.cublaslt import CublasLt
 from engine.gpu.driver import Kernel
 from engine.gpu.own_kernels import OwnKernels
-from engine.graph.arrays import Array
+from engine.graph.arrays import Array, blocks
 from engine.graph.ops import Tensor
-from engine.numerics.data import draw
+from engine.numerics.data import draw_block
 from engine.plan.steps import Step
 from engine.result.schema import Source
 from engine.workload.values import MAX_SIZE
@@ -64,7 +64,11 @@ class GpuExecutor:
         return values.astype(cp.float32, copy=False).astype(dtype.storage, copy=False)
 
     def upload(self, tensor: Tensor, seed: int) -> Array:
-        return self.store(cp.asarray(draw(tensor, seed)), tensor.dtype)
+        """A block at a time, so that neither the host nor the GPU ever holds the tensor in fp32."""
+        array = cp.empty(tensor.size, tensor.dtype.storage)
+        for part in blocks(tensor.size):
+            array[part] = self.store(cp.asarray(draw_block(tensor, seed, part)), tensor.dtype)
+        return array.reshape(tensor.shape)
 
     def run(self, step: Step, inputs: Sequence[Array]) -> list[Array]:
         outputs = new_outputs(step)

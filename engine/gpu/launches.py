@@ -186,9 +186,9 @@ def _im2col_staged(step: Step, op: Im2col) -> Launch | None:
 
 
 def _pool(step: Step, op: Pool) -> Launch:
-    run, threads = _run_length(step, op.output.shape[3]), 128
-    runs = op.output.size // run
+    run = _run_length(step, op.output.shape[3])
+    runs, ways = op.output.size // run, min(_THREADS // 2, 1 << (op.window.taps // 16).bit_length())
     return _launch(
-        "pool", step, math.ceil(runs / threads), threads, (Operand(0), Operand(1), c_longlong(runs)),
-        RUN=run, AVERAGE=op.mode == "avg", **_geometry(op),
+        "pool", step, math.ceil(runs * ways / _THREADS), _THREADS, (Operand(0), Operand(1), c_longlong(runs)),
+        RUN=run, WAYS=ways, AVERAGE=op.mode == "avg", **_geometry(op),
     )  # fmt: skip

@@ -1,14 +1,14 @@
 """Measuring plans on a GPU."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import nvtx
 
 from engine.dtypes import TF32
 from engine.errors import MachineError, first_line
-from engine.gpu.card import Card, short_name
+from engine.gpu.card import CUPY, Card, short_name
 from engine.gpu.ceilings import Ceilings
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.forward import ForwardPass
@@ -16,7 +16,7 @@ from engine.gpu.step_timing import time_step
 from engine.gpu.timer import WHOLE_MODEL, Captured, time_bursts, time_sustained
 from engine.graph.arrays import Array
 from engine.graph.graph import Graph
-from engine.numerics.error_pass import PlanErrors, error_pass
+from engine.numerics.error_pass import PlanErrors, count_non_finite, error_pass
 from engine.numerics.sampling import GPU_BUDGET
 from engine.plan.fusion import make_plan
 from engine.plan.memory import footprint, measuring_footprint
@@ -43,7 +43,6 @@ class Measurer:
         self.capability = self.card.capability
         self.ceilings = Ceilings(self.card, self.executor)
         self._timings: dict[Step, Timing] = {}
-        self._overflows: set[Step] = set()
         self._resident: tuple[Graph, dict[str, Array]] | None = None
 
     def environment(self) -> dict[str, Any]:
@@ -64,13 +63,16 @@ class Measurer:
             steps = dict.fromkeys(step for site in plan.sites for stage in site.stages for step in stage)
             self.executor.own.prepare(steps, progress)
             with nvtx.annotate(f"steps alone: {plan.id}"):
-                self._time_steps(plan, progress)
+                non_finite = self._time_steps(plan, progress)
             if not plan.graph.is_model:
                 self._annotate_list(plan)
             whole = self._time_whole(plan) if plan.graph.is_model else None
         timings = {step: self._timings[step] for step in steps}
-        notes = tuple(self._notes(plan))
-        return PlanTiming("measured", short_name(self.card.name), roofline, timings, whole, notes=notes)
+        notes: tuple[str, ...] = ()
+        if TF32 in plan.graph.dtypes and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+            notes = ("NVIDIA_TF32_OVERRIDE=0 is set, so the libraries ran these tf32 GEMMs in fp32.",)
+        device = short_name(self.card.name)
+        return PlanTiming("measured", device, roofline, timings, whole, non_finite=non_finite, notes=notes)
 
     def sustain(self, plan: Plan) -> Timing:
         with self.card.active(), nvtx.annotate(f"sustained load: {plan.id}"):
@@ -109,34 +111,36 @@ class Measurer:
             self._resident = graph, arrays
         return self._resident[1]
 
-    def _time_steps(self, plan: Plan, progress: Progress) -> None:
-        """A real forward pass, which stops at each new step to measure it on the data that reaches it."""
+    def _time_steps(self, plan: Plan, progress: Progress) -> dict[str, tuple[int, int]]:
+        """A real pass, which stops at each new step to measure it on the data that reaches it.
+
+        Returns the NaNs and Infs in each planned step's output.
+        """
         rotate_bytes = _ROTATE_L2S * self.card.l2_bytes
         values: dict[str, Array] = {}
+        non_finite: dict[str, tuple[int, int]] = {}
         if plan.graph.is_model:
             rotate_bytes = min(rotate_bytes, footprint(plan))  # a model that fits L2 keeps its weights there
             values |= self._sources(plan.graph)
         for done, site in enumerate(plan.sites):
             progress(f"Timing {plan.id}", done, len(plan.sites))
-            is_new = any(step not in self._timings for stage in site.stages for step in stage)
             if not plan.graph.is_model:
-                values.clear()
-                if not is_new:
-                    continue
                 values |= self._site_sources(plan.graph, site)
-            for step in (step for stage in (site.stages if is_new else [site.steps]) for step in stage):
-                with nvtx.annotate(step.name):
-                    if step not in self._timings:
-                        self._time_step(step, [values[tensor.name] for tensor in step.inputs], rotate_bytes)
-                    self._advance(step, values)
+            for stage in site.stages:
+                if stage is site.steps or any(step not in self._timings for step in stage):
+                    non_finite |= {step.name: self._visit(step, values, rotate_bytes) for step in stage}
             for name in site.last_uses:
                 values.pop(name, None)  # a fused step's inner results never existed
+        return non_finite
 
-    def _time_step(self, step: Step, inputs: Sequence[Array], rotate_bytes: int) -> None:
-        kernel, timing, overflowed = time_step(self.card, step, self.executor.candidates(step), inputs, rotate_bytes)
-        self.executor.chosen[step], self._timings[step] = kernel, timing
-        if overflowed:
-            self._overflows.add(step)
+    def _visit(self, step: Step, values: dict[str, Array], rotate_bytes: int) -> tuple[int, int]:
+        with nvtx.annotate(step.name):
+            if step not in self._timings:
+                inputs, candidates = [values[tensor.name] for tensor in step.inputs], self.executor.candidates(step)
+                kernel, timing = time_step(self.card, step, candidates, inputs, rotate_bytes)
+                self.executor.chosen[step], self._timings[step] = kernel, timing
+            self._advance(step, values)
+            return count_non_finite(CUPY, [values[tensor.name] for tensor in step.outputs])
 
     def _advance(self, step: Step, values: dict[str, Array]) -> None:
         outputs = self.executor.run(step, [values[tensor.name] for tensor in step.inputs])
@@ -167,9 +171,3 @@ class Measurer:
                         with nvtx.annotate(step.name):
                             self._advance(step, values)
             self.card.stream.synchronize()
-
-    def _notes(self, plan: Plan) -> Iterator[str]:
-        if overflowed := next((step for step in plan.steps if step in self._overflows), None):
-            yield f"{overflowed.name} overflows {overflowed.dtype.name} on the data that was timed."
-        if TF32 in plan.graph.dtypes and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-            yield "NVIDIA_TF32_OVERRIDE=0 is set, so the libraries ran these tf32 GEMMs in fp32."

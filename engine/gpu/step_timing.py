@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 import cupy as cp
 from nvmath.bindings import cublasLt
@@ -25,14 +26,14 @@ _MAX_GRAPH_US = 4000.0
 
 def time_step(
     card: Card, step: Step, candidates: Sequence[Kernel], inputs: Sequence[Array], rotate_bytes: int
-) -> tuple[Kernel, Timing, bool]:
-    """The fastest candidate whose output is right, its timing, and whether the step overflowed.
+) -> tuple[Kernel, Timing]:
+    """The fastest candidate whose output is right, and its timing.
 
     Successive calls read different copies of the weights, `rotate_bytes` in all, so that they come from memory as
     they do in a model. Activations stay where they are, in L2 if they fit, as they would after their producer.
     """
     bench = _Bench(card, step, inputs)
-    failures = {index: failure for index, kernel in enumerate(candidates) if (failure := bench.warm_up(kernel))}
+    failures = {index: refusal for index, kernel in enumerate(candidates) if (refusal := bench.warm_up(kernel))}
     usable = [index for index in range(len(candidates)) if index not in failures]
     if not usable:
         raise MachineError(f"{step.backend} has no kernel for {step.name}")
@@ -43,16 +44,23 @@ def time_step(
     if len(candidates) > 1:
         raced = time_bursts(list(graphs.values()), TUNING)
         times = {index: sampled.median_us for index, sampled in zip(graphs, raced, strict=True)}
-    for chosen in sorted(usable, key=lambda index: times.get(index, 0.0)):
-        verdict = check(CUPY, step, inputs, bench.fresh_outputs(candidates[chosen]))
-        if verdict.failure is None:
-            break
-        failures[chosen] = verdict.failure
-        times.pop(chosen, None)
+
+    @cache
+    def failure(index: int) -> str | None:
+        if found := check(CUPY, step, inputs, bench.fresh_outputs(candidates[index])):
+            failures[index] = found
+            times.pop(index, None)
+        return found
+
+    ranked = sorted(usable, key=lambda index: times.get(index, 0.0))
+    failure(usable[0])  # the first candidate's time is reported too
+    chosen = next((index for index in ranked if not failure(index)), ranked[0])
+    if step.backend == "hgemm" and failures:
+        chosen = min(failures)  # a fault in our own kernel is not one to work around
 
     names, other_nodes = bench.once(candidates[chosen]).contents()
-    timing = Timing(None, len(names), kernel_names=names, other_nodes=other_nodes, failure=verdict.failure)
-    if verdict.failure is None:
+    timing = Timing(None, len(names), kernel_names=names, other_nodes=other_nodes, failure=failure(chosen))
+    if timing.failure is None:
         # Timed afresh: the least of several noisy times is itself too low.
         (final,) = time_bursts([graphs[chosen]], ONE_STEP)
         timing = replace(timing, time_us=final.median_us, spread_us=final.spread_us, clocks=final.clocks)
@@ -63,7 +71,7 @@ def time_step(
             for index, kernel in enumerate(candidates)
         ]
         timing = replace(timing, tuning=Tuning(candidates=listed, chosen=chosen, first_time_us=times.get(0)))
-    return candidates[chosen], timing, verdict.overflowed
+    return candidates[chosen], timing
 
 
 class _Bench:

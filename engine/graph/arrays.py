@@ -10,7 +10,12 @@ Array = Any
 """A NumPy or a CuPy array."""
 
 BLOCK_ELEMENTS = 1 << 24
-"""How much of a large tensor is compared in float64 at a time."""
+"""How much of a large tensor is converted or compared at a time."""
+
+
+def blocks(size: int, step: int = BLOCK_ELEMENTS) -> list[slice]:
+    step = max(1, step)
+    return [slice(start, min(size, start + step)) for start in range(0, size, step)]
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ what lets one measurement serve twelve layers. Look tensors up by `name`, never 
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Self
 
 from engine.dtypes import DType
-from engine.graph.arrays import Array, ArrayLibrary
+from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, blocks
 from engine.graph.window import Window
 
 
@@ -58,10 +58,14 @@ class Op(ABC):
 
     @abstractmethod
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        """The op's function, in the arrays' own precision.
+        """The op's function, in its first input's precision.
 
-        Except in a GEMM, the activations may be any slice along their first axis.
+        A window's op also takes any run of the images, and an op on rows any run of the rows as a matrix.
         """
+
+    def from_row(self, first_row: int) -> Self:
+        """The op for a run of rows that starts there."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -120,14 +124,17 @@ class Gemm(Op):
         """A tensor laid out like the output, as a [batch, m, n] view."""
         return self.y.view(lib, y, self.batch, self.m, self.n, transposed=False)
 
-    def product(self, x: Array, w: Array) -> Array:
-        y = x @ w.swapaxes(1, 2)
+    def product(self, lib: ArrayLibrary, x: Array, w: Array) -> Array:
+        """Weights may be narrower than x. They are widened a block at a time, as the whole may not fit memory."""
+        columns = blocks(w.shape[1], BLOCK_ELEMENTS // (len(w) * self.k))
+        parts = [x @ w[:, part].astype(x.dtype, copy=False).swapaxes(1, 2) for part in columns]
+        y = parts[0] if len(parts) == 1 else lib.xp.concatenate(parts, axis=2)
         if self.alpha != 1.0:
             y *= self.alpha
         return y
 
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        product = self.product(*self.operands(lib, *arrays))
+        product = self.product(lib, *self.operands(lib, *arrays))
         if self.y.ld == self.n:
             return lib.xp.ascontiguousarray(product).reshape(self.output.shape)
         y = lib.xp.empty(self.output.shape, product.dtype)
@@ -193,6 +200,10 @@ class Softmax(Op):
 
     kind = "softmax"
     causal: bool
+    first_row: int = 0
+
+    def from_row(self, first_row: int) -> Self:
+        return replace(self, first_row=first_row)
 
     def elements_read(self) -> tuple[int, ...]:
         matrices, queries, _ = self.output.shape
@@ -201,8 +212,9 @@ class Softmax(Op):
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         (scores,) = arrays
         if self.causal:
-            position = lib.xp.arange(scores.shape[-1])
-            scores = lib.xp.where(position[None, :] <= position[:, None], scores, -math.inf)
+            keys = scores.shape[-1]
+            query = lib.xp.arange(self.first_row, self.first_row + scores.size // keys) % keys
+            scores = lib.xp.where(lib.xp.arange(keys) <= query.reshape(*scores.shape[:-1], 1), scores, -math.inf)
         weights = lib.xp.exp(scores - scores.max(axis=-1, keepdims=True))
         weights /= weights.sum(axis=-1, keepdims=True)
         return weights

@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from engine.dtypes import DType
-from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary
+from engine.graph.arrays import Array, ArrayLibrary, blocks
 from engine.graph.graph import Graph, evaluate
 from engine.models import decompose
 from engine.numerics.data import draw
@@ -64,12 +64,22 @@ def error_pass(
     results = [PlanErrors(coverage) for _ in plans]
 
     walk = _Walk(plans[0].graph, executor, len(plans))
+    found: dict[object, list[list[StepError]]] = {}
     with np.errstate(all="ignore"):  # overflow is a finding, and is counted
         for done, index in enumerate(sites):
             progress("Error against float64", done, len(sites))
-            for result, errors in zip(results, walk.visit([plan.sites[index] for plan in plans]), strict=True):
-                result.steps.update(errors)
+            here = [plan.sites[index] for plan in plans]
+            identity = tuple(_identity(plan, index) for plan in plans)
+            if identity not in found:
+                found[identity] = walk.visit(here)
+            for result, site, errors in zip(results, here, found[identity], strict=True):
+                result.steps.update({step.name: error for step, error in zip(site.steps, errors, strict=True)})
     return results
+
+
+def _identity(plan: Plan, index: int) -> object:
+    """The rows of a list that are the same work share one sample. In a model each site has its own input."""
+    return index if plan.graph.is_model else (plan.sites[index].ops, plan.sites[index].steps)
 
 
 def _fused_alike(plan: Plan, graph: Graph) -> Plan:
@@ -82,17 +92,21 @@ def _fused_alike(plan: Plan, graph: Graph) -> Plan:
 
 def _affordable(plan: Plan, budget: Budget) -> Iterator[int]:
     """The sites within the budget. A model stops at its first that is not; a list passes over it."""
-    flops = parameters = 0
+    flops = drawn = 0
+    paid = set()
     for index, site in enumerate(plan.sites):
-        tensors = [tensor for op in site.ops for tensor in (*op.inputs, op.output)]
-        more_flops = flops + sum(op.flops for op in site.ops)
-        more_parameters = parameters + sum(tensor.size for tensor in tensors if tensor.is_weight)
-        too_large = max(tensor.size for tensor in tensors) > budget.max_tensor
-        if not too_large and more_flops <= budget.max_flops and more_parameters <= budget.max_parameters:
-            flops, parameters = more_flops, more_parameters
-            yield index
-        elif plan.graph.is_model:
-            return
+        if _identity(plan, index) not in paid:
+            tensors = [tensor for op in site.ops for tensor in (*op.inputs, op.output)]
+            more_flops = flops + sum(op.flops for op in site.ops)
+            more_drawn = drawn + sum(tensor.size for tensor in tensors if tensor.name in plan.graph.sources)
+            fit = all(t.size <= (budget.max_weight if t.is_weight else budget.max_activation) for t in tensors)
+            if not fit or more_flops > budget.max_flops or more_drawn > budget.max_drawn:
+                if plan.graph.is_model:
+                    return
+                continue
+            flops, drawn = more_flops, more_drawn
+            paid.add(_identity(plan, index))
+        yield index
 
 
 def _coverage(workload: Workload, sampled: Workload, plan: Plan, sites: list[int], source: Source) -> ErrorCoverage:
@@ -106,6 +120,8 @@ def _coverage(workload: Workload, sampled: Workload, plan: Plan, sites: list[int
     else:
         extent = "a sample of the larger GEMMs' rows, columns and batches, with all of k"
     how = "Measured with the GPU's kernels" if source == "measured" else "Predicted by emulating the rounding in NumPy,"
+    if source == "measured" and sampled != workload:
+        extent += ", whose own shapes run untuned kernels"
     reach = f", through {len(layers) - len(left_out)} of {len(layers)} layers; the rest exceed the budget"
     return ErrorCoverage(
         source=source,
@@ -125,29 +141,32 @@ class _Walk:
         self._reference: dict[str, Array] = {}
         self._forward: list[dict[str, Array]] = [{} for _ in range(variants)]
 
-    def visit(self, sites: Sequence[Site]) -> list[dict[str, StepError]]:
+    def visit(self, sites: Sequence[Site]) -> list[list[StepError]]:
         """Advance through one site, which each variant has fused in its own way."""
         lib, reference = self._executor.lib, self._reference
         for tensor in (tensor for op in sites[0].ops for tensor in op.inputs if tensor.name not in reference):
-            reference[tensor.name] = lib.xp.asarray(draw(tensor, self._graph.seed)).astype(lib.xp.float64)
+            drawn = lib.xp.asarray(draw(tensor, self._graph.seed))
+            reference[tensor.name] = drawn if tensor.is_weight else drawn.astype(lib.xp.float64)  # exact either way
         evaluate(lib, sites[0].ops, reference)
 
-        rounded: dict[tuple[str, DType], Array] = {}
         errors = []
-        for site, forward in zip(sites, self._forward, strict=True):
-            errors.append({step.name: self._step_error(step, forward, rounded) for step in site.steps})
+        rounded: dict[str, Array] = {}
+        for index, (site, forward) in enumerate(zip(sites, self._forward, strict=True)):
+            if site.steps[0].dtype != sites[index - 1].steps[0].dtype:
+                rounded.clear()
+            errors.append([self._step_error(step, forward, rounded) for step in site.steps])
             for name in site.last_uses:
                 forward.pop(name, None)
         for name in sites[0].last_uses:
             del reference[name]
         return errors
 
-    def _step_error(self, step: Step, forward: dict[str, Array], rounded: dict[tuple[str, DType], Array]) -> StepError:
-        executor, xp = self._executor, self._executor.lib.xp
+    def _step_error(self, step: Step, forward: dict[str, Array], rounded: dict[str, Array]) -> StepError:
+        executor = self._executor
         for tensor in step.inputs:
-            if (tensor.name, tensor.dtype) not in rounded:
-                rounded[tensor.name, tensor.dtype] = executor.store(self._reference[tensor.name], tensor.dtype)
-        ideal = [rounded[tensor.name, tensor.dtype] for tensor in step.inputs]
+            if tensor.name not in rounded:
+                rounded[tensor.name] = executor.store(self._reference[tensor.name], tensor.dtype)
+        ideal = [rounded[tensor.name] for tensor in step.inputs]
         real = [forward.get(tensor.name, array) for tensor, array in zip(step.inputs, ideal, strict=True)]
         expected = [self._reference[tensor.name] for tensor in step.outputs]
 
@@ -157,18 +176,26 @@ class _Walk:
             outputs = executor.run(step, real)
             accumulated = relative_error(outputs, expected)
         forward.update({tensor.name: array for tensor, array in zip(step.outputs, outputs, strict=True)})
-        if accumulated is not None:
-            return StepError(error, accumulated, 0, 0)
-        wide = [array.astype(xp.float32) for array in outputs]
-        return StepError(error, None, *(sum(int(test(array).sum()) for array in wide) for test in (xp.isnan, xp.isinf)))
+        counts = count_non_finite(executor.lib, outputs) if accumulated is None else (0, 0)
+        return StepError(error, accumulated, *counts)
+
+
+def count_non_finite(lib: ArrayLibrary, arrays: Sequence[Array]) -> tuple[int, int]:
+    """The NaNs and the Infs."""
+    nans = infs = 0
+    for array in arrays:
+        for part in blocks(array.size):
+            values = array.reshape(-1)[part].astype(lib.xp.float32)
+            if not lib.xp.isfinite(values).all():
+                nans, infs = nans + int(lib.xp.isnan(values).sum()), infs + int(lib.xp.isinf(values).sum())
+    return nans, infs
 
 
 def relative_error(outputs: Sequence[Array], references: Sequence[Array]) -> float | None:
     """‖output - reference‖ / ‖reference‖, or None if the output is not finite."""
     missed = expected = 0.0
     for output, reference in zip(outputs, references, strict=True):
-        for start in range(0, reference.size, BLOCK_ELEMENTS):
-            part = slice(start, start + BLOCK_ELEMENTS)
+        for part in blocks(reference.size):
             wanted = reference.reshape(-1)[part]
             miss = output.reshape(-1)[part].astype(wanted.dtype) - wanted
             missed, expected = missed + float(miss.dot(miss)), expected + float(wanted.dot(wanted))

@@ -1,12 +1,16 @@
 """Shrinking a workload until its float64 reference fits the error pass's time and memory."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from engine.models import decompose
-from engine.workload.schema import ConvNet, GemmList, GemmRow, Transformer, Workload
+from engine.workload.schema import ConvNet, GemmList, GemmRow, Mlp, Transformer, Workload
 
 MIN_TOKENS = 128
+_MIN_IMAGE = 224
 _MIN_SIDE = 16
 
 
@@ -17,35 +21,42 @@ class Budget:
     largest_activation: int
     """In elements, likewise."""
     max_flops: float
-    """Where the pass stops, if even the smallest sample is more."""
-    max_parameters: float = 1.1e9
-    max_tensor: int = 1 << 28
+    """Where the pass stops, if even the smallest sample is more. So with the next three, in elements."""
+    max_drawn: float
+    max_activation: int
+    max_weight: float = 4.5e8  # held twice in fp32
     head_weights: int = 1 << 26
 
 
-CPU_BUDGET = Budget(flops=32e9, largest_activation=1 << 22, max_flops=400e9)
-GPU_BUDGET = Budget(flops=2e12, largest_activation=1 << 27, max_flops=20e12, max_parameters=8e9)
+CPU_BUDGET = Budget(flops=32e9, largest_activation=1 << 22, max_flops=400e9, max_drawn=1.1e9, max_activation=1 << 25)
+GPU_BUDGET = Budget(flops=2e12, largest_activation=1 << 27, max_flops=20e12, max_drawn=8e9, max_activation=1 << 27)
 
 
 def sample(workload: Workload, budget: Budget) -> Workload:
-    """The workload with fewer sequences, tokens, images or rows. Every k stays, except attention's over the keys."""
+    """The workload with fewer sequences, tokens, pixels or rows. Every k stays, except attention's over the keys."""
     if isinstance(workload, GemmList):
         rows = tuple(_sample_row(row, budget, share=len(workload.gemms)) for row in workload.gemms)
         return workload.model_copy(update={"gemms": rows})
-
-    least_batch = 1 if isinstance(workload, ConvNet) else MIN_TOKENS
-    if isinstance(workload, Transformer):
-        least_batch = math.ceil(MIN_TOKENS / workload.seq_len)
-        if workload.task_head == "lm" and (workload.vocab or 0) * workload.hidden > budget.head_weights:
-            workload = workload.model_copy(update={"vocab": max(1, budget.head_weights // workload.hidden)})
-    while not _fits(workload, budget):
-        if workload.batch > least_batch:
-            workload = workload.model_copy(update={"batch": max(least_batch, workload.batch // 2)})
-        elif isinstance(workload, Transformer) and workload.seq_len > MIN_TOKENS:
-            workload = workload.model_copy(update={"seq_len": max(MIN_TOKENS, workload.seq_len // 2)})
-        else:
-            break
+    if isinstance(workload, Transformer) and workload.task_head == "lm" and workload.vocab:
+        vocab = min(workload.vocab, max(1, budget.head_weights // workload.hidden))
+        workload = workload.model_copy(update={"vocab": vocab})
+    while not _fits(workload, budget) and (smaller := _halved(workload)):
+        workload = smaller
     return workload
+
+
+def _halved(model: Transformer | Mlp | ConvNet) -> Transformer | Mlp | ConvNet | None:
+    """None once it is the least that a sample may be."""
+    least_batch = 1 if isinstance(model, ConvNet) else math.ceil(MIN_TOKENS / getattr(model, "seq_len", 1))
+    if model.batch > least_batch:
+        return model.model_copy(update={"batch": max(least_batch, model.batch // 2)})
+    if isinstance(model, Transformer) and model.seq_len > (least_length := math.ceil(MIN_TOKENS / model.batch)):
+        return model.model_copy(update={"seq_len": max(least_length, model.seq_len // 2)})
+    if isinstance(model, ConvNet) and max(model.image) > _MIN_IMAGE:
+        image = [min(side, max(_MIN_IMAGE, max(model.image) // 2)) for side in model.image]
+        with suppress(ValidationError):  # a kernel would be larger than what is left
+            return ConvNet.model_validate(model.model_dump(exclude_none=True) | {"image": image})
+    return None
 
 
 def _fits(workload: Workload, budget: Budget) -> bool:
@@ -70,5 +81,9 @@ def _sample_row(row: GemmRow, budget: Budget, share: int) -> GemmRow:
 
 def sampled_sizes(workload: Workload, sampled: Workload) -> dict[str, int]:
     """The fields that the sample cut, with their new values."""
-    fields = ("batch", "seq_len", "vocab")
-    return {f: getattr(sampled, f) for f in fields if getattr(sampled, f, None) != getattr(workload, f, None)}
+
+    def sizes(model: Workload) -> dict[str, int]:
+        image = dict(zip(("height", "width"), getattr(model, "image", ()), strict=False))
+        return {field: getattr(model, field, 0) for field in ("batch", "seq_len", "vocab")} | image
+
+    return {field: size for field, size in sizes(sampled).items() if size != sizes(workload)[field]}

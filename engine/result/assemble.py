@@ -1,6 +1,7 @@
 """A plan, its timing and its errors, put together as a variant of a result."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
 
@@ -72,6 +73,8 @@ def _wrong_baselines(plan: Plan, timing: PlanTiming) -> Iterator[str]:
 def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepResult:
     timed, gemm = timing.steps[step], step.gemm
     notes = list(step.notes)
+    if step.name in timing.non_finite and not (error.nan_count or error.inf_count):
+        error = replace(error, nan_count=timing.non_finite[step.name][0], inf_count=timing.non_finite[step.name][1])
     status: Status = "overflow" if error.nan_count or error.inf_count else "ok"
     if timed.failure:
         status = "wrong"

@@ -1,7 +1,7 @@
 """What measuring and predicting both hand over for a plan."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.plan.steps import Step
 from engine.result.schema import Clocks, Roofline, Source, Tuning
@@ -32,4 +32,6 @@ class PlanTiming:
     whole: Timing | None = None
     """None where the total is the steps' sum: in a list of GEMMs, and in a prediction."""
     sustained: Timing | None = None
+    non_finite: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """By step name, the NaNs and Infs that it gave in a real pass at full size."""
     notes: tuple[str, ...] = ()

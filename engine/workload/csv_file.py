@@ -26,7 +26,11 @@ def read_csv(text: str, source: str) -> Document:
         document.notices.append(f"{source}: ignored columns: {', '.join(map(_with_hint, ignored))}")
 
     gemms = document.fields["gemms"]
+    comments = []
     for line, cells in rows:
+        if cells[0].startswith("#"):
+            comments.append(line)
+            continue
         if [keyword(cell) for cell in cells] == header:
             continue  # two exports joined
         if any(cells[len(header) :]):
@@ -38,6 +42,8 @@ def read_csv(text: str, source: str) -> Document:
         gemms.append({column: cell for column, cell in row if cell and column in GemmRow.model_fields})
         if keyword(gemms[-1].get("name")) in ("total", "totals", "sum", "grand_total"):
             raise InputError(f"{source}:{line}: looks like a row of totals, not a GEMM; remove it, or rename it")
+    if comments:
+        document.notices.append(f"{source}: ignored lines that start with #: {shown(', '.join(map(str, comments)))}")
     if not gemms:
         raise InputError(f"{source}:{header_line}: has no rows below its header; add one row for each GEMM")
     return document
@@ -64,12 +70,12 @@ def _split_at_header(text: str, source: str) -> tuple[int, list[str], Iterator[t
 
 
 def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that holds something, with its line. A row that starts with `# ` is a comment."""
+    """Each row that holds something, with its line."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("# "):
+            if any(cells):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InputError(f"{source}:{reader.line_num}: is not valid CSV: {error}") from None

@@ -50,9 +50,14 @@ class _Fields(BaseModel):
         return data
 
 
-def _require(fields: _Fields, field: str, because: str) -> None:
-    if getattr(fields, field) is None:
-        raise FieldError(f"is missing, and {because} needs it", field)
+def _check_head(model: "Transformer | ConvNet", size_fields: dict[str, str]) -> None:
+    """Each kind of head needs its size, and a size without any `task_head` would silently build none."""
+    for head, field in size_fields.items():
+        is_given = getattr(model, field) is not None
+        if model.task_head == head and not is_given:
+            raise FieldError(f"is missing, and task_head: {head} needs it", field)
+        if is_given and "task_head" not in model.model_fields_set:
+            raise FieldError(f"has no effect without a head; add task_head: {head}, or task_head: none", field)
 
 
 class _Workload(_Fields):
@@ -86,8 +91,7 @@ class Transformer(_Workload):
         if self.hidden % self.heads:
             nearest = max(1, round(self.hidden / self.heads)) * self.heads
             raise FieldError(f"({self.hidden}) must be a multiple of heads ({self.heads}); try {nearest}", "hidden")
-        if self.task_head != "none":
-            _require(self, "vocab" if self.task_head == "lm" else "classes", f"task_head: {self.task_head}")
+        _check_head(self, {"lm": "vocab", "classifier": "classes"})
         return self
 
 
@@ -218,8 +222,7 @@ class ConvNet(_Workload):
                 raise FieldError(str(error), "layers", index, *error.path) from None
         if self.residual_blocks > MAX_LAYERS:
             raise FieldError(f"hold {self.residual_blocks:,} blocks; the limit is {MAX_LAYERS:,}", "layers")
-        if self.task_head != "none":
-            _require(self, "classes", "task_head: classifier")
+        _check_head(self, {"classifier": "classes"})
         return self
 
 

@@ -88,6 +88,8 @@ def _pair(least: int) -> Callable[[Any], tuple[int, int]]:
 
     def parse(value: Any) -> tuple[int, int]:
         if not isinstance(value, list | tuple):
+            if re.search(r"\d\s*[,x ]\s*\d", str(value)):  # 64,128 is two sides far more often than 64128
+                raise ValueError(f"({shown(value)}) must be one number without separators, or [height, width]")
             return side(value), side(value)
         if len(value) != 2:
             raise ValueError(f"({shown(value)}) must be one number or [height, width]")

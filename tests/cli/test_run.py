@@ -128,6 +128,13 @@ def test_a_prediction_imports_nothing_heavy(tmp_path):
     assert "bert, predicted for h100: 773.1 GFLOP" in done.stdout
 
 
+def test_a_closed_pipe_is_not_a_failed_check(tmp_path):
+    command = [sys.executable, "-m", "engine.run", "bert", *QUICK, "--format", "json", "--out", tmp_path / "r.json"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0 and engine.Result.load(tmp_path / "r.json").variants
+
+
 def test_the_wheel_carries_everything_inside_engine(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

@@ -8,9 +8,10 @@ import pytest
 
 import engine
 from engine.models import decompose
+from engine.numerics.data import draw
 from engine.plan.backends import BACKENDS
 from engine.progress import silent
-from tests.helpers import HARD_SHAPES, SMALL, distance, float64_values, gemm_list, small
+from tests.helpers import HARD_SHAPES, SMALL, distance, float64_values, gemm_list, gemm_step, small
 
 pytestmark = pytest.mark.gpu
 
@@ -160,9 +161,22 @@ def test_a_wrong_winner_is_passed_over(monkeypatch):
     assert "zeros was passed over" in step.notes[0] and step.error < 4e-4
 
 
-def test_overflow_keeps_its_time():
+def test_one_wrong_hgemm_tile_fails_the_step(supported, monkeypatch):
+    supported("fp16", "hgemm")
+    spoil(monkeypatch, slice(1))
+    result = engine.profile(gemm_list({"m": 512, "n": 512, "k": 512}), device="cuda", backend="hgemm")
+    assert (result.variants[0].status, result.variants[0].time_us) == ("wrong", None)
+
+
+def test_uploads_match_the_hosts_values_across_blocks(executor):
+    (x, _) = gemm_step("cublas", "fp32", m=4100, n=1, k=4100).inputs
+    assert (executor.upload(x, seed=5).get() == draw(x, seed=5)).all()
+
+
+@pytest.mark.parametrize("error", [True, False])
+def test_overflow_keeps_its_time(error):
     workload = gemm_list({"m": 256, "n": 256, "k": 256}, input_scale=3e4)
-    for variant in engine.profile(workload, device="cuda").variants:
+    for variant in engine.profile(workload, device="cuda", error=error).variants:
         assert variant.status == "overflow" and variant.time_us > 0 and variant.inf_count + variant.nan_count > 0
 
 

@@ -83,6 +83,10 @@ def test_pools(miss, dtype, channels):
     assert miss(window_step(dtype, (3, 7, 6, channels), Window((7, 6)), pool="avg")) < TOLERANCE[dtype]
 
 
+def test_the_average_of_a_large_image(miss):
+    assert miss(window_step("fp32", (1, 2048, 2048, 4), Window((2048, 2048)), pool="avg"), offset=1) < 1e-5
+
+
 LARGE = {
     "bias": lambda: pointwise_step("fp16", 32768, 3072, ["bias"]),
     "bias_ragged": lambda: pointwise_step("fp16", 2048, 50257, ["bias"]),
@@ -110,7 +114,7 @@ def test_reaches_four_fifths_of_a_copys_bandwidth(executor, supported, measurer,
     step = LARGE[name]()
     supported(step.dtype.name)
     inputs = [executor.upload(tensor, seed=3) for tensor in step.inputs]
-    _, timing, _ = time_step(measurer.card, step, executor.candidates(step), inputs, rotate_bytes=1)
+    _, timing = time_step(measurer.card, step, executor.candidates(step), inputs, rotate_bytes=1)
     share = step.bytes / timing.time_us / 1e3 / measurer.ceilings.bandwidth_gbs
     print(f"\n{name}: {share:.0%} of {measurer.ceilings.bandwidth_gbs:,.0f} GB/s")
     assert share >= 0.8

@@ -56,7 +56,7 @@ def test_overflow_is_counted_and_keeps_its_time():
 
 
 def test_past_the_budget_errors_are_unknown(monkeypatch):
-    monkeypatch.setattr("engine.simulate.predictor.CPU_BUDGET", replace(CPU_BUDGET, max_parameters=2 * 32 * 33))
+    monkeypatch.setattr("engine.simulate.predictor.CPU_BUDGET", replace(CPU_BUDGET, max_drawn=9 * 32 + 2 * 32 * 33))
     (variant,) = predict(small("mlp", widths=[32] * 5), backend="hgemm")
     assert [step.accumulated_error is None for step in variant.steps] == [False, False, True, True]
     assert variant.error is None and "2 of 4 layers" in variant.error_coverage.description
@@ -64,11 +64,37 @@ def test_past_the_budget_errors_are_unknown(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "overrides", "tokens"),
-    [("bert", {}, 128), ("gpt2", {}, 128), ("bert", {"seq_len": 50, "batch": 999, "hidden": 3072}, 150)],
+    [("bert", {}, 128), ("gpt2", {}, 128), ("bert", {"seq_len": 50, "batch": 999, "hidden": 3072}, 129)],
 )
 def test_a_sample_keeps_128_tokens_and_every_layer(name, overrides, tokens):
     sampled = sample(engine.load(name, **overrides), CPU_BUDGET)
     assert (sampled.batch * sampled.seq_len, sampled.layers) == (tokens, 12)
+
+
+def test_a_large_image_is_cropped_as_far_as_its_kernels_allow():
+    assert sample(engine.load("resnet50", image=[2048, 1600]), CPU_BUDGET).image == (256, 256)
+    patches = engine.load("resnet50", image=4096, layers=[{"out_channels": 8, "kernel": 2000, "stride": 2000}])
+    assert sample(patches, CPU_BUDGET).image == (2048, 2048)
+
+
+def test_large_weights_go_block_by_block_to_the_same_errors(monkeypatch):
+    (whole,) = predict(small("conv"), backend="hgemm")
+    monkeypatch.setattr("engine.graph.ops.BLOCK_ELEMENTS", 100)
+    assert predict(small("conv"), backend="hgemm")[0].error == pytest.approx(whole.error, rel=0.2)
+
+
+def test_equal_rows_share_a_sample_and_its_budget(monkeypatch):
+    monkeypatch.setattr("engine.simulate.predictor.CPU_BUDGET", replace(CPU_BUDGET, max_drawn=2 * 2 * 16 * 64))
+    rows = [{"m": 16, "n": 16, "k": 64, "dtype": dtype} for dtype in ("fp16", "bf16") * 20]
+    (variant,) = predict(gemm_list(*rows), backend="cublas")
+    fp16, bf16 = sorted({step.error for step in variant.steps})
+    assert variant.error == bf16 > 4 * fp16 and variant.steps[-2].error == fp16
+
+
+def test_times_survive_an_error_pass_that_runs_out_of_memory(monkeypatch):
+    monkeypatch.setattr("engine.numerics.error_pass.draw", lambda *_: np.empty(1 << 55))
+    (variant,) = predict(small("mlp"), backend="cublas")
+    assert variant.time_us > 0 and variant.error is None and "could not run" in variant.error_coverage.description
 
 
 def test_a_sampled_list_keeps_k():

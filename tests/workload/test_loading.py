@@ -43,6 +43,8 @@ def load(tmp_path, monkeypatch):
         (CONV + "  - {out_channels: 6, kernel: 1, groups: 3}", "w.yaml:5: layers.1.groups (3) must divide"),
         (CONV + "  - {type: maxpool}", "w.yaml:5: layers.1.type (maxpool) is not known; did you mean max_pool?"),
         (CONV + "  - {kernel: 1, out_chanels: 2}", "w.yaml:5: layers.1.out_chanels is not a known field; did you mean"),
+        (CONV.replace("8", "64,128"), "w.yaml:2: image (64,128) must be one number without separators, or [height"),
+        (CONV + "classes: 10", "w.yaml:5: classes has no effect without a head; add task_head: classifier"),
         (CONV + "  - relu", "w.yaml:5: layers.1 (relu) must be a mapping"),
         (LIST + "batch: 2", "w.yaml:4: batch is for models"),
         (LIST + "  - {m: 1, n: 2}", "w.yaml:4: gemms.1.k is missing"),
@@ -121,6 +123,11 @@ def test_csv(load, content):
         ("up", 4096, 8, 3, "bf16", 2),
         (None, 1, 2, 3, None, 1),
     ]
+
+
+def test_csv_names_the_rows_that_are_commented_out(load):
+    with pytest.warns(UserWarning, match="ignored lines that start with #: 2, 4"):
+        assert len(load("name,m,n,k\n#a,1,2,3\nb,1,2,3\n# of heads,1,2,3", "w.csv").gemms) == 1
 
 
 def test_csv_names_the_columns_that_it_ignores(load):
