@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from engine.result.schema import Result
     from engine.workload.loading import load
 
+__version__ = "0.1.0"
 __all__ = ["InputError", "MachineError", "Result", "load", "profile"]
 
 # Imported on first use, so that `gemmscope --help` does not wait for NumPy and pydantic.

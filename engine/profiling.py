@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
 from itertools import product
 from typing import Any
 
+import numpy as np
+
+from engine import __version__
 from engine.devices import Device, open_device
 from engine.errors import InputError, MachineError
 from engine.models import decompose
@@ -130,13 +132,9 @@ def _sustained(run: _Run, device: Device) -> _Run:
 
 
 def _software() -> dict[str, Any]:
-    try:
-        own_version = version("gemmscope")
-    except PackageNotFoundError:  # run from a checkout that is not installed
-        own_version = None
     return {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "gemmscope": own_version,
+        "gemmscope": __version__,
         "python": platform.python_version(),
-        "numpy": version("numpy"),
+        "numpy": np.__version__,
     }
