@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -19,12 +20,29 @@ from engine.result.schema import Clocks
 CUPY = ArrayLibrary(cp, erf)
 WORKSPACE_BYTES = 32 << 20
 MIN_CAPABILITY = 75
+_CUDA_ERRORS = (
+    cublas.cuBLASError,
+    cublasLt.cuBLASLtError,
+    cp.cuda.runtime.CUDARuntimeError,
+    cp.cuda.driver.CUDADriverError,
+)
 
 
 def short_name(gpu: str) -> str:
     """`h100` for `NVIDIA H100 80GB HBM3`, and `rtx4090` for `NVIDIA GeForce RTX 4090`."""
     model = re.search(r"\b(?:[rg]tx (?=\d))?[a-z]*\d+[a-z]*", gpu.lower())
     return model[0].replace(" ", "") if model else gpu.lower()
+
+
+@cache
+def _stream(index: int) -> Any:
+    """One for the process, not for the run.
+
+    After a few hundred launches on a second stream, an H100 takes about 0.35 us longer over each kernel of any graph,
+    and stays so. With a stream of its own, a later run would not agree with the first.
+    """
+    with cp.cuda.Device(index):
+        return cp.cuda.Stream(non_blocking=True)
 
 
 class Card:
@@ -44,8 +62,7 @@ class Card:
         if self.capability not in supported_capabilities():
             raise MachineError(f"NVRTC {nvrtc_version()} cannot compile for {self.name}, which is sm_{self.capability}")
         self._device = cp.cuda.Device(index)
-        with self._device:
-            self.stream = cp.cuda.Stream(non_blocking=True)
+        self.stream = _stream(index)
         self._pool = cp.cuda.MemoryPool()  # our own, so that closing frees nothing of the caller's
         with self.active():
             self.workspace = cp.empty(WORKSPACE_BYTES, cp.uint8)
@@ -62,7 +79,7 @@ class Card:
                 yield
         except cp.cuda.memory.OutOfMemoryError as error:
             raise MachineError(f"the GPU's memory ran out ({first_line(error).rstrip('.')})") from None
-        except (cublas.cuBLASError, cublasLt.cuBLASLtError, cp.cuda.runtime.CUDARuntimeError) as error:
+        except _CUDA_ERRORS as error:
             raise MachineError(f"{type(error).__name__}: {first_line(error)}") from None
 
     def free_bytes(self) -> int:
