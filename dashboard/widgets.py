@@ -19,7 +19,7 @@ MAX_ROWS = 500
 MAX_LINES = 20
 
 ROOFLINE_NOTE = (
-    "Roofline share is the least time that peak FLOP/s and memory bandwidth allow, over the time taken. "
+    "Roofline share is the time at a large GEMM's and a large copy's speed, over the time taken. "
     "It can pass 100% when operands are in the L2 cache, which is faster than memory."
 )
 

@@ -1,7 +1,8 @@
 """What a result says in words: where it ran, on what, and with which caveats."""
 
-from engine.analysis.summary import step_notes
-from engine.result.schema import Result
+from collections import defaultdict
+
+from engine.result.schema import Result, Variant
 
 
 def headline(result: Result) -> str:
@@ -33,16 +34,27 @@ def environment_fields(result: Result) -> dict[str, str]:
     return plain_fields({"predicted for": predicted_for} | result.environment)
 
 
-def note_lines(result: Result) -> list[str]:
-    """Every distinct note, after the variant and steps that it is about unless it is about all variants."""
-    lines = []
-    for variant in result.variants:
-        for note in variant.notes:
-            is_shared = all(note in other.notes for other in result.variants)
-            lines.append(note if is_shared else f"{variant.id}: {note}")
-    for variant in result.variants:
-        lines += [f"{variant.id}, {first_of(names)}: {note}" for names, note in step_notes(variant)]
+def variant_notes(result: Result) -> list[str]:
+    """Each distinct note, after its variant's id unless all variants have it."""
+    lines = (
+        note if all(note in other.notes for other in result.variants) else f"{variant.id}: {note}"
+        for variant in result.variants
+        for note in variant.notes
+    )
     return list(dict.fromkeys(lines))
+
+
+def step_notes(variant: Variant) -> list[str]:
+    """Each distinct note on a step, after the steps that carry it."""
+    carriers: defaultdict[str, list[str]] = defaultdict(list)
+    for step in variant.steps:
+        for note in step.notes:
+            carriers[note].append(step.name)
+    return [f"{variant.id}, {first_of(names)}: {note}" for note, names in carriers.items()]
+
+
+def note_lines(result: Result) -> list[str]:
+    return [*variant_notes(result), *(line for variant in result.variants for line in step_notes(variant))]
 
 
 def first_of(names: list[str]) -> str:

@@ -114,10 +114,9 @@ def site_totals(variant: Variant) -> list[tuple[Saving, SiteCost]]:
     return [(saving, last[site]) for site, saving in first.items()]
 
 
-def step_notes(variant: Variant) -> list[tuple[list[str], str]]:
-    """Each distinct note on a step, after the names of the steps that carry it."""
-    carriers: defaultdict[str, list[str]] = defaultdict(list)
-    for step in variant.steps:
-        for note in step.notes:
-            carriers[note].append(step.name)
-    return [(names, note) for note, names in carriers.items()]
+def tuning_gain_us(variant: Variant) -> float | None:
+    """What the races' winners save over their first candidates, by the races' own times. None if there was no race."""
+    races = [(step.tuning, step.count) for step in variant.steps if step.tuning]
+    times = [(tuning.first_time_us, tuning.candidates[tuning.chosen].time_us, count) for tuning, count in races]
+    gains = [(first - chosen) * count for first, chosen, count in times if first and chosen]
+    return sum(gains) if gains else None

@@ -6,7 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from engine.analysis.summary import Saved, fold_savings, fold_steps, shape_text, step_notes
+from engine.analysis.context import headline, step_notes, variant_notes
+from engine.analysis.summary import Saved, fold_savings, fold_steps, shape_text, tuning_gain_us
 from engine.result.schema import Figures, Result, Variant
 from engine.units import size_text
 
@@ -173,11 +174,7 @@ def _print_variants(result: Result, console: Console) -> None:
         )
         for variant in result.variants
     ]
-    first = result.variants[0]
-    title = (
-        f"{result.workload['name']}, {first.source} {'on' if first.source == 'measured' else 'for'} "
-        f"{result.environment.get('gpu', first.device)}: {(first.flops or 0) / 1e9:,.1f} GFLOP"
-    )
+    title = f"{headline(result)}: {(result.variants[0].flops or 0) / 1e9:,.1f} GFLOP"
     headers = (
         "variant",
         "source",
@@ -195,19 +192,15 @@ def _print_variants(result: Result, console: Console) -> None:
 
 def notices(result: Result) -> list[str]:
     """What the run left out, fell back on or skipped. It is told whatever the output's format."""
-    lines = [
-        note if all(note in other.notes for other in result.variants) else f"{variant.id}: {note}"
-        for variant in result.variants
-        for note in variant.notes
-    ]
-    return [*dict.fromkeys(lines), *(f"Skipped {skipped.id}: {skipped.reason}." for skipped in result.skipped)]
+    return [*variant_notes(result), *(f"Skipped {skipped.id}: {skipped.reason}." for skipped in result.skipped)]
 
 
 def _print_notes(result: Result, console: Console) -> None:
     lines = []
     for variant in result.variants:
-        for names, note in step_notes(variant)[:MAX_ROWS]:
-            lines.append(f"{variant.id}, {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {note}")
+        lines += step_notes(variant)[:MAX_ROWS]
+        if gain_us := tuning_gain_us(variant):
+            lines.append(f"{variant.id}: timing the candidates saved {gain_us:,.1f} us over taking each first one.")
         if overflowed := next((step for step in variant.steps if step.status == "overflow"), None):
             counts = f"{overflowed.inf_count:,} Inf and {overflowed.nan_count:,} NaN"
             lines.append(f"{variant.id}: the first overflow is at {overflowed.name}, with {counts}.")

@@ -120,6 +120,15 @@ def test_the_report_gives_reasons_and_fits_a_narrow_terminal():
     assert all(f"{step.time_us:,.1f}" in text for variant in recorded.variants for step in variant.steps)
 
 
+def test_the_report_says_what_tuning_saved():
+    recorded = engine.Result.load(ROOT / "traces" / "gemm.json")
+    races = [step.tuning for step in recorded.variants[1].steps if step.tuning]
+    gain_us = sum(race.candidates[0].time_us - min(c.time_us for c in race.candidates) for race in races)
+    console = Console(width=160, record=True, markup=False)
+    print_report(recorded, console)
+    assert f"cublaslt/epilogues/fp16: timing the candidates saved {gain_us:,.1f} us" in console.export_text()
+
+
 def test_a_prediction_imports_nothing_heavy(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "engine.run", "bert", *QUICK, "--out", tmp_path / "r.json"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
