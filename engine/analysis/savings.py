@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 from engine.analysis.breakdown import Largest, largest, sum_by
-from engine.analysis.summary import fold_savings, role, site_totals
+from engine.analysis.summary import difference, fold_savings, role, site_totals
 from engine.result.schema import SiteCost, Variant
 
 FIELDS = ("time_us", "kernels", "bytes")
@@ -62,12 +62,8 @@ def _site_differences(variant: Variant) -> pd.DataFrame:
 
 
 def _differences(changes: Iterable[tuple[str, SiteCost, SiteCost, int]]) -> pd.DataFrame:
-    def saved(before: float | None, after: float | None, count: int) -> float | None:
-        return None if before is None or after is None else (before - after) * count
-
     rows = [
-        (name, *(saved(getattr(before, field), getattr(after, field), count) for field in FIELDS))
-        for name, before, after, count in changes
+        (name, *(difference(field, before, after, count) for field in FIELDS)) for name, before, after, count in changes
     ]
     return pd.DataFrame(rows, columns=["name", *FIELDS]).astype(dict.fromkeys(FIELDS, "float64"))
 

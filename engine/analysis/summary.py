@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from engine.result.schema import GemmShape, Outcome, Result, Saving, SiteCost, StepResult, Variant
 
@@ -63,6 +63,12 @@ def fold_steps(variant: Variant) -> list[FoldedStep]:
     return folded
 
 
+def difference(field: str, before: SiteCost, after: SiteCost, count: int) -> Any:
+    """What a site saves of one figure over all its calls, or None if either side is unknown."""
+    was, now = getattr(before, field), getattr(after, field)
+    return None if was is None or now is None else (was - now) * count
+
+
 @dataclass(frozen=True)
 class Saved:
     """What fusion takes away, over all calls. A negative figure is a loss."""
@@ -74,10 +80,8 @@ class Saved:
     @classmethod
     def by(cls, savings: list[Saving]) -> Self:
         def total(field: str) -> int | None:
-            sides = [(getattr(s.before, field), getattr(s.after, field), s.count) for s in savings]
-            if any(None in side for side in sides):
-                return None
-            return sum((before - after) * count for before, after, count in sides)
+            terms = [difference(field, s.before, s.after, s.count) for s in savings]
+            return None if None in terms else sum(terms)
 
         return cls(total("time_us"), total("kernels"), total("bytes"))
 
