@@ -1,4 +1,4 @@
-"""The GPU of a run: what it is, its one stream and workspace, and its clocks."""
+"""The GPU of a run: what it is, its one stream, its scratch memory, and its clocks."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,9 @@ from nvmath.bindings import cublas, cublasLt
 
 from engine.errors import MachineError, first_line
 from engine.gpu.compiler import nvrtc_version, supported_capabilities
+from engine.gpu.driver import allocation_allowed
 from engine.graph.arrays import ArrayLibrary
+from engine.plan.memory import aligned
 from engine.result.schema import Clocks
 
 CUPY = ArrayLibrary(cp, erf)
@@ -45,6 +47,10 @@ def _stream(index: int) -> Any:
         return cp.cuda.Stream(non_blocking=True)
 
 
+def current_stream() -> int:
+    return int(cp.cuda.get_current_stream().ptr)
+
+
 class Card:
     def __init__(self, index: int) -> None:
         count = cp.cuda.runtime.getDeviceCount()
@@ -64,8 +70,7 @@ class Card:
         self._device = cp.cuda.Device(index)
         self.stream = _stream(index)
         self._pool = cp.cuda.MemoryPool()  # our own, so that closing frees nothing of the caller's
-        with self.active():
-            self.workspace = cp.empty(WORKSPACE_BYTES, cp.uint8)
+        self._scratch: dict[tuple[int, str], list[Any]] = {}
         self._nvml = None
         with suppress(pynvml.NVMLError):  # the clocks are then reported as unknown
             pynvml.nvmlInit()
@@ -81,6 +86,20 @@ class Card:
             raise MachineError(f"the GPU's memory ran out ({first_line(error).rstrip('.')})") from None
         except _CUDA_ERRORS as error:
             raise MachineError(f"{type(error).__name__}: {first_line(error)}") from None
+
+    def scratch(self, purpose: str, nbytes: int) -> Any:
+        """Memory that only the current stream uses. A captured graph may hold its address, so one that is outgrown
+        is kept, and a new one is at least twice as large."""
+        held = self._scratch.setdefault((current_stream(), purpose), [])
+        if not held or held[-1].mem.size < nbytes:
+            size = aligned(max(nbytes, 2 * held[-1].mem.size if held else 0))
+            with allocation_allowed():
+                held.append(cp.cuda.MemoryPointer(cp.cuda.Memory(size), 0))
+        return held[-1]
+
+    def workspace(self) -> int:
+        """The address of the vendor libraries' `WORKSPACE_BYTES`."""
+        return int(self.scratch("workspace", WORKSPACE_BYTES).ptr)
 
     def free_bytes(self) -> int:
         self.release_cached_memory()

@@ -7,7 +7,8 @@ import cupy as cp
 from engine.dtypes import DType
 from engine.gpu.card import Card
 from engine.gpu.executor import GpuExecutor, new_outputs, pointers
-from engine.gpu.launches import copy_launch
+from engine.gpu.launches import Recipe
+from engine.gpu.memory_launches import copy_launch
 from engine.gpu.timer import ONE_STEP, Captured, time_bursts
 from engine.graph.graph import Builder
 from engine.plan.steps import Step
@@ -32,7 +33,7 @@ class Ceilings:
         """Bytes read and written by the faster of a copy kernel and CUDA's own memcpy."""
         source = cp.arange(_COPY_BYTES // 4, dtype=cp.uint32)
         target = cp.empty_like(source)
-        kernel = self._executor.own.kernel("copy", copy_launch(_COPY_BYTES // 16))
+        kernel = self._executor.own.kernel("copy", Recipe((copy_launch(_COPY_BYTES // 16),)))
         copies = (
             lambda: kernel.launch(pointers([source, target])),
             lambda: target.data.copy_from_device_async(source.data, _COPY_BYTES, self._card.stream),

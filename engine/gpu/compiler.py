@@ -53,8 +53,8 @@ def compile_kernel(source: KernelSource, capability: int) -> Compiled:
 
 def cached_cubin(source: KernelSource, capability: int) -> bytes:
     """Keyed on the sources, the options and the compiler. A damaged entry is rebuilt."""
-    key = hashlib.sha256(repr((_sources_digest(), nvrtc_version(), source.file, _options(source, capability))).encode())
-    path = _cache_folder() / f"{source.name}-{key.hexdigest()[:32]}.bin"
+    key = hashlib.sha256(repr((sources_digest(), nvrtc_version(), source.file, _options(source, capability))).encode())
+    path = cache_folder() / "kernels" / f"{source.name}-{key.hexdigest()[:32]}.bin"
     with suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[32:]).digest() == entry[:32]:
@@ -65,13 +65,13 @@ def cached_cubin(source: KernelSource, capability: int) -> bytes:
     return cubin
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemmscope" / "kernels"
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemmscope"
 
 
 @cache
-def _sources_digest() -> str:
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(SOURCES.glob("*.cu*")))).hexdigest()
+def sources_digest() -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(SOURCES.rglob("*.cu*")))).hexdigest()
 
 
 def _options(source: KernelSource, capability: int) -> list[str]:

@@ -8,7 +8,7 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
 from engine.dtypes import TF32
-from engine.gpu.card import WORKSPACE_BYTES, Card
+from engine.gpu.card import WORKSPACE_BYTES, Card, current_stream
 from engine.gpu.driver import Kernel, Pointers, address
 from engine.gpu.launches import gemm_operands
 from engine.graph.ops import Gemm
@@ -42,9 +42,8 @@ class ColumnMajor:
 
 class Cublas:
     def __init__(self, card: Card) -> None:
-        self._handle = cublas.create()
-        cublas.set_stream(self._handle, card.stream.ptr)  # first, as it resets the workspace
-        cublas.set_workspace(self._handle, card.workspace.data.ptr, WORKSPACE_BYTES)
+        self._card, self._handle = card, cublas.create()
+        self._stream: int | None = None
         cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def candidates(self, step: Step, gemm: Gemm) -> list[Kernel]:
@@ -55,6 +54,7 @@ class Cublas:
         function = cublas.gemm_strided_batched_ex if is_batched else cublas.gemm_ex
 
         def launch(pointers: Pointers) -> None:
+            self._follow_stream()
             x, w, y = (
                 (address(pointers, operand), call.data_type, layout.ld, *[layout.batch_stride] * is_batched)
                 for operand, layout in zip(operands, (gemm.x, gemm.w, gemm.y), strict=True)
@@ -66,6 +66,12 @@ class Cublas:
             )  # fmt: skip
 
         return [Kernel("GemmStridedBatchedEx" if is_batched else "GemmEx", launch)]
+
+    def _follow_stream(self) -> None:
+        if self._stream != current_stream():
+            self._stream = current_stream()
+            cublas.set_stream(self._handle, self._stream)  # first, as it resets the workspace
+            cublas.set_workspace(self._handle, self._card.workspace(), WORKSPACE_BYTES)
 
     def close(self) -> None:
         cublas.destroy(self._handle)

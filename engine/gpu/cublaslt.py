@@ -10,7 +10,7 @@ import numpy as np
 from nvmath import CudaDataType
 from nvmath.bindings import cublasLt as lt
 
-from engine.gpu.card import WORKSPACE_BYTES, Card
+from engine.gpu.card import WORKSPACE_BYTES, Card, current_stream
 from engine.gpu.cublas import ColumnMajor
 from engine.gpu.driver import Kernel, Pointers, address
 from engine.gpu.launches import epilogue_operands, gemm_operands
@@ -31,6 +31,11 @@ _set_layout = partial(_set, lt.matrix_layout_set_attribute, lt.get_matrix_layout
 _set_preference = partial(_set, lt.matmul_preference_set_attribute, lt.get_matmul_preference_attribute_dtype)
 
 
+def is_refusal(error: Exception) -> bool:
+    """The library cannot serve the request, as opposed to having failed."""
+    return isinstance(error, lt.cuBLASLtError) and "NOT_SUPPORTED" in str(error)
+
+
 class CublasLt:
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -42,8 +47,8 @@ class CublasLt:
         """In the heuristic's order; none if the library does not support the step."""
         call = ColumnMajor.of(step, gemm)
         operation = self._operation(step, gemm, call)
-        x_layout = self._layout(call, gemm, gemm.x, *((gemm.m, gemm.k) if gemm.trans_x else (gemm.k, gemm.m)))
-        w_layout = self._layout(call, gemm, gemm.w, *((gemm.n, gemm.k) if gemm.trans_w else (gemm.k, gemm.n)))
+        x_layout = self._layout(call, gemm, gemm.x, *gemm.stored_shapes[0][::-1])
+        w_layout = self._layout(call, gemm, gemm.w, *gemm.stored_shapes[1][::-1])
         y_layout = self._layout(call, gemm, gemm.y, gemm.n, gemm.m)
         (x, w, y), (bias, residual) = gemm_operands(step, gemm), epilogue_operands(step)
         alpha, beta = c_float(gemm.alpha), c_float(residual is not None)  # the residual enters as C
@@ -55,7 +60,7 @@ class CublasLt:
                 self._handle, operation,
                 addressof(alpha), address(pointers, w), w_layout, address(pointers, x), x_layout,
                 addressof(beta), address(pointers, residual or y), y_layout, address(pointers, y), y_layout,
-                algorithm.ctypes.data, self._card.workspace.data.ptr, WORKSPACE_BYTES, self._card.stream.ptr,
+                algorithm.ctypes.data, self._card.workspace(), WORKSPACE_BYTES, current_stream(),
             )  # fmt: skip
 
         algorithms = self._heuristic(operation, (w_layout, x_layout, y_layout, y_layout), self._preference(step, gemm))
@@ -71,7 +76,7 @@ class CublasLt:
         _set_operation(operation, attribute.EPILOGUE, lt.Epilogue["_".join(parts) or "DEFAULT"])
         if epilogue.bias:
             # The heuristic looks only at this pointer's alignment. Each launch sets the real one.
-            _set_operation(operation, attribute.BIAS_POINTER, self._card.workspace.data.ptr)
+            _set_operation(operation, attribute.BIAS_POINTER, self._card.workspace())
             _set_operation(operation, attribute.BIAS_BATCH_STRIDE, gemm.bias_batch_stride)
         return operation
 
@@ -101,7 +106,7 @@ class CublasLt:
                 self._handle, operation, *layouts, preference, MAX_CANDIDATES, results.ctypes.data, found.ctypes.data
             )
         except lt.cuBLASLtError as error:
-            if "NOT_SUPPORTED" not in str(error):
+            if not is_refusal(error):
                 raise
             return []
         return [results["algo"][index : index + 1].copy() for index in range(found[0]) if results["state"][index] == 0]

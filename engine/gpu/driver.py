@@ -1,15 +1,16 @@
 """The CUDA driver calls that CuPy does not offer: loading a cubin, launching it, and reading a captured graph."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from cuda.bindings import driver as cuda
 
 from engine.errors import MachineError
-from engine.gpu.launches import Launch, Operand
+from engine.gpu.launches import Argument, Launch, Operand, TensorMap
 
 Pointers = Sequence[int]
 """The addresses of a step's inputs, then of its outputs. Each is aligned to 256 bytes."""
@@ -17,7 +18,7 @@ Pointers = Sequence[int]
 
 @dataclass(frozen=True)
 class Kernel:
-    """One way to run a step. It enqueues on the run's stream, and can be captured once it has run."""
+    """One way to run a step. It enqueues on CuPy's current stream, and can be captured once it has run."""
 
     name: str
     launch: Callable[[Pointers], None]
@@ -34,6 +35,16 @@ def _call(function: Any, *arguments: Any) -> Any:
     return values[0] if len(values) == 1 else values
 
 
+@contextmanager
+def allocation_allowed() -> Iterator[None]:
+    """Under a strict capture, such as PyTorch's, allocating memory would otherwise end the capture with an error."""
+    mode = _call(cuda.cuThreadExchangeStreamCaptureMode, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        _call(cuda.cuThreadExchangeStreamCaptureMode, mode)
+
+
 class Module:
     """One of our kernels, loaded on the current device."""
 
@@ -45,17 +56,69 @@ class Module:
         limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call(cuda.cuFuncSetAttribute, self._function, limit, max_shared_bytes - static)
 
-    def launch(self, launch: Launch, stream: int, pointers: Pointers) -> None:
-        values = tuple(
-            ctypes.c_void_p(address(pointers, argument)) if isinstance(argument, Operand | None) else argument
-            for argument in launch.arguments
+    def launcher(self, launch: Launch) -> Callable[[int, Pointers], None]:
+        """A function of a stream and the operands. What does not depend on them is worked out here, once."""
+        config = self._config(launch)
+
+        def enqueue(stream: int, pointers: Pointers) -> None:
+            values = [_value(argument, pointers) for argument in launch.arguments]
+            parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+            config.hStream = stream
+            _call(cuda.cuLaunchKernelEx, config, self._function, ctypes.addressof(parameters), 0)
+
+        return enqueue
+
+    def _config(self, launch: Launch) -> Any:
+        config, names = cuda.CUlaunchConfig(), cuda.CUlaunchAttributeID
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes = launch.shared_bytes
+        cluster, early = cuda.CUlaunchAttribute(), cuda.CUlaunchAttribute()
+        cluster.id, early.id = (
+            names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+            names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
         )
-        parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        shape = (launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
-        _call(cuda.cuLaunchKernel, self._function, *shape, stream, ctypes.addressof(parameters), 0)
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+        early.value.programmaticStreamSerializationAllowed = 1
+        if launch.is_persistent:
+            config.attrs, config.numAttrs = [cluster], 1
+            resident = _call(cuda.cuOccupancyMaxActiveClusters, self._function, config) * launch.cluster
+            config.gridDimX = min(launch.blocks, resident)
+        if attributes := [cluster] * (launch.cluster > 1) + [early] * launch.starts_early:
+            config.attrs = attributes
+        config.numAttrs = len(attributes)
+        return config
 
     def unload(self) -> None:
         cuda.cuModuleUnload(self._module)
+
+
+def _value(argument: Argument, pointers: Pointers) -> Any:
+    if isinstance(argument, TensorMap):
+        return _encoded(argument, address(pointers, argument.operand))
+    return ctypes.c_void_p(address(pointers, argument)) if isinstance(argument, Operand | None) else argument
+
+
+@lru_cache(maxsize=4096)
+def _encoded(tensor: TensorMap, start: int) -> Any:
+    """The driver copies these 128 bytes at each launch. Elements are only moved, so fp16 stands for bf16 too."""
+    opaque = (ctypes.c_char * 128)()
+    if tensor.operand is not None:
+        strides = (tensor.layout.ld, tensor.layout.batch_stride or tensor.layout.ld)
+        encoded = _call(
+            cuda.cuTensorMapEncodeTiled, cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 3, start,
+            [cuda.cuuint64_t(size) for size in tensor.shape[::-1]], [cuda.cuuint64_t(2 * each) for each in strides],
+            [cuda.cuuint32_t(size) for size in (*tensor.box[::-1], 1)], [cuda.cuuint32_t(1)] * 3,
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * tensor.box[1]}B"),
+            getattr(cuda.CUtensorMapL2promotion, PROMOTION),
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )  # fmt: skip
+        ctypes.memmove(opaque, encoded.getPtr(), len(opaque))
+    return opaque
+
+
+PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_128B"
 
 
 def graph_contents(graph: int) -> tuple[tuple[str, ...], int]:

@@ -1,30 +1,32 @@
-"""For each step, which of our kernels runs it, and with what grid and arguments. Nothing here needs CUDA."""
+"""What a launch of one of our kernels is made of. Nothing here needs CUDA."""
 
-import math
-from ctypes import c_float, c_int, c_longlong
-from dataclasses import dataclass
-from typing import NamedTuple
+from ctypes import Array, c_float, c_int, c_longlong, c_uint
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self, TypeAlias
 
-from engine.graph.ops import Bias, Gemm, Im2col, LayerNorm, Layout, Pointwise, Pool, Residual, Sliding, Softmax
+from engine.graph.ops import Bias, Gemm, Layout, Residual
 from engine.plan.steps import Step
-from engine.plan.tiles import Tile
-
-_THREADS = 256
-_STAGED_PATCH_BYTES = 24 << 10  # several blocks fit an SM, so some store while others stage
 
 Define = int | bool | str
+
+SCRATCH = -1
+"""The place of a recipe's scratch memory, which follows the step's own operands."""
 
 
 @dataclass(frozen=True)
 class KernelSource:
     """A file under `kernels/`, specialised by macros. Its entry point is `gemmscope_` and its name."""
 
-    name: str
+    path: str
     defines: tuple[tuple[str, Define], ...]
 
     @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
     def file(self) -> str:
-        return f"{self.name}.cu"
+        return f"{self.path}.cu"
 
 
 class Operand(NamedTuple):
@@ -34,20 +36,46 @@ class Operand(NamedTuple):
     offset: int = 0
 
 
-Argument = Operand | c_int | c_longlong | c_float | None
+class TensorMap(NamedTuple):
+    """A batch of 16-bit matrices as TMA sees it. Without an operand, an argument that the kernel does not use."""
+
+    operand: Operand | None
+    shape: tuple[int, int, int]
+    layout: Layout
+    box: tuple[int, int]
+    """The lines that one copy moves, and their elements. The swizzle is as wide as a line."""
 
 
-@dataclass(frozen=True)
+Argument: TypeAlias = "Operand | TensorMap | c_int | c_longlong | c_float | Array[c_uint] | None"
+
+
+@dataclass(frozen=True, eq=False)
 class Launch:
     source: KernelSource
     blocks: int
     threads: int
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
+    cluster: int = 1
+    is_persistent: bool = False
+    """The kernel loops over its tiles, so no more blocks are launched than the GPU holds at once."""
+    starts_early: bool = False
+    """The kernel itself waits for those before it: see `dependent_launch.cuh`."""
+
+    def with_defines(self, **changed: Define) -> Self:
+        return replace(self, source=replace(self.source, defines=tuple((dict(self.source.defines) | changed).items())))
 
 
-def _launch(
-    name: str,
+@dataclass(frozen=True)
+class Recipe:
+    """The launches that together run a step."""
+
+    launches: tuple[Launch, ...]
+    scratch_bytes: int = 0
+
+
+def step_launch(
+    path: str,
     step: Step,
     blocks: int,
     threads: int,
@@ -56,7 +84,7 @@ def _launch(
     /,
     **defines: Define,
 ) -> Launch:
-    source = KernelSource(name, tuple({"DTYPE": step.dtype.stored_as, "THREADS": threads, **defines}.items()))
+    source = KernelSource(path, tuple({"DTYPE": step.dtype.stored_as, "THREADS": threads, **defines}.items()))
     return Launch(source, blocks, threads, arguments, shared)
 
 
@@ -74,121 +102,6 @@ def gemm_operands(step: Step, gemm: Gemm) -> tuple[Operand, Operand, Operand]:
     return Operand(0, gemm.x.offset * size), Operand(1, gemm.w.offset * size), Operand(len(step.inputs))
 
 
-def _epilogue_defines(step: Step) -> dict[str, Define]:
+def epilogue_defines(step: Step) -> dict[str, Define]:
     epilogue = step.epilogue
     return {"BIAS": epilogue.bias, "ACTIVATION": epilogue.activation or "none", "RESIDUAL": epilogue.residual or "none"}
-
-
-def hgemm_launch(step: Step, gemm: Gemm, tile: Tile) -> Launch:
-    def is_aligned(layout: Layout, row_length: int) -> bool:
-        return layout.alignment(step.dtype.itemsize) >= 16 and row_length % step.dtype.per_vector == 0
-
-    x, w, y = gemm_operands(step, gemm)
-    layouts = (gemm.x, gemm.w, gemm.y)
-    arguments = (
-        x, w, *epilogue_operands(step), y,
-        *map(c_int, (gemm.m, gemm.n, gemm.k, *(layout.ld for layout in layouts))),
-        *map(c_longlong, (*(layout.batch_stride for layout in layouts), gemm.bias_batch_stride)),
-        c_float(gemm.alpha),
-    )  # fmt: skip
-    return _launch(
-        "hgemm", step, tile.count(gemm), tile.threads, arguments, tile.shared_bytes,
-        TILE_M=tile.m, TILE_N=tile.n, WARPS_M=tile.warps_m, WARPS_N=tile.warps_n, STAGES=tile.stages,
-        BLOCKS_PER_SM=tile.blocks_per_sm, SHARED_BYTES=tile.shared_bytes, TRANS_X=gemm.trans_x, TRANS_W=gemm.trans_w,
-        ALIGNED_X=is_aligned(gemm.x, gemm.m if gemm.trans_x else gemm.k),
-        ALIGNED_W=is_aligned(gemm.w, gemm.n if gemm.trans_w else gemm.k),
-        ALIGNED_Y=is_aligned(gemm.y, gemm.n),
-        **_epilogue_defines(step),
-    )  # fmt: skip
-
-
-def copy_launch(vectors: int) -> Launch:
-    source = KernelSource("copy", (("THREADS", _THREADS),))
-    return Launch(source, math.ceil(vectors / _THREADS), _THREADS, (Operand(0), Operand(1), c_longlong(vectors)))
-
-
-def memory_launch(step: Step) -> Launch:
-    """The launch of any step but a GEMM."""
-    match op := step.ops[0]:
-        case Pointwise():
-            return _pointwise(step)
-        case Softmax():
-            return _rows("softmax", step, CAUSAL=op.causal)
-        case LayerNorm():
-            return _rows("layer_norm", step, c_float(op.eps))
-        case Im2col():
-            return _im2col_staged(step, op) or _im2col_gather(step, op)
-        case Pool():
-            return _pool(step, op)
-    raise TypeError(f"no kernel runs {type(op).__name__}")
-
-
-def _pointwise(step: Step) -> Launch:
-    size, cols, vector, per_thread = step.outputs[0].size, step.outputs[0].shape[-1], step.dtype.per_vector, 2
-    arguments = (Operand(0), *epilogue_operands(step), Operand(len(step.inputs)), c_longlong(size), c_int(cols))
-    return _launch(
-        "pointwise", step, math.ceil(size / (_THREADS * per_thread * vector)), _THREADS, arguments,
-        PER_THREAD=per_thread, RAGGED=step.epilogue.bias and cols % vector != 0, **_epilogue_defines(step),
-    )  # fmt: skip
-
-
-def _rows(name: str, step: Step, *constants: c_float, **defines: Define) -> Launch:
-    """As few lanes to a row as hold it in four vectors each: fewer lanes reduce faster, and more vectors spill."""
-    cols, vector = step.outputs[0].shape[-1], step.dtype.per_vector
-    rows, is_ragged = step.outputs[0].size // cols, cols % vector != 0
-    vectors = math.ceil((cols + (vector - 1) * is_ragged) / vector)
-    lanes = min(1024, max(4, 1 << (math.ceil(vectors / 4) - 1).bit_length()))
-    threads = lanes if lanes > 32 else 128
-    operands = [Operand(place) for place in range(len(step.inputs) + 1)]
-    arguments: tuple[Argument, ...] = (*operands, c_longlong(rows), c_int(cols), *constants)
-    return _launch(
-        name, step, math.ceil(rows * lanes / threads), threads, arguments,
-        LANES=lanes, PER_LANE=math.ceil(vectors / lanes), RAGGED=is_ragged, **defines,
-    )  # fmt: skip
-
-
-def _geometry(op: Sliding) -> dict[str, Define]:
-    sizes = (*op.inputs[0].shape[1:], *op.output.shape[1:3])
-    defines: dict[str, Define] = dict(
-        zip(("HEIGHT", "WIDTH", "CHANNELS", "OUT_HEIGHT", "OUT_WIDTH"), sizes, strict=True)
-    )
-    for name, (vertical, horizontal) in vars(op.window).items():
-        defines |= {f"{name.upper()}_Y": vertical, f"{name.upper()}_X": horizontal}
-    return defines
-
-
-def _run_length(step: Step, channels: int) -> int:
-    return step.dtype.per_vector if channels % step.dtype.per_vector == 0 else 1
-
-
-def _im2col_gather(step: Step, op: Im2col) -> Launch:
-    run, per_thread = _run_length(step, op.inputs[0].shape[3] // op.groups), 4
-    runs = op.output.size // run
-    return _launch(
-        "im2col_gather", step, math.ceil(runs / (_THREADS * per_thread)), _THREADS,
-        (Operand(0), Operand(1), c_longlong(runs)), RUN=run, PER_THREAD=per_thread, GROUPS=op.groups, **_geometry(op),
-    )  # fmt: skip
-
-
-def _im2col_staged(step: Step, op: Im2col) -> Launch | None:
-    """None where whole vectors can be gathered, or the input under a vector's worth of pixels is too large to stage."""
-    channels, (images, height, width, columns), window = op.inputs[0].shape[3], op.output.shape, op.window
-    patch_width = _STAGED_PATCH_BYTES // (window.kernel[0] * channels * step.dtype.itemsize)
-    most_pixels = (patch_width - window.span[1]) // window.stride[1] + 1
-    if _run_length(step, channels // op.groups) > 1 or most_pixels < step.dtype.per_vector:
-        return None
-    segments = math.ceil(width / most_pixels)
-    ways = max(1, 160 // columns)
-    return _launch(
-        "im2col_staged", step, images * height * segments, min(_THREADS, 32 * math.ceil(ways * columns / 32)),
-        (Operand(0), Operand(1)), SEGMENT=math.ceil(width / segments), WAYS=ways, GROUPS=op.groups, **_geometry(op),
-    )  # fmt: skip
-
-
-def _pool(step: Step, op: Pool) -> Launch:
-    run = _run_length(step, op.output.shape[3])
-    runs, ways = op.output.size // run, min(_THREADS // 2, 1 << (op.window.taps // 16).bit_length())
-    return _launch(
-        "pool", step, math.ceil(runs * ways / _THREADS), _THREADS, (Operand(0), Operand(1), c_longlong(runs)),
-        RUN=run, WAYS=ways, AVERAGE=op.mode == "avg", **_geometry(op),
-    )  # fmt: skip

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from engine.gpu.card import Card
+from engine.gpu.card import Card, current_stream
 from engine.gpu.compiler import cached_cubin
-from engine.gpu.driver import Kernel, Module
-from engine.gpu.launches import KernelSource, Launch, hgemm_launch, memory_launch
+from engine.gpu.driver import Kernel, Module, Pointers
+from engine.gpu.hgemm_launches import hgemm_recipe
+from engine.gpu.launches import KernelSource, Recipe
+from engine.gpu.memory_launches import memory_launch
 from engine.plan.steps import Step
-from engine.plan.tiles import shortlist
 from engine.progress import Progress, silent
 
 
@@ -19,24 +20,34 @@ class OwnKernels:
         self._modules: dict[KernelSource, Module] = {}
 
     def candidates(self, step: Step) -> list[Kernel]:
-        return [self.kernel(name, launch) for name, launch in self._launches(step).items()]
+        recipes = self._recipes(step)
+        self.load(recipes.values())
+        return [self.kernel(name, recipe) for name, recipe in recipes.items()]
 
-    def kernel(self, name: str, launch: Launch) -> Kernel:
-        self.load([launch.source])
-        return Kernel(name, partial(self._modules[launch.source].launch, launch, self._card.stream.ptr))
+    def kernel(self, name: str, recipe: Recipe) -> Kernel:
+        self.load([recipe])
+        launchers = [self._modules[launch.source].launcher(launch) for launch in recipe.launches]
+
+        def launch(pointers: Pointers) -> None:
+            if recipe.scratch_bytes:
+                pointers = [*pointers, self._card.scratch("repacked", recipe.scratch_bytes).ptr]
+            for launcher in launchers:
+                launcher(current_stream(), pointers)
+
+        return Kernel(name, launch)
 
     def prepare(self, steps: Iterable[Step], progress: Progress) -> None:
         """Compile for many steps at once, on every core."""
         ours = (step for step in steps if step.backend in (None, "hgemm"))
-        self.load([launch.source for step in ours for launch in self._launches(step).values()], progress)
+        self.load([recipe for step in ours for recipe in self._recipes(step).values()], progress)
 
-    def _launches(self, step: Step) -> dict[str, Launch]:
+    def _recipes(self, step: Step) -> dict[str, Recipe]:
         if step.gemm is None:
-            return {step.kind: memory_launch(step)}
-        tiles = shortlist(step.gemm, self._card.sms, self._card.max_shared_bytes)
-        return {tile.name: hgemm_launch(step, step.gemm, tile) for tile in tiles}
+            return {step.kind: Recipe((memory_launch(step),))}
+        return {}
 
-    def load(self, sources: Iterable[KernelSource], progress: Progress = silent) -> None:
+    def load(self, recipes: Iterable[Recipe], progress: Progress = silent) -> None:
+        sources = (launch.source for recipe in recipes for launch in recipe.launches)
         missing = [source for source in dict.fromkeys(sources) if source not in self._modules]
         with ThreadPoolExecutor() as pool:
             cubins = pool.map(partial(cached_cubin, capability=self._card.capability), missing)

@@ -85,7 +85,8 @@ class Builder:
         return self.add(Bias, f"{site}.bias", (x, vector), x.shape)
 
     def activation(self, name: str, x: Tensor, function: str) -> Tensor:
-        return x if function == "none" else self.add(Activation, name, (x,), x.shape, function=function)
+        shape = (*x.shape[:-1], x.shape[-1] // 2) if function == "swiglu" else x.shape
+        return x if function == "none" else self.add(Activation, name, (x,), shape, function=function)
 
     def residual(self, name: str, x: Tensor, skipped: Tensor) -> Tensor:
         return self.add(Residual, name, (x, skipped), x.shape)

@@ -110,6 +110,12 @@ class Gemm(Op):
         """A bias runs along the output tensor's last axis, so the groups of a convolution each have their own part."""
         return self.y.batch_stride % self.output.shape[-1]
 
+    @property
+    def stored_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The rows and columns of one X and one W as they lie in memory."""
+        x, w = (self.m, self.k), (self.n, self.k)
+        return x[::-1] if self.trans_x else x, w[::-1] if self.trans_w else w
+
     def elements_read(self) -> tuple[int, ...]:
         return self.batch * self.m * self.k, self.batch * self.n * self.k
 
@@ -173,6 +179,8 @@ class Residual(Pointwise):
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(Pointwise):
+    """`swiglu` halves the last axis: its first half is the gate, and its second what the gate scales."""
+
     rule = "activation"
     function: str
 
@@ -191,6 +199,9 @@ class Activation(Pointwise):
                 return 0.5 * x * (1.0 + lib.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
             case "silu":
                 return x / (1.0 + lib.xp.exp(-x))
+            case "swiglu":
+                gate, up = lib.xp.split(x, 2, axis=-1)
+                return gate / (1.0 + lib.xp.exp(-gate)) * up
         raise ValueError(f"no activation is called {self.function}")
 
 

@@ -82,22 +82,31 @@ def _slices(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Seq
 def _gemm_blocks(lib: ArrayLibrary, step: Step, gemm: Gemm, inputs: Sequence[Array], output: Array) -> Iterator[Block]:
     xp = lib.xp
     x, w = gemm.operands(lib, inputs[0], inputs[1])
-    extras, operands = iter(inputs[2:]), []
-    for op in step.ops[1:]:
-        if isinstance(op, Bias):
-            operands.append(
-                [lib.strided(next(extras), 0, (gemm.batch, gemm.m, gemm.n), (gemm.bias_batch_stride, 0, 1))]
-            )
-        else:
-            operands.append([gemm.result(lib, next(extras))] if isinstance(op, Residual) else [])
+    halves, layout = step.epilogue.halves, step.output_layout
+    n = gemm.n // halves
+    extras = dict(zip((type(op) for op in step.ops if isinstance(op, Bias | Residual)), inputs[2:], strict=True))
 
-    cols = min(gemm.n, max(1, BLOCK_ELEMENTS // gemm.k))
+    def like_output(array: Array) -> Array:
+        return layout.view(lib, array, gemm.batch, gemm.m, n, transposed=False)
+
+    def of_each_half(array: Array, col: slice) -> Array:
+        """Along the second axis, in float64."""
+        parts = [array[:, half * n : (half + 1) * n][:, col].astype(xp.float64) for half in range(halves)]
+        return parts[0] if halves == 1 else xp.concatenate(parts, axis=1)
+
+    cols = min(n, max(1, BLOCK_ELEMENTS // gemm.k))
     rows = min(gemm.m, max(1, BLOCK_ELEMENTS // max(cols, gemm.k)))
     batches = BLOCK_ELEMENTS // max(rows * cols, rows * gemm.k, cols * gemm.k)
-    for batch, row, col in product(blocks(gemm.batch, batches), blocks(gemm.m, rows), blocks(gemm.n, cols)):
-        x_block, w_block = x[batch, row].astype(xp.float64), w[batch, col].astype(xp.float64)
+    for batch, row, col in product(blocks(gemm.batch, batches), blocks(gemm.m, rows), blocks(n, cols)):
+        x_block, w_block = x[batch, row].astype(xp.float64), of_each_half(w[batch], col)
         reference = gemm.product(lib, x_block, w_block)
-        for op, views in zip(step.ops[1:], operands, strict=True):
-            reference = op.apply(lib, reference, *(view[batch, row, col].astype(xp.float64) for view in views))
+        for op in step.ops[1:]:
+            if isinstance(op, Bias):
+                bias = lib.strided(extras[Bias], 0, (gemm.batch, gemm.n), (gemm.bias_batch_stride, 1))
+                reference = op.apply(lib, reference, of_each_half(bias[batch], col)[:, None])
+            elif isinstance(op, Residual):
+                reference = op.apply(lib, reference, like_output(extras[Residual])[batch, row, col].astype(xp.float64))
+            else:
+                reference = op.apply(lib, reference)
         sum_size = gemm.alpha * _rms(x_block) * _rms(w_block) * math.sqrt(gemm.k)
-        yield gemm.result(lib, output)[batch, row, col], reference, sum_size if math.isfinite(sum_size) else 0.0
+        yield like_output(output)[batch, row, col], reference, sum_size if math.isfinite(sum_size) else 0.0

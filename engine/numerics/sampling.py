@@ -76,6 +76,7 @@ def _sample_row(row: GemmRow, budget: Budget, share: int) -> GemmRow:
             m = max(_MIN_SIDE, m // 2)
         else:
             n = max(_MIN_SIDE, n // 2)
+    n += n % 2 if row.activation == "swiglu" else 0
     return row.model_copy(update={"m": m, "n": n, "batch": batch})
 
 

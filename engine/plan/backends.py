@@ -52,7 +52,7 @@ BACKENDS = {
             min_capability=80,
             default_fusion="epilogues",
             epilogue_orders=(("bias", "residual", "activation"), ("bias", "activation", "residual")),
-            activations={function: function for function in ("relu", "gelu", "gelu_tanh", "silu")},
+            activations={function: function for function in ("relu", "gelu", "gelu_tanh", "silu", "swiglu")},
         ),
     )
 }

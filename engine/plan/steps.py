@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from engine.dtypes import DType
 from engine.graph.graph import Graph
-from engine.graph.ops import Activation, Bias, Gemm, Op, Pointwise, Residual, Tensor
+from engine.graph.ops import Activation, Bias, Gemm, Layout, Op, Pointwise, Residual, Tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class Epilogue:
             elif isinstance(op, Residual):
                 residual = "after" if activation else "before"
         return cls(any(isinstance(op, Bias) for op in ops), activation, residual)
+
+    @property
+    def halves(self) -> int:
+        """The columns that go into one of the output: two under a gate."""
+        return 2 if self.activation == "swiglu" else 1
 
 
 @dataclass(frozen=True)
@@ -60,14 +65,27 @@ class Step:
     def gemm(self) -> Gemm | None:
         return self.ops[0] if isinstance(self.ops[0], Gemm) else None
 
-    @property
+    @cached_property
     def epilogue(self) -> Epilogue:
         return Epilogue.of(self.ops)
 
+    @cached_property
+    def output_layout(self) -> Layout:
+        """Of a GEMM step's output and residual."""
+        assert self.gemm
+        return Layout(self.gemm.y.ld // self.epilogue.halves, self.gemm.y.batch_stride // self.epilogue.halves)
+
+    @cached_property
+    def has_aligned_output(self) -> bool:
+        """Whether each row that a GEMM step writes is whole 16-byte vectors."""
+        assert self.gemm
+        is_whole = self.gemm.n % (self.dtype.per_vector * self.epilogue.halves) == 0
+        return is_whole and self.output_layout.alignment(self.dtype.itemsize) >= 16
+
     @property
     def in_place(self) -> bool:
-        """A pointwise kernel overwrites its first input, which halves what it asks of the cache."""
-        return isinstance(self.ops[0], Pointwise)
+        """A pointwise kernel overwrites its first input, which halves what it asks of the cache. A gate cannot."""
+        return isinstance(self.ops[0], Pointwise) and self.epilogue.halves == 1
 
     def reads(self) -> Iterator[tuple[Tensor, int]]:
         """Each operand that comes from memory, in the ops' order, with the least elements read of it."""
@@ -140,6 +158,11 @@ class Plan:
     @cached_property
     def steps(self) -> tuple[Step, ...]:
         return tuple(step for site in self.sites for step in site.steps)
+
+    @cached_property
+    def distinct_steps(self) -> tuple[Step, ...]:
+        """What must be timed: the planned steps, and those that the fusion rules replaced, equal ones once."""
+        return tuple(dict.fromkeys(step for site in self.sites for stage in site.stages for step in stage))
 
 
 def dtype_label(graph: Graph) -> str:

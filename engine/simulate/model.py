@@ -3,14 +3,14 @@
 import math
 
 from engine.graph.ops import Gemm
+from engine.plan.mma_tiles import MMA_TILES, TILE_K
 from engine.plan.steps import Step
-from engine.plan.tiles import HGEMM_TILES, TILE_K
 from engine.simulate.device import DeviceProfile
 
 # Rows, columns, and the main loop's speed relative to the best tile's.
 _VENDOR_TILES = ((128, 256, 1.0), (256, 128, 1.0), (128, 192, 1.0), (128, 128, 0.92), (256, 64, 0.8), (128, 64, 0.7),
                  (64, 128, 0.7), (64, 64, 0.5), (32, 64, 0.3), (16, 32, 0.12))  # fmt: skip
-_OUR_TILES = tuple((tile.m, tile.n, tile.efficiency) for tile in HGEMM_TILES)
+_OUR_TILES = tuple((tile.m, tile.n, tile.efficiency) for tile in MMA_TILES)
 
 _RAMP_US = 1.2  # filling a GEMM's pipeline and draining its last tile
 _TILE_OVERHEAD_K = 64  # a tile's prologue and stores cost as much as this much more k

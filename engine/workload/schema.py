@@ -11,6 +11,7 @@ from engine.workload.values import (
     Depth,
     DTypeName,
     Flag,
+    GemmActivationName,
     Name,
     PaddingPair,
     Positive,
@@ -237,10 +238,16 @@ class GemmRow(_Fields):
     trans_x: Flag = False
     trans_w: Flag = False
     bias: Flag = False
-    activation: ActivationName = "none"
+    activation: GemmActivationName = "none"
     residual: Flag = False
     dtype: DTypeName | None = None
     count: Size = 1
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.activation == "swiglu" and self.n % 2:
+            raise FieldError(f"({self.n}) must be even for swiglu: it counts the gate's rows and the up rows", "n")
+        return self
 
 
 class GemmList(_Workload):

@@ -110,4 +110,6 @@ Name = Annotated[str, BeforeValidator(_name)]
 SizePair = Annotated[tuple[int, int], BeforeValidator(_pair(1))]
 PaddingPair = Annotated[tuple[int, int], BeforeValidator(_pair(0))]
 DTypeName = Annotated[str, BeforeValidator(parse_dtype)]
-ActivationName = Annotated[str, BeforeValidator(choice("none", "relu", "gelu", "gelu_tanh", "silu"))]
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+ActivationName = Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS))]
+GemmActivationName = Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS, "swiglu"))]

@@ -3,6 +3,7 @@
 #pragma once
 
 using i64 = long long;
+using u64 = unsigned long long;
 using u32 = unsigned;
 
 struct float16 { unsigned short bits; };

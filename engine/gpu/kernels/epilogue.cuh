@@ -3,11 +3,12 @@
 #pragma once
 #include "element.cuh"
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, swiglu };
 enum class Residual { none, before, after };  // the activation
 
 constexpr Activation kActivation = Activation::ACTIVATION;
 constexpr Residual kResidual = Residual::RESIDUAL;
+constexpr bool kGated = kActivation == Activation::swiglu;
 
 __device__ inline float gelu(float x) {
   if constexpr (same_type<T, float>) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
@@ -20,10 +21,15 @@ __device__ inline float gelu(float x) {
   return x * (x > 0.0f ? 1.0f - tail : tail);
 }
 
+__device__ inline float silu(float x) { return x * fast_reciprocal(1.0f + fast_exp2(-kLog2e * x)); }
+
+// SwiGLU joins two values, so the caller applies it, and `activate` then has nothing left to do.
+__device__ inline float gated(float gate, float up) { return silu(gate) * up; }
+
 __device__ inline float activate(float x) {
   if constexpr (kActivation == Activation::relu) return x < 0.0f ? 0.0f : x;  // fmaxf would hide a NaN
   if constexpr (kActivation == Activation::gelu) return gelu(x);
-  if constexpr (kActivation == Activation::silu) return x * fast_reciprocal(1.0f + fast_exp2(-kLog2e * x));
+  if constexpr (kActivation == Activation::silu) return silu(x);
   if constexpr (kActivation == Activation::gelu_tanh) {
     // (1 + tanh u) / 2 is the sigmoid of 2u. The tanh instruction is only good to 11 bits.
     constexpr float scale = -2.0f * 0.7978845608f * kLog2e;

@@ -4,19 +4,22 @@
 // Lines are cut into panels of eight 16-byte chunks, and a chunk's place within its panel is XORed with its line.
 // Eight chunks of one line (a copy) and one chunk of eight lines (ldmatrix) then both cover all 32 banks.
 // ALIGNED: every line starts on 16 bytes and is a whole number of chunks long.
+// GATED: the tile alternates eight gate rows with their eight up rows, so that both of a pair meet in one lane.
 #pragma once
-#include "ptx.cuh"
+#include "epilogue.cuh"
+#include "mma/ptx.cuh"
+#include "unaligned.cuh"
 
 constexpr int TILE_K = 64;
 
-template <int ROWS, bool TRANSPOSED, bool ALIGNED>
+template <int ROWS, bool TRANSPOSED, bool ALIGNED, bool GATED>
 class OperandTile {
   static_assert(ROWS % 64 == 0, "a transposed tile is made of whole panels");
   static constexpr int kLines = TRANSPOSED ? TILE_K : ROWS;
   static constexpr int kPanels = TRANSPOSED ? ROWS / 64 : 1;
   static constexpr int kLinesPerPass = THREADS / 8;
   static constexpr int kPassesPerPanel = kLines / kLinesPerPass;
-  static_assert(kLines % kLinesPerPass == 0 && kLinesPerPass % 8 == 0);
+  static_assert(kLines % kLinesPerPass == 0 && kLinesPerPass % 16 == 0);
 
   const T* source;  // this thread's first chunk of the next tile
   int ld;
@@ -29,31 +32,44 @@ class OperandTile {
  public:
   static constexpr int kBytes = ROWS * TILE_K * sizeof(T);
 
+  // Under GATED, `first_row` and `rows` count the gate's rows alone.
   __device__ OperandTile(const T* matrix, int ld, int first_row, int rows, int k) : ld(ld) {
-    const int line = (TRANSPOSED ? 0 : first_row) + threadIdx.x / 8;
-    const int element = (TRANSPOSED ? first_row : 0) + threadIdx.x % 8 * VEC;
-    source = matrix + i64(line) * ld + element;
-    lines_left = (TRANSPOSED ? k : rows) - line;
-    elements_left = (TRANSPOSED ? rows : k) - element;
+    const int own_line = threadIdx.x / 8, own_element = threadIdx.x % 8 * VEC;
+    const int in_tile = TRANSPOSED ? own_element : own_line, depth = TRANSPOSED ? own_line : own_element;
+    const int row = first_row + (GATED ? in_tile / 16 * 8 + in_tile % 8 : in_tile);
+    const i64 stored_row = row + (GATED && in_tile / 8 % 2 ? rows : 0);
+    source = matrix + (TRANSPOSED ? i64(depth) * ld + stored_row : stored_row * ld + depth);
+    lines_left = TRANSPOSED ? k - depth : rows - row;
+    elements_left = TRANSPOSED ? rows - row : k - depth;
   }
 
   // Starts one of `parts` shares of the next tile's copy. Whatever lies beyond the operand's edges becomes zero.
+  // cp.async needs aligned addresses. Without it the chunks go through registers, and have landed on return.
+  template <bool ASYNC = ALIGNED>
   __device__ void fetch(u32 stage, int part, int parts, bool active) const {
+    constexpr int kPasses = kPanels * kPassesPerPanel;
     const u32 own_place = stage + place(threadIdx.x / 8, threadIdx.x % 8);
+    const auto target = [&](int pass) {
+      return own_place + place(pass % kPassesPerPanel * kLinesPerPass, pass / kPassesPerPanel * 8);
+    };
+    if (!ASYNC && !active) return;
+
+    Vector whole[kPasses];
+    UnalignedVector unshifted[kPasses];
 #pragma unroll
-    for (int pass = part; pass < kPanels * kPassesPerPanel; pass += parts) {
-      const int panel = pass / kPassesPerPanel, line = pass % kPassesPerPanel * kLinesPerPass;
-      const auto valid = [&](int j) { return line < lines_left && panel * 64 + j < elements_left; };
-      const T* chunk = source + i64(line) * ld + panel * 64;
-      const u32 target = own_place + place(line, panel * 8);
-      if constexpr (ALIGNED) {
-        copy_async(target, chunk, valid(0), active);
-      } else if (active) {  // cp.async needs aligned addresses, so these go through registers
-        T elements[VEC];
+    for (int pass = part; pass < kPasses; pass += parts) {
+      const int line = pass % kPassesPerPanel * kLinesPerPass >> (GATED && !TRANSPOSED);
+      const int element = pass / kPassesPerPanel * 64 >> GATED;
+      const int wanted = line < lines_left ? elements_left - element : 0;
+      const T* chunk = source + i64(line) * ld + element;
+      if constexpr (ASYNC) copy_async(target(pass), chunk, wanted > 0, active);
+      else if constexpr (ALIGNED) whole[pass] = wanted > 0 ? Vector::load(chunk) : Vector{};
+      else unshifted[pass] = UnalignedVector(chunk, wanted);
+    }
+    if constexpr (!ASYNC) {
 #pragma unroll
-        for (int j = 0; j < VEC; ++j) elements[j] = valid(j) ? chunk[j] : T{};
-        store_shared(target, Vector::join(elements));
-      }
+      for (int pass = part; pass < kPasses; pass += parts)
+        store_shared(target(pass), ALIGNED ? whole[pass] : unshifted[pass].shifted());
     }
   }
 

@@ -1,0 +1,149 @@
+"""The launches that run a GEMM on one of our tiles. Nothing here needs CUDA."""
+
+import math
+from ctypes import c_float, c_int, c_longlong, c_uint
+from dataclasses import replace
+
+from engine.gpu.launches import (
+    SCRATCH,
+    Argument,
+    Define,
+    Launch,
+    Operand,
+    Recipe,
+    TensorMap,
+    epilogue_defines,
+    epilogue_operands,
+    gemm_operands,
+    step_launch,
+)
+from engine.graph.ops import Gemm, Layout
+from engine.plan.memory import aligned
+from engine.plan.mma_tiles import MmaTile
+from engine.plan.steps import Step
+from engine.plan.wgmma_tiles import WgmmaTile
+
+_MMA_BAND = 8
+_L2_SHARE_BYTES = 12 << 20  # what one operand can count on keeping in an H100's L2 while the rest streams through
+_WAVE_ROWS = 2048  # the side of the square that a wave of the largest tiles covers
+_REPACK_THREADS, _REPACK_PER_THREAD = 256, 4
+
+
+def hgemm_recipe(step: Step, gemm: Gemm, tile: MmaTile | WgmmaTile) -> Recipe:
+    if isinstance(tile, MmaTile):
+        return Recipe((mma_launch(step, gemm, tile),))
+    x, w, _ = gemm_operands(step, gemm)
+    launches, operands, layouts, used = [], [x, w], [gemm.x, gemm.w], 0
+    for index, (rows, cols) in enumerate(gemm.stored_shapes):
+        if layouts[index].alignment(step.dtype.itemsize) < 16:
+            ld = cols + -cols % (64 if cols > 512 else 8)  # whole lines of L2, where that wastes little
+            target, packed = Operand(SCRATCH, used), Layout(ld, rows * ld)
+            launches.append(_repack(step, operands[index], layouts[index], target, (gemm.batch, rows, cols), ld))
+            operands[index], layouts[index] = target, packed
+            used += aligned(gemm.batch * rows * ld * step.dtype.itemsize)
+    launches.append(wgmma_launch(step, replace(gemm, x=layouts[0], w=layouts[1]), tile, *operands))
+    return Recipe(tuple(launches), used)
+
+
+def mma_defines(step: Step, gemm: Gemm, tile: MmaTile) -> dict[str, Define]:
+    def is_aligned(layout: Layout, row_length: int) -> bool:
+        return layout.alignment(step.dtype.itemsize) >= 16 and row_length % step.dtype.per_vector == 0
+
+    return {
+        "TILE_M": tile.m, "TILE_N": tile.n, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n, "STAGES": tile.stages,
+        "BLOCKS_PER_SM": tile.blocks_per_sm, "SHARED_BYTES": tile.shared_bytes, "SERPENTINE": True,
+        "TRANS_X": gemm.trans_x, "TRANS_W": gemm.trans_w,
+        "ALIGNED_X": is_aligned(gemm.x, gemm.m if gemm.trans_x else gemm.k),
+        "ALIGNED_W": is_aligned(gemm.w, gemm.n // step.epilogue.halves if gemm.trans_w else gemm.k),
+        "ALIGNED_Y": step.has_aligned_output, **epilogue_defines(step),
+    }  # fmt: skip
+
+
+def mma_launch(step: Step, gemm: Gemm, tile: MmaTile, band: int = _MMA_BAND) -> Launch:
+    x, w, y = gemm_operands(step, gemm)
+    layouts = (gemm.x, gemm.w, step.output_layout)
+    arguments = (
+        x, w, *epilogue_operands(step), y,
+        *map(c_int, (gemm.m, gemm.n // step.epilogue.halves, gemm.k, *(layout.ld for layout in layouts))),
+        *map(c_longlong, (*(layout.batch_stride for layout in layouts), gemm.bias_batch_stride)),
+        c_float(gemm.alpha),
+        _struct(*tile_order(gemm.batch, math.ceil(gemm.m / tile.m), math.ceil(gemm.n / tile.n), band)),
+    )  # fmt: skip
+    defines = mma_defines(step, gemm, tile)
+    return step_launch("mma/hgemm_mma", step, tile.count(gemm), tile.threads, arguments, tile.shared_bytes, **defines)
+
+
+def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand) -> Launch:
+    """`gemm` has the layouts of `x` and `w`, whose rows start on 16 bytes."""
+    (bias, residual), y, layout = epilogue_operands(step), gemm_operands(step, gemm)[2], step.output_layout
+    n, width = gemm.n // step.epilogue.halves, tile.piece_width(step)
+    piece = (width, 16) if tile.swapped else (16, width)
+    outputs = [
+        TensorMap(operand if step.has_aligned_output else None, (gemm.batch, gemm.m, n), layout, piece)
+        for operand in (y, residual)
+    ]
+    arguments = (
+        *operand_maps(step, gemm, tile, x, w), *outputs, y, residual, bias, problem_argument(step, gemm, tile),
+        c_int(layout.ld), c_longlong(layout.batch_stride), c_longlong(gemm.bias_batch_stride), c_float(gemm.alpha),
+    )  # fmt: skip
+    buffers = tile.buffers(step)
+    launch = step_launch(
+        "wgmma/hgemm_wgmma", step, gemm.batch * math.prod(tile.clusters(step, gemm)) * tile.cluster_size, tile.threads,
+        arguments, buffers.shared_bytes,
+        TILE_A=tile.a, TILE_B=tile.b, TILE_K=tile.k, CONSUMERS=tile.consumers, PINGPONG=tile.team == "pingpong",
+        CLUSTER_A=tile.cluster[0], CLUSTER_B=tile.cluster[1], SPLITS=tile.splits, SWAPPED=tile.swapped,
+        STAGES=buffers.stages, SLOTS=buffers.slots, SHARED_BYTES=buffers.shared_bytes, BLOCKS_PER_SM=tile.blocks_per_sm,
+        TRANS_A=gemm.trans_w if tile.swapped else gemm.trans_x, TRANS_B=gemm.trans_x if tile.swapped else gemm.trans_w,
+        ALIGNED_Y=step.has_aligned_output, SCALED=gemm.alpha != 1.0, PREFETCHED=buffers.stages,
+        **epilogue_defines(step),
+    )  # fmt: skip
+    return replace(launch, cluster=tile.cluster_size, is_persistent=tile.splits == 1, starts_early=True)
+
+
+def operand_maps(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand) -> tuple[TensorMap, ...]:
+    """A's and B's. A box is one block's slice of a panel."""
+    sides = [(x, gemm.x, gemm.trans_x, gemm.stored_shapes[0]), (w, gemm.w, gemm.trans_w, gemm.stored_shapes[1])]
+    return tuple(
+        TensorMap(operand, (gemm.batch, *shape), layout, ((64 if transposed else rows // halves) // sharers, 64))
+        for (operand, layout, transposed, shape), rows, halves, sharers in zip(
+            sides[:: -1 if tile.swapped else 1], (tile.a, tile.b), tile.halves(step), tile.cluster[::-1], strict=True
+        )
+    )
+
+
+def problem_argument(step: Step, gemm: Gemm, tile: WgmmaTile) -> Argument:
+    """The kernel's `Problem`."""
+    rows = tile.oriented(gemm.m, gemm.n // step.epilogue.halves)
+    return _struct(*rows, gemm.k, *tile_order(gemm.batch, *tile.clusters(step, gemm), _band(gemm, tile)))
+
+
+def tile_order(batch: int, rows: int, cols: int, band: int) -> list[int]:
+    """The fields of the kernels' `TileOrder`."""
+    band = min(band, rows)
+    divisors = (rows * cols, band * cols, band, rows % band or band)
+    return [batch * rows * cols, cols, rows // band, *(n for each in divisors for n in (each, 0xFFFFFFFF // each))]
+
+
+def _struct(*fields: int) -> Argument:
+    return (c_uint * len(fields))(*fields)
+
+
+def _band(gemm: Gemm, tile: WgmmaTile) -> int:
+    """In clusters along A. If L2 can keep all of B, A is walked once, in order. Otherwise B is read once for each
+    band, so bands are as tall as L2 can keep, and no flatter than a square wave."""
+    rows_in_l2 = _L2_SHARE_BYTES // (2 * gemm.k)
+    if tile.oriented(gemm.m, gemm.n)[1] <= rows_in_l2:
+        return 1
+    return math.ceil(max(rows_in_l2, _WAVE_ROWS) / (tile.a * tile.cluster[0]))
+
+
+def _repack(step: Step, source: Operand, old: Layout, target: Operand, shape: tuple[int, int, int], ld: int) -> Launch:
+    batch, rows, cols = shape
+    per_row = ld // step.dtype.per_vector
+    vectors = batch * rows * per_row
+    sizes = (c_longlong(vectors), c_int(rows), c_int(cols), c_int(old.ld), c_longlong(old.batch_stride), c_int(per_row))
+    launch = step_launch(
+        "wgmma/repack", step, math.ceil(vectors / (_REPACK_THREADS * _REPACK_PER_THREAD)), _REPACK_THREADS,
+        (source, target, *sizes), PER_THREAD=_REPACK_PER_THREAD, INDEX="u32" if vectors < 1 << 32 else "i64",
+    )  # fmt: skip
+    return replace(launch, starts_early=True)

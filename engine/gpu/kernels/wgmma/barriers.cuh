@@ -1,0 +1,67 @@
+// How Hopper's warps, blocks and copy engine wait for each other. Addresses are in shared memory.
+#pragma once
+#include "element.cuh"
+
+// The compiler can keep what follows from this in uniform registers, which TMA and wgmma take their operands from.
+__device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// True in one lane of a converged warp, the same one each time.
+__device__ inline bool elected() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// The same place in another block of the cluster.
+__device__ inline u32 in_block(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// An mbarrier. A phase ends when all of its arrivals, and all the bytes that they announced, have come.
+struct Barrier {
+  static constexpr int kBytes = 8;
+  u32 address;
+
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  __device__ void arrive_in(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+  }
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  // For the end of the phase of this parity. A new barrier counts as having ended one of parity 1.
+  __device__ void wait(u32 parity) const {
+#ifdef HINT
+    asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1, 10000000; @!over bra again; }"
+                 ::"r"(address), "r"(parity) : "memory");
+    return;
+#endif
+    asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again; }"
+                 ::"r"(address), "r"(parity) : "memory");
+  }
+};
+
+__device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Between ordinary writes to shared memory and the copy engine's reading them.
+__device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Among some of a block's warps. `name` 0 is __syncthreads.
+__device__ inline void named_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+__device__ inline void named_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Among the threads of a cluster that have not ended. Only an arrival that PUBLISHES orders the writes before it.
+template <bool PUBLISHES>
+__device__ inline void cluster_arrive() {
+  if constexpr (PUBLISHES) asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -1,0 +1,41 @@
+// What the macros of a Hopper kernel mean, and what follows from them.
+//
+// wgmma takes 64 rows of its A and any multiple of 8 of its B. A is X and B is W, unless SWAPPED, which lets a few
+// rows of X be a narrow B. A block computes TILE_A by TILE_B, and takes TILE_K of the depth from each of STAGES.
+// Its CONSUMERS warpgroups share each tile's rows, or under PINGPONG take whole tiles in turn.
+// A cluster is CLUSTER_A by CLUSTER_B neighbouring tiles, times SPLITS shares of the depth.
+#pragma once
+#include "epilogue.cuh"
+#include "tile_order.cuh"
+#include "wgmma/product.cuh"
+
+constexpr int kTeam = PINGPONG ? 1 : CONSUMERS;  // the warpgroups that work on one tile
+constexpr int kBlocks = TILE_A / kTeam / 64;
+constexpr int kConsumerWarps = 4 * CONSUMERS;
+using Sums = BlockSums[kBlocks];
+static_assert(kBlocks * kTeam * 64 == TILE_A && TILE_K % 64 == 0 && (!PINGPONG || (CONSUMERS == 2 && SPLITS == 1)));
+
+// Under a gate, W's tile is half gate rows and half the matching up rows, so both of a pair meet in one lane.
+constexpr bool kGatedA = kGated && SWAPPED, kGatedB = kGated && !SWAPPED;
+constexpr int kOutA = TILE_A >> kGatedA, kOutB = TILE_B >> kGatedB;
+static_assert(!kGatedA || (kTeam == 1 && kBlocks == 2));
+
+constexpr int kNeighbours = CLUSTER_A * CLUSTER_B, kClusterSize = kNeighbours * SPLITS;
+
+// A block's place in its cluster.
+struct Rank {
+  int a, b, split;
+
+  __device__ Rank() : a(blockIdx.x % CLUSTER_A), b(blockIdx.x / CLUSTER_A % CLUSTER_B),
+                      split(blockIdx.x / kNeighbours % SPLITS) {}
+  __device__ static int of(int a, int b, int split) { return (split * CLUSTER_B + b) * CLUSTER_A + a; }
+};
+
+// The output's extents along A and B, the depth, and the order of the clusters' worths of tiles.
+struct Problem {
+  int rows_a, rows_b, k;
+  TileOrder order;
+};
+
+// A tile's first row of A and of B.
+struct Corner { int batch, a, b; };

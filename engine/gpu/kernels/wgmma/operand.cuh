@@ -1,0 +1,58 @@
+// One operand's ROWS by 64 of a stage: how TMA fills it, and how wgmma is told to read it.
+//
+// It is panels of 128-byte lines under the 128-byte swizzle. A line is a row of the operand, or under TRANSPOSED one
+// k of 64 rows. SHARERS blocks of a cluster need the same tile; each loads a slice of every panel, for all of them.
+#pragma once
+#include "wgmma/tma.cuh"
+
+template <int ROWS, bool TRANSPOSED, bool GATED, int SHARERS>
+class Operand {
+  static constexpr int kPanels = TRANSPOSED ? ROWS / 64 : GATED ? 2 : 1;
+  static constexpr int kPanelRows = ROWS / kPanels, kLines = TRANSPOSED ? 64 : kPanelRows;
+  static constexpr int kSliceLines = kLines / SHARERS;
+  static_assert(kSliceLines % 8 == 0, "the swizzle repeats every eight lines");
+  static_assert(!TRANSPOSED || (ROWS >> GATED) % 64 == 0, "a transposed tile is made of whole panels");
+
+  const TensorMap& map;
+  int slice, up_row;
+  unsigned short ranks = 0;
+
+  __device__ Box box(int panel, int batch, int first_row, int k) const {
+    const bool is_up = GATED && panel >= kPanels / 2;
+    const int row = first_row + (is_up ? up_row + (panel - kPanels / 2) * kPanelRows : panel * kPanelRows);
+    return TRANSPOSED ? Box{row, k + slice * kSliceLines, batch} : Box{k, row + slice * kSliceLines, batch};
+  }
+
+ public:
+  static constexpr int kBytes = ROWS * 128;
+
+  // This block is the `slice`-th sharer, and their ranks are `rank_step` apart. `up_row` is where a gate's rows end.
+  __device__ Operand(const TensorMap& map, int slice, int first_rank, int rank_step, int up_row)
+      : map(map), slice(slice), up_row(up_row) {
+#pragma unroll
+    for (int i = 0; i < SHARERS; ++i) ranks |= 1 << (first_rank + i * rank_step);
+  }
+
+  __device__ void load(u32 tile, int batch, int first_row, int k, Barrier landed) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const u32 target = tile + (panel * kLines + slice * kSliceLines) * 128;
+      if constexpr (SHARERS > 1) map.multicast(target, box(panel, batch, first_row, k), landed, ranks);
+      else map.load(target, box(panel, batch, first_row, k), landed);
+    }
+  }
+
+  __device__ void prefetch(int batch, int first_row, int k) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) map.prefetch(box(panel, batch, first_row, k));
+  }
+
+  // In units of 16 bytes: the address, the distance between panels, and that between groups of eight lines.
+  __device__ static u64 descriptor(u32 tile) {
+    constexpr u64 swizzle_128 = 1ull << 62, between_panels = TRANSPOSED ? 64 * 128 / 16 : 1, between_groups = 8 * 128 / 16;
+    return swizzle_128 | between_groups << 32 | between_panels << 16 | (tile & 0x3FFFF) / 16;
+  }
+
+  // What to add to a descriptor to reach a row, which is a multiple of 64, and a depth, which is one of 16.
+  __device__ static constexpr u32 offset(int row, int k) { return (row * 128 + k * (TRANSPOSED ? 128 : 2)) / 16; }
+};

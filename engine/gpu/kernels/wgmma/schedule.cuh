@@ -1,0 +1,34 @@
+// A persistent schedule: the grid may be smaller than the output, and each cluster then takes tile after tile.
+#pragma once
+#include "wgmma/barriers.cuh"
+#include "wgmma/layout.cuh"
+
+__device__ inline u32 first_tile() { return blockIdx.x / kClusterSize; }
+__device__ inline u32 tile_step() { return gridDim.x / kClusterSize; }
+
+// A cluster at the output's edge may have tiles beyond it. They still load their slices for the others.
+__device__ inline Corner corner_of(u32 tile, const Problem& problem, Rank rank) {
+  const TilePlace place = problem.order.place(tile);
+  return {place.batch, (place.row * CLUSTER_A + rank.a) * kOutA, (place.col * CLUSTER_B + rank.b) * kOutB};
+}
+
+// After the barriers' initialisation, and before anything can arrive on one.
+__device__ inline void start_together() {
+  publish_barriers();
+  __syncthreads();
+  if constexpr (kNeighbours > 1) {
+    cluster_arrive<false>();
+    cluster_wait();
+  }
+}
+
+// Large tiles need more than an equal share of the registers. A whole producer warpgroup is launched to give its own.
+constexpr bool kMovesRegisters = THREADS == 384;
+static_assert(!kMovesRegisters || (CONSUMERS == 2 && BLOCKS_PER_SM == 1));
+
+__device__ inline void give_registers() {
+  if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+}
+__device__ inline void take_registers() {
+  if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+}

@@ -1,0 +1,79 @@
+// A piece of the output in shared memory: a warp's 16 rows of A by kPieceB of B, laid out as it lies in Y.
+// Under SWAPPED that is the transpose of how the warp holds it, which stmatrix and ldmatrix undo for free.
+#pragma once
+#include "wgmma/layout.cuh"
+#include "wgmma/tma.cuh"
+
+constexpr int kPieceB = kOutB % 64 == 0 ? 64 : kOutB % 32 == 0 ? 32 : 16;
+static_assert(kOutB % 16 == 0);
+
+// Y or the residual, for where TMA cannot reach them.
+struct Strided {
+  int rows, cols, ld;
+  i64 batch_stride;
+};
+
+class Piece {
+  static constexpr int kLineElements = SWAPPED ? 16 : kPieceB, kLineBytes = kLineElements * sizeof(T);
+  u32 start;
+
+  // TMA's swizzle for lines of this length.
+  __device__ u32 place(int line, int byte) const {
+    const u32 offset = line * kLineBytes + byte;
+    return start + (offset ^ (offset / 128 % (kLineBytes / 16) * 16));
+  }
+
+  // This lane's line of the four 8x8 matrices that make up the `group`-th 16 of B.
+  __device__ u32 matrix_line(int group) const {
+    const int a_half = threadIdx.x / 8 % 2, b_half = threadIdx.x / 16 % 2, line = threadIdx.x % 8;
+    return SWAPPED ? place(16 * group + 8 * b_half + line, 16 * a_half)
+                   : place(8 * a_half + line, 32 * group + 16 * b_half);
+  }
+
+  // Neighbouring lanes get neighbouring elements.
+  template <class Move>
+  __device__ void for_each_element(const Strided& matrix, Box box, Move move) const {
+    constexpr int kLanes = kLineElements < 32 ? kLineElements : 32, kLines = 16 * kPieceB / kLineElements;
+    const int first_line = threadIdx.x % 32 / kLanes, first_element = threadIdx.x % kLanes;
+    const int lines_left = matrix.rows - box.line, elements_left = matrix.cols - box.element;
+    i64 offset = box.batch * matrix.batch_stride + i64(box.line + first_line) * matrix.ld + box.element;
+#pragma unroll 4
+    for (int line = first_line; line < kLines; line += 32 / kLanes, offset += i64(32 / kLanes) * matrix.ld)
+#pragma unroll
+      for (int i = 0; i < kLineElements / kLanes; ++i) {
+        const int element = first_element + i * kLanes;
+        T* staged = static_cast<T*>(__cvta_shared_to_generic(place(line, element * sizeof(T))));
+        move(*staged, offset + element, line < lines_left && element < elements_left);
+      }
+  }
+
+ public:
+  static constexpr int kBytes = 16 * kPieceB * sizeof(T);
+
+  __device__ explicit Piece(u32 start) : start(start) {}
+  __device__ u32 address() const { return start; }
+
+#define MATRICES(name, operands) name ".sync.aligned.m8n8.x4" TRANSPOSE ".shared.b16 " operands ";"
+#if SWAPPED
+#define TRANSPOSE ".trans"
+#else
+#define TRANSPOSE ""
+#endif
+  __device__ void write(int group, const u32 (&r)[4]) const {
+    asm volatile(MATRICES("stmatrix", "[%0], {%1, %2, %3, %4}")
+                 ::"r"(matrix_line(group)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+  }
+  __device__ void read(int group, u32 (&r)[4]) const {
+    asm volatile(MATRICES("ldmatrix", "{%0, %1, %2, %3}, [%4]")
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(matrix_line(group)) : "memory");
+  }
+
+  __device__ void copy_from(const T* source, const Strided& matrix, Box box) const {
+    for_each_element(matrix, box, [&](T& staged, i64 offset, bool inside) { staged = inside ? source[offset] : T{}; });
+  }
+  __device__ void copy_to(T* target, const Strided& matrix, Box box) const {
+    for_each_element(matrix, box, [&](T staged, i64 offset, bool inside) {
+      if (inside) target[offset] = staged;
+    });
+  }
+};

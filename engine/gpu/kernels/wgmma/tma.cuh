@@ -1,0 +1,46 @@
+// The copy engine: one thread moves a box of a matrix between global and shared memory, swizzling it on the way.
+// What lies beyond the matrix is read as zeros, and is not written.
+#pragma once
+#include "wgmma/barriers.cuh"
+
+// Where a box starts: the element of a line, the line, and the matrix of the batch.
+struct Box { int element, line, batch; };
+
+// The launcher encodes the matrix's address, sizes and strides here, and the box's size.
+struct alignas(64) TensorMap {
+  unsigned char opaque[128];
+
+  __device__ void prefetch_self() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+
+  __device__ void prefetch(Box box) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 ::"l"(this), "r"(box.element), "r"(box.line), "r"(box.batch));
+  }
+
+  __device__ void load(u32 target, Box box, Barrier landed) const {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4}], [%5];"
+                 ::"r"(target), "l"(this), "r"(box.element), "r"(box.line), "r"(box.batch), "r"(landed.address)
+                 : "memory");
+  }
+
+  // One read of L2 lands at the same place, and on the same barrier, in each block whose bit is set in `ranks`.
+  __device__ void multicast(u32 target, Box box, Barrier landed, unsigned short ranks) const {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+                 ::"r"(target), "l"(this), "r"(box.element), "r"(box.line), "r"(box.batch), "r"(landed.address),
+                 "h"(ranks) : "memory");
+  }
+
+  __device__ void store(u32 source, Box box) const {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 "cp.async.bulk.commit_group;"
+                 ::"l"(this), "r"(box.element), "r"(box.line), "r"(box.batch), "r"(source) : "memory");
+  }
+};
+
+// Until all but this thread's last PENDING stores have read their shared memory.
+template <int PENDING>
+__device__ inline void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}

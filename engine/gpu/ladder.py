@@ -1,0 +1,93 @@
+"""The ladder: kernels that each add one idea to the one before, from naive WMMA to what ships. It needs no CUDA."""
+
+from collections.abc import Callable
+from ctypes import c_int
+from dataclasses import dataclass, replace
+from functools import partial
+
+from engine.gpu.hgemm_launches import mma_defines, mma_launch, operand_maps, problem_argument, wgmma_launch
+from engine.gpu.launches import Argument, Launch, gemm_operands, step_launch
+from engine.graph.ops import Gemm
+from engine.plan.mma_tiles import MmaTile
+from engine.plan.steps import Step
+from engine.plan.wgmma_tiles import WgmmaTile
+
+MULTIPLES = {"m": 256, "n": 256, "k": 64}
+"""The early rungs have no edge handling, so the ladder takes whole numbers of its tiles."""
+
+_MMA_TILE = MmaTile(128, 128, warps_m=2, warps_n=2, stages=3, blocks_per_sm=2, efficiency=1.0)
+_WGMMA_TILE = WgmmaTile(128, 256, "pair")
+_CLUSTERED = replace(_WGMMA_TILE, cluster=(2, 1))
+
+
+@dataclass(frozen=True)
+class Rung:
+    name: str
+    adds: str
+    launch: Callable[[Step, Gemm], Launch]
+    needs_hopper: bool = False
+
+
+def _packed_arguments(step: Step, gemm: Gemm) -> tuple[Argument, ...]:
+    return *gemm_operands(step, gemm), c_int(gemm.n), c_int(gemm.k)
+
+
+def _naive(step: Step, gemm: Gemm) -> Launch:
+    return step_launch("ladder/wmma_naive", step, gemm.m * gemm.n // (16 * 16 * 4), 128, _packed_arguments(step, gemm))
+
+
+def _tiled(step: Step, gemm: Gemm, padding: int) -> Launch:
+    blocks = _MMA_TILE.count(gemm)
+    return step_launch("ladder/wmma_tiled", step, blocks, 128, _packed_arguments(step, gemm), PADDING=padding)
+
+
+def _buffered(step: Step, gemm: Gemm, stages: int) -> Launch:
+    tile = replace(_MMA_TILE, stages=stages)
+    return step_launch(
+        "ladder/mma_buffered", step, tile.count(gemm), tile.threads, _packed_arguments(step, gemm), tile.shared_bytes,
+        **mma_defines(step, gemm, tile) | {"SERPENTINE": False},
+    )  # fmt: skip
+
+
+def _unordered(step: Step, gemm: Gemm, **order: int) -> Launch:
+    return mma_launch(step, gemm, _MMA_TILE, **order).with_defines(SERPENTINE=False)
+
+
+def _shipped(step: Step, gemm: Gemm, tile: WgmmaTile = _CLUSTERED, starts_early: bool = True) -> Launch:
+    launch = wgmma_launch(step, gemm, tile, *gemm_operands(step, gemm)[:2])
+    return launch if starts_early else replace(launch, starts_early=False).with_defines(PREFETCHED=0)
+
+
+def _basic(step: Step, gemm: Gemm, tile: WgmmaTile, specialised: bool, persistent: bool) -> Launch:
+    x, w, y = gemm_operands(step, gemm)
+    threads = 128 * tile.consumers + 32 * specialised
+    launch = _shipped(step, gemm, tile, starts_early=False).with_defines(THREADS=threads, SPECIALISED=specialised)
+    return replace(
+        launch,
+        source=replace(launch.source, path="ladder/wgmma_basic"),
+        threads=threads,
+        arguments=(*operand_maps(step, gemm, tile, x, w), y, problem_argument(step, gemm, tile)),
+        is_persistent=persistent,
+    )
+
+
+def _hopper_rung(name: str, adds: str, tile: WgmmaTile, specialised: bool = True, persistent: bool = True) -> Rung:
+    return Rung(name, adds, partial(_basic, tile=tile, specialised=specialised, persistent=persistent), True)
+
+
+RUNGS = (
+    Rung("naive", "WMMA on operands read straight from global memory", _naive),
+    Rung("tiled", "block and warp tiles in shared memory, with 16-byte loads", partial(_tiled, padding=0)),
+    Rung("padded", "padding against bank conflicts", partial(_tiled, padding=8)),
+    Rung("permuted", "a permuted layout instead, with ldmatrix and mma.sync", partial(_buffered, stages=1)),
+    Rung("double_buffer", "cp.async into one buffer while the other is used", partial(_buffered, stages=2)),
+    Rung("multistage", "three stages, and fragments loaded a step ahead", partial(_unordered, band=1)),
+    Rung("l2_order", "tiles in bands that share operands in L2", _unordered),
+    Rung("serpentine", "a serpentine order of products within the warp", partial(mma_launch, tile=_MMA_TILE)),
+    _hopper_rung("tma_wgmma", "TMA loads and wgmma", _WGMMA_TILE, specialised=False, persistent=False),
+    _hopper_rung("specialised", "a producer apart from the consumer warpgroups", _WGMMA_TILE, persistent=False),
+    _hopper_rung("persistent", "one block on each SM, taking tile after tile", _WGMMA_TILE),
+    _hopper_rung("multicast", "two blocks that share each load of W", _CLUSTERED),
+    Rung("overlapped", "TMA stores that run on into the next tile", partial(_shipped, starts_early=False), True),
+    Rung("early_start", "a launch and a prefetch that overlap the kernel before", _shipped, True),
+)

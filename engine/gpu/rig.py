@@ -1,0 +1,68 @@
+"""The buffers that the contenders for one GEMM or step all run on, and the graphs that repeat a call on them."""
+
+import math
+from collections.abc import Sequence
+
+import cupy as cp
+
+from engine.gpu.card import Card
+from engine.gpu.driver import Kernel
+from engine.gpu.executor import new_outputs, pointers, poison
+from engine.gpu.timer import SAMPLE_US, Captured
+from engine.graph.arrays import Array
+from engine.plan.memory import aligned
+from engine.plan.steps import Step
+
+ROTATE_L2S = 3  # L2 does not evict strictly by age, so weights must cycle through well over its size
+_MAX_CALLS = 512
+_MAX_GRAPH_US = 4000.0
+
+
+class Rig:
+    def __init__(self, card: Card, step: Step, inputs: Sequence[Array]) -> None:
+        self.card, self.step, self.inputs = card, step, inputs
+        self._outputs = new_outputs(step)
+        self._pointers = pointers(inputs, self._outputs)
+        if step.in_place:
+            self._pointers[0] = self._outputs[0].data.ptr
+        self._calls: list[list[int]] = []
+        self._copies: list[Array] = []
+
+    def fresh_outputs(self, kernel: Kernel) -> list[Array]:
+        """The result of one call into NaN, or in place over a copy of the input."""
+        for array in self._outputs:
+            poison(array)
+        if self.step.in_place:
+            cp.copyto(self._outputs[0], self.inputs[0])
+        kernel.launch(self._pointers)
+        return self._outputs
+
+    def once(self, kernel: Kernel) -> Captured:
+        return Captured(self.card, lambda: kernel.launch(self._pointers))
+
+    def rotate_weights(self, kernel: Kernel, rotate_bytes: int) -> None:
+        """Successive calls will read different copies of the weights, `rotate_bytes` in all, so that they come from
+        memory as they do in a model. Activations stay where they are, in L2 if they fit, as after their producer."""
+        probe = self.once(kernel)
+        probe.replay()
+        call_us = min(probe.burst(samples=2, replays=1, lead_in=True)[0])
+        weights = {place: array for place, array in enumerate(self.inputs) if self.step.inputs[place].is_weight}
+        weight_bytes = sum(aligned(array.nbytes) for array in weights.values())
+        wanted = math.ceil(rotate_bytes / weight_bytes) if weights else 1
+        # Weights too small to outgrow L2 within these limits are also too small for their bandwidth to matter.
+        copies = min(wanted, _MAX_CALLS, math.ceil(_MAX_GRAPH_US / call_us))
+        calls = copies * math.ceil(SAMPLE_US / call_us / copies)
+        self._calls = [list(self._pointers) for _ in range(calls)]
+        for place, array in weights.items() if copies > 1 else ():
+            stack = cp.empty((copies, aligned(array.nbytes)), cp.uint8)
+            stack[:, : array.nbytes] = array.reshape(-1).view(cp.uint8)
+            self._copies.append(stack)
+            for index, call in enumerate(self._calls):
+                call[place] = stack.data.ptr + index % copies * stack.shape[1]
+
+    def repeated(self, kernel: Kernel) -> Captured:
+        def enqueue() -> None:
+            for call in self._calls:
+                kernel.launch(call)
+
+        return Captured(self.card, enqueue, len(self._calls))

@@ -1,0 +1,117 @@
+"""The tile shapes of our Hopper HGEMM, and what each asks of an SM. `kernels/wgmma/layout.cuh` explains the terms."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.graph.ops import Gemm
+from engine.plan.steps import Step
+
+SM_SHARED_BYTES = 228 << 10
+_RESERVED_BYTES = 1 << 10  # CUDA's own, for each block
+_BARRIER_BYTES = 8
+_MAX_STAGES = 16
+_AMPLE_STAGES = 5  # beyond these, shared memory does more for the epilogue than for the loads
+
+
+@dataclass(frozen=True)
+class Buffers:
+    stages: int
+    slots: int
+    """The pieces of output that each warp can have in shared memory."""
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class WgmmaTile:
+    a: int
+    b: int
+    team: Literal["solo", "pair", "pingpong"]
+    """One consumer warpgroup, two that share each tile, or two that take tiles in turn."""
+    cluster: tuple[int, int] = (1, 1)
+    swapped: bool = False
+    splits: int = 1
+    k: int = 64
+    blocks_per_sm: int = 1
+    stages_output: bool = False
+    """Gives up stages of the operands to hold the whole output tile, which suits a short k."""
+
+    @property
+    def name(self) -> str:
+        m, n = (self.b, self.a) if self.swapped else (self.a, self.b)
+        options = {
+            "swapped": self.swapped,
+            "cluster{}x{}".format(*self.cluster[:: -1 if self.swapped else 1]): self.cluster != (1, 1),
+            f"split{self.splits}": self.splits > 1,
+            f"{self.blocks_per_sm}blocks": self.blocks_per_sm > 1,
+            "staged": self.stages_output,
+        }
+        return "_".join(["wgmma", f"{m}x{n}x{self.k}", self.team, *filter(options.get, options)])
+
+    @property
+    def consumers(self) -> int:
+        return 1 if self.team == "solo" else 2
+
+    @property
+    def rows_per_consumer(self) -> int:
+        return self.a // 2 if self.team == "pair" else self.a
+
+    @property
+    def threads(self) -> int:
+        """The producer is one warp, or a warpgroup where the sums need the registers that it can give up."""
+        sums_per_lane = self.rows_per_consumer * self.b // 128
+        return 128 * self.consumers + (128 if self.consumers == 2 and sums_per_lane > 96 else 32)
+
+    @property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster) * self.splits
+
+    def oriented(self, of_x: int, of_w: int) -> tuple[int, int]:
+        """A's and B's."""
+        return (of_w, of_x) if self.swapped else (of_x, of_w)
+
+    def halves(self, step: Step) -> tuple[int, int]:
+        """Two on W's side under a gate, whose tile is half gate rows and half up rows."""
+        return self.oriented(1, step.epilogue.halves)
+
+    def clusters(self, step: Step, gemm: Gemm) -> tuple[int, int]:
+        """How many cover one matrix, along A and along B."""
+        rows_a, rows_b = self.oriented(gemm.m, gemm.n)
+        return math.ceil(rows_a / (self.a * self.cluster[0])), math.ceil(rows_b / (self.b * self.cluster[1]))
+
+    def piece_width(self, step: Step) -> int:
+        return math.gcd(64, self.b // self.halves(step)[1])
+
+    def buffers(self, step: Step) -> Buffers:
+        warps, stage_bytes = 4 * self.consumers, (self.a + self.b) * self.k * 2
+        slot_bytes = warps * 16 * self.piece_width(step) * 2
+        pieces = self.rows_per_consumer // 64 * self.b // step.epilogue.halves // self.piece_width(step)
+
+        def with_slots(slots: int) -> Buffers:
+            fixed = slots * slot_bytes + warps * _BARRIER_BYTES
+            room = SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - fixed
+            stages = min(_MAX_STAGES, room // (stage_bytes + 2 * _BARRIER_BYTES))
+            return Buffers(stages, slots, fixed + stages * (stage_bytes + 2 * _BARRIER_BYTES))
+
+        if not step.has_aligned_output:
+            return with_slots(1)
+        if self.stages_output or step.epilogue.residual:  # the residual is fetched into the slots, all at once
+            return with_slots(pieces)
+        choices = [with_slots(slots) for slots in range(min(2, pieces), pieces + 1) if pieces % slots == 0]
+        return max(choices, key=lambda choice: (min(choice.stages, _AMPLE_STAGES), choice.slots))
+
+    def can_run(self, step: Step, gemm: Gemm) -> bool:
+        """What the kernel's own assertions ask, and that every split has some of k."""
+        transposed, halves = self.oriented(gemm.trans_x, gemm.trans_w), self.halves(step)
+        for rows, is_transposed, parts, sharers in zip(
+            (self.a, self.b), transposed, halves, self.cluster[::-1], strict=True
+        ):
+            if rows % (parts * (64 if is_transposed else max(16, 8 * sharers))):
+                return False
+        if halves[0] > 1 and (self.team == "pair" or self.a != 128):
+            return False
+        if step.epilogue.halves > 1 and gemm.trans_w and gemm.n % 16:  # TMA could not start at the up half
+            return False
+        stages = self.buffers(step).stages
+        sums_fit = self.splits == 1 or 2 * self.a * self.b <= stages * (self.a + self.b) * self.k
+        return stages >= 3 and sums_fit and math.ceil(gemm.k / self.k) >= self.splits
