@@ -6,15 +6,21 @@ from typing import TYPE_CHECKING, Any
 from engine.errors import InputError, MachineError
 
 if TYPE_CHECKING:
+    from engine.linear_layer import linear
     from engine.profiling import profile
     from engine.result.schema import Result
     from engine.workload.loading import load
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MachineError", "Result", "load", "profile"]
+__all__ = ["InputError", "MachineError", "Result", "linear", "load", "profile"]
 
 # Imported on first use, so that `gemmscope --help` does not wait for NumPy and pydantic.
-_HOMES = {"Result": "engine.result.schema", "load": "engine.workload.loading", "profile": "engine.profiling"}
+_HOMES = {
+    "Result": "engine.result.schema",
+    "linear": "engine.linear_layer",
+    "load": "engine.workload.loading",
+    "profile": "engine.profiling",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -38,11 +38,17 @@ class Device(Protocol):
     def close(self) -> None: ...
 
 
+def cuda_index(name: str) -> int | None:
+    """The GPU that `cuda` or `cuda:N` names."""
+    cuda = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name.lower())
+    return int(cuda[1] or 0) if cuda else None
+
+
 def open_device(name: str) -> Device:
     """`auto`, `cuda`, `cuda:N`, or a profile's name or file."""
-    if cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name.lower()):
+    if (index := cuda_index(name)) is not None:
         try:
-            return open_gpu(int(cuda[1] or 0))
+            return open_gpu(index)
         except MachineError as error:
             raise MachineError(f"cannot measure on {name}: {error}; --device {DEFAULT_PROFILE} predicts") from None
     if name.lower() != "auto":

@@ -59,13 +59,13 @@ class Selection:
 
     @classmethod
     def parse(cls, backend: Names, fusion: Names, dtype: Names) -> "Selection":
-        backends = _names("backend", backend, choice(*BACKENDS)) or tuple(BACKENDS)
-        fusions = _names("fusion", fusion, choice(*FUSIONS))
+        backends = parse_names("backend", backend, choice(*BACKENDS)) or tuple(BACKENDS)
+        fusions = parse_names("fusion", fusion, choice(*FUSIONS))
         strategies = product(backends, fusions) if fusions else ((b, BACKENDS[b].default_fusion) for b in backends)
-        return cls(tuple(strategies), _names("dtype", dtype, parse_dtype))
+        return cls(tuple(strategies), parse_names("dtype", dtype, parse_dtype))
 
 
-def _names(option: str, names: Names, parse: Callable[[str], str]) -> tuple[str, ...]:
+def parse_names(option: str, names: Names, parse: Callable[[str], str]) -> tuple[str, ...]:
     try:
         return tuple(dict.fromkeys(map(parse, names.split(",") if isinstance(names, str) else names or ())))
     except ValueError as error:
@@ -93,7 +93,7 @@ def run_variants(workload: Workload, device_name: str, selection: Selection, err
             runs[index] = _sustained(run, device)
         return Result(
             workload=workload.model_dump(mode="json", exclude_none=True),
-            environment=_software() | device.environment(),
+            environment=software() | device.environment(),
             skipped=skipped,
             variants=[assemble(run.plan, run.timing, found) for run, found in zip(runs, errors, strict=True)],
         )
@@ -131,7 +131,7 @@ def _sustained(run: _Run, device: Device) -> _Run:
         return replace(run, timing=replace(run.timing, notes=(*run.timing.notes, f"No sustained time: {error}.")))
 
 
-def _software() -> dict[str, Any]:
+def software() -> dict[str, Any]:
     return {
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "gemmscope": __version__,

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 
@@ -20,15 +21,20 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def run_cli(capsys, tmp_path, monkeypatch):
-    """`gemmscope run` in an empty folder. Gives the exit status, stdout and stderr."""
+def cli(capsys, tmp_path, monkeypatch):
+    """`gemmscope` in an empty folder. Gives the exit status, stdout and stderr."""
     from engine.cli import main
 
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:
-            main(["run", *map(str, arguments)])
+            main(list(map(str, arguments)))
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def run_cli(cli):
+    return partial(cli, "run")

@@ -53,6 +53,23 @@ def run(
     raise typer.Exit(run_workload(workload, settings or [], device, selection, not no_error, output_format.value, out))
 
 
+@app.command()
+def bench(
+    shapes: Annotated[
+        str | None, typer.Argument(help="A workload, such as a CSV of m, n and k; default the bundled shapes.")
+    ] = None,
+    ladder: Annotated[bool, typer.Option("--ladder", help="Time each rung of the kernel ladder instead.")] = False,
+    device: Annotated[str, typer.Option(metavar="cuda[:N]", help="The GPU to measure on.")] = "cuda",
+    dtype: Annotated[list[str] | None, typer.Option(metavar="A,B", help="fp16, bf16.")] = None,
+    output_format: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.table,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The saved figures; default under results/.")] = None,
+) -> None:
+    """Race our HGEMM against the best of cuBLAS and cuBLASLt on a GPU."""
+    from engine.cli.bench_command import run_bench
+
+    raise typer.Exit(run_bench(shapes, ladder, device, ",".join(dtype) if dtype else None, output_format.value, out))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may be beyond the terminal's encoding

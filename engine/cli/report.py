@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from engine.analysis.context import headline, step_notes, variant_notes
 from engine.analysis.summary import Saved, fold_savings, fold_steps, shape_text, tuning_gain_us
+from engine.cli.table import Row, number, print_table
 from engine.result.schema import Figures, Result, Variant
 from engine.units import size_text
 
@@ -24,8 +23,6 @@ _RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
 _DISPENSABLE = ("FLOP/B", "MHz", "source", "roofline", "spread", "share", "steps' sum", "TFLOP/s", "calls")
 """The columns that a narrow terminal loses, in order. Each table's title repeats the source."""
 
-Row = Sequence[str]
-
 
 def print_report(result: Result, console: Console) -> None:
     for variant in result.variants:
@@ -37,54 +34,30 @@ def print_report(result: Result, console: Console) -> None:
     _print_notes(result, console)
 
 
-def _number(value: float | None, form: str = ",.1f") -> str:
-    return "-" if value is None else format(value, form)
-
-
 def _size(nbytes: int | None) -> str:
     return "-" if nbytes is None else size_text(nbytes)
 
 
 def _time(time_us: float | None, status: str) -> str:
-    return "WRONG" if status == "wrong" else _number(time_us)
+    return "WRONG" if status == "wrong" else number(time_us)
 
 
 def _error(error: float | None, status: str) -> str:
-    return "OVERFLOW" if status == "overflow" else _number(error, ".1e")
+    return "OVERFLOW" if status == "overflow" else number(error, ".1e")
 
 
 def _rates(figures: Figures) -> Row:
     return (
-        _number(figures.tflops or None, ",.0f" if (figures.tflops or 0) >= 10 else ".2g"),
-        _number(figures.intensity or None, ",.0f"),
-        _number(figures.roofline_share, ".0%"),
+        number(figures.tflops or None, ",.0f" if (figures.tflops or 0) >= 10 else ".2g"),
+        number(figures.intensity or None, ",.0f"),
+        number(figures.roofline_share, ".0%"),
     )
 
 
 def _print_table(
     console: Console, title: str, headers: Row, rows: Sequence[Row], text_columns: int, total: int
 ) -> None:
-    widths = {header: max(map(len, column)) + 2 for header, *column in zip(headers, headers, *rows, strict=True)}
-    dropped = []
-    for header in (header for header in _DISPENSABLE if header in widths):
-        if sum(widths.values()) > console.width:
-            dropped.append(header)
-            del widths[header]
-    shown = [index for index, header in enumerate(headers) if header in widths]
-
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 1, 0, 0))
-    for index in shown:
-        is_text = index < text_columns
-        table.add_column(headers[index], justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
-    for row in rows:
-        table.add_row(*(row[index] for index in shown))
-    console.print(title, style="bold")
-    console.print(table)
-    if total > len(rows):
-        console.print(f"{total - len(rows):,} smaller rows are in the saved result.")
-    if dropped:
-        console.print(f"A wider terminal adds {', '.join(dropped)}.", style="dim")
-    console.print()
+    print_table(console, title, headers, rows, text_columns, _DISPENSABLE, total - len(rows))
 
 
 def _largest(sizes: Iterable[float | None]) -> list[int]:
@@ -102,8 +75,8 @@ def _print_steps(variant: Variant, console: Console) -> None:
             shape_text(step.first.gemm) or (_size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),
             f"{step.calls:,}",
             _time(step.first.time_us, step.status),
-            _number(step.total_us and variant.steps_time_us and step.total_us / variant.steps_time_us, ".0%"),
-            _number(step.first.kernels, "d"),
+            number(step.total_us and variant.steps_time_us and step.total_us / variant.steps_time_us, ".0%"),
+            number(step.first.kernels, "d"),
             *_rates(step.first),
             _error(step.worst_error, step.status),
         )
@@ -120,8 +93,8 @@ def _print_savings(variant: Variant, console: Console) -> None:
             rule,
             outcome,
             f"{sites:,}",
-            _number(saved.time_us),
-            _number(saved.kernels, ",d"),
+            number(saved.time_us),
+            number(saved.kernels, ",d"),
             _size(saved.bytes),
         )
 
@@ -164,13 +137,13 @@ def _print_variants(result: Result, console: Console) -> None:
             variant.id,
             variant.source,
             _time(variant.time_us, variant.status),
-            _number(variant.spread_us),
-            _number(variant.steps_time_us),
-            _number(variant.sustained_time_us),
-            _number(variant.kernels, ",d"),
+            number(variant.spread_us),
+            number(variant.steps_time_us),
+            number(variant.sustained_time_us),
+            number(variant.kernels, ",d"),
             *_rates(variant),
             _error(variant.error, variant.status),
-            _number(variant.clocks.sm_mhz if variant.clocks else None, "d"),
+            number(variant.clocks.sm_mhz if variant.clocks else None, "d"),
         )
         for variant in result.variants
     ]

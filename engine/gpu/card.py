@@ -1,6 +1,7 @@
 """The GPU of a run: what it is, its one stream, its scratch memory, and its clocks."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -47,8 +48,24 @@ def _stream(index: int) -> Any:
         return cp.cuda.Stream(non_blocking=True)
 
 
+@contextmanager
+def cuda_errors_explained() -> Iterator[None]:
+    """What CUDA refuses becomes a `MachineError`."""
+    try:
+        yield
+    except cp.cuda.memory.OutOfMemoryError as error:
+        raise MachineError(f"the GPU's memory ran out ({first_line(error).rstrip('.')})") from None
+    except _CUDA_ERRORS as error:
+        raise MachineError(f"{type(error).__name__}: {first_line(error)}") from None
+
+
 def current_stream() -> int:
     return int(cp.cuda.get_current_stream().ptr)
+
+
+def stream_identity() -> tuple[int, int]:
+    """The per-thread default stream has one handle, and is a different stream in each thread."""
+    return current_stream(), threading.get_ident() if current_stream() == cp.cuda.Stream.ptds.ptr else 0
 
 
 class Card:
@@ -70,27 +87,22 @@ class Card:
         self._device = cp.cuda.Device(index)
         self.stream = _stream(index)
         self._pool = cp.cuda.MemoryPool()  # our own, so that closing frees nothing of the caller's
-        self._scratch: dict[tuple[int, str], list[Any]] = {}
+        self._scratch: dict[tuple[int, int, str], list[Any]] = {}
         self._nvml = None
         with suppress(pynvml.NVMLError):  # the clocks are then reported as unknown
             pynvml.nvmlInit()
             self._nvml = pynvml.nvmlDeviceGetHandleByPciBusId(self._device.pci_bus_id)
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """CuPy works on this GPU, stream and pool, and what CUDA refuses becomes a `MachineError`."""
-        try:
-            with self._device, self.stream, cp.cuda.using_allocator(self._pool.malloc):
-                yield
-        except cp.cuda.memory.OutOfMemoryError as error:
-            raise MachineError(f"the GPU's memory ran out ({first_line(error).rstrip('.')})") from None
-        except _CUDA_ERRORS as error:
-            raise MachineError(f"{type(error).__name__}: {first_line(error)}") from None
+    def active(self, stream: Any = None) -> Iterator[None]:
+        """CuPy works on this GPU and pool, and on the card's stream unless another is given."""
+        with cuda_errors_explained(), self._device, stream or self.stream, cp.cuda.using_allocator(self._pool.malloc):
+            yield
 
     def scratch(self, purpose: str, nbytes: int) -> Any:
         """Memory that only the current stream uses. A captured graph may hold its address, so one that is outgrown
         is kept, and a new one is at least twice as large."""
-        held = self._scratch.setdefault((current_stream(), purpose), [])
+        held = self._scratch.setdefault((*stream_identity(), purpose), [])
         if not held or held[-1].mem.size < nbytes:
             size = aligned(max(nbytes, 2 * held[-1].mem.size if held else 0))
             with allocation_allowed():

@@ -8,7 +8,7 @@ from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
 from engine.dtypes import TF32
-from engine.gpu.card import WORKSPACE_BYTES, Card, current_stream
+from engine.gpu.card import WORKSPACE_BYTES, Card, current_stream, stream_identity
 from engine.gpu.driver import Kernel, Pointers, address
 from engine.gpu.launches import gemm_operands
 from engine.graph.ops import Gemm
@@ -43,7 +43,7 @@ class ColumnMajor:
 class Cublas:
     def __init__(self, card: Card) -> None:
         self._card, self._handle = card, cublas.create()
-        self._stream: int | None = None
+        self._stream: tuple[int, int] | None = None
         cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     def candidates(self, step: Step, gemm: Gemm) -> list[Kernel]:
@@ -68,10 +68,10 @@ class Cublas:
         return [Kernel("GemmStridedBatchedEx" if is_batched else "GemmEx", launch)]
 
     def _follow_stream(self) -> None:
-        if self._stream != current_stream():
-            self._stream = current_stream()
-            cublas.set_stream(self._handle, self._stream)  # first, as it resets the workspace
+        if self._stream != stream_identity():
+            cublas.set_stream(self._handle, current_stream())  # first, as it resets the workspace
             cublas.set_workspace(self._handle, self._card.workspace(), WORKSPACE_BYTES)
+            self._stream = stream_identity()
 
     def close(self) -> None:
         cublas.destroy(self._handle)

@@ -1,6 +1,7 @@
 """The CUDA driver calls that CuPy does not offer: loading a cubin, launching it, and reading a captured graph."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -80,10 +81,12 @@ class Module:
         )
         cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
         early.value.programmaticStreamSerializationAllowed = 1
-        if launch.is_persistent:
+        if launch.grid != "whole":
             config.attrs, config.numAttrs = [cluster], 1
-            resident = _call(cuda.cuOccupancyMaxActiveClusters, self._function, config) * launch.cluster
-            config.gridDimX = min(launch.blocks, resident)
+            clusters = launch.blocks // launch.cluster
+            resident = min(clusters, _call(cuda.cuOccupancyMaxActiveClusters, self._function, config))
+            even = math.ceil(clusters / math.ceil(clusters / resident))
+            config.gridDimX = launch.cluster * (even if launch.grid == "even waves" else resident)
         if attributes := [cluster] * (launch.cluster > 1) + [early] * launch.starts_early:
             config.attrs = attributes
         config.numAttrs = len(attributes)
@@ -111,14 +114,11 @@ def _encoded(tensor: TensorMap, start: int) -> Any:
             [cuda.cuuint32_t(size) for size in (*tensor.box[::-1], 1)], [cuda.cuuint32_t(1)] * 3,
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * tensor.box[1]}B"),
-            getattr(cuda.CUtensorMapL2promotion, PROMOTION),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )  # fmt: skip
         ctypes.memmove(opaque, encoded.getPtr(), len(opaque))
     return opaque
-
-
-PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_128B"
 
 
 def graph_contents(graph: int) -> tuple[tuple[str, ...], int]:

@@ -48,10 +48,14 @@ class GpuExecutor:
     def candidates(self, step: Step) -> list[Kernel]:
         if step not in self._candidates:
             gemm, vendor = step.gemm, self._vendors.get(step.backend)
-            if gemm and max(gemm.m, gemm.n, gemm.k, gemm.batch, gemm.x.ld, gemm.w.ld, gemm.y.ld) > MAX_SIZE:
-                raise MachineError(f"{step.name} has a dimension over {MAX_SIZE:,}, the most that the kernels take")
+            self.require_sizes(step)
             self._candidates[step] = vendor.candidates(step, gemm) if vendor and gemm else self.own.candidates(step)
         return self._candidates[step]
+
+    def require_sizes(self, step: Step) -> None:
+        gemm = step.gemm
+        if gemm and max(gemm.m, gemm.n, gemm.k, gemm.batch, gemm.x.ld, gemm.w.ld, gemm.y.ld) > MAX_SIZE:
+            raise MachineError(f"{step.name} has a dimension over {MAX_SIZE:,}, the most that the kernels take")
 
     def kernel(self, step: Step) -> Kernel:
         """The winner of its tuning, or for a step that was never timed the first candidate."""

@@ -8,6 +8,7 @@ from engine.gpu.launches import (
     SCRATCH,
     Argument,
     Define,
+    Grid,
     Launch,
     Operand,
     Recipe,
@@ -29,7 +30,8 @@ _WAVE_ROWS = 2048  # the side of the square that a wave of the largest tiles cov
 _REPACK_THREADS, _REPACK_PER_THREAD = 256, 4
 
 
-def hgemm_recipe(step: Step, gemm: Gemm, tile: MmaTile | WgmmaTile) -> Recipe:
+def hgemm_recipe(step: Step, gemm: Gemm, tile: MmaTile | WgmmaTile, starts_early: bool = True) -> Recipe:
+    """TMA needs rows that start on 16 bytes, so a wgmma tile's other operands are first repacked."""
     if isinstance(tile, MmaTile):
         return Recipe((mma_launch(step, gemm, tile),))
     x, w, _ = gemm_operands(step, gemm)
@@ -38,10 +40,13 @@ def hgemm_recipe(step: Step, gemm: Gemm, tile: MmaTile | WgmmaTile) -> Recipe:
         if layouts[index].alignment(step.dtype.itemsize) < 16:
             ld = cols + -cols % (64 if cols > 512 else 8)  # whole lines of L2, where that wastes little
             target, packed = Operand(SCRATCH, used), Layout(ld, rows * ld)
-            launches.append(_repack(step, operands[index], layouts[index], target, (gemm.batch, rows, cols), ld))
+            repack = _repack(step, operands[index], layouts[index], target, (gemm.batch, rows, cols), ld)
+            launches.append(replace(repack, starts_early=starts_early))
             operands[index], layouts[index] = target, packed
             used += aligned(gemm.batch * rows * ld * step.dtype.itemsize)
-    launches.append(wgmma_launch(step, replace(gemm, x=layouts[0], w=layouts[1]), tile, *operands))
+    launches.append(
+        wgmma_launch(step, replace(gemm, x=layouts[0], w=layouts[1]), tile, operands[0], operands[1], starts_early)
+    )
     return Recipe(tuple(launches), used)
 
 
@@ -73,7 +78,7 @@ def mma_launch(step: Step, gemm: Gemm, tile: MmaTile, band: int = _MMA_BAND) -> 
     return step_launch("mma/hgemm_mma", step, tile.count(gemm), tile.threads, arguments, tile.shared_bytes, **defines)
 
 
-def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand) -> Launch:
+def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand, starts_early: bool = True) -> Launch:
     """`gemm` has the layouts of `x` and `w`, whose rows start on 16 bytes."""
     (bias, residual), y, layout = epilogue_operands(step), gemm_operands(step, gemm)[2], step.output_layout
     n, width = gemm.n // step.epilogue.halves, tile.piece_width(step)
@@ -85,6 +90,7 @@ def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand
     arguments = (
         *operand_maps(step, gemm, tile, x, w), *outputs, y, residual, bias, problem_argument(step, gemm, tile),
         c_int(layout.ld), c_longlong(layout.batch_stride), c_longlong(gemm.bias_batch_stride), c_float(gemm.alpha),
+        c_int(_prefetched_steps(step, gemm, tile) if starts_early else 0),
     )  # fmt: skip
     buffers = tile.buffers(step)
     launch = step_launch(
@@ -94,10 +100,10 @@ def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand
         CLUSTER_A=tile.cluster[0], CLUSTER_B=tile.cluster[1], SPLITS=tile.splits, SWAPPED=tile.swapped,
         STAGES=buffers.stages, SLOTS=buffers.slots, SHARED_BYTES=buffers.shared_bytes, BLOCKS_PER_SM=tile.blocks_per_sm,
         TRANS_A=gemm.trans_w if tile.swapped else gemm.trans_x, TRANS_B=gemm.trans_x if tile.swapped else gemm.trans_w,
-        ALIGNED_Y=step.has_aligned_output, SCALED=gemm.alpha != 1.0, PREFETCHED=buffers.stages,
-        **epilogue_defines(step),
+        ALIGNED_Y=step.has_aligned_output, SCALED=gemm.alpha != 1.0, **epilogue_defines(step),
     )  # fmt: skip
-    return replace(launch, cluster=tile.cluster_size, is_persistent=tile.splits == 1, starts_early=True)
+    grid: Grid = "whole" if tile.splits > 1 else "even waves" if tile.team == "pair" else "resident"
+    return replace(launch, cluster=tile.cluster_size, grid=grid, starts_early=starts_early)
 
 
 def operand_maps(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand) -> tuple[TensorMap, ...]:
@@ -137,13 +143,18 @@ def _band(gemm: Gemm, tile: WgmmaTile) -> int:
     return math.ceil(max(rows_in_l2, _WAVE_ROWS) / (tile.a * tile.cluster[0]))
 
 
+def _prefetched_steps(step: Step, gemm: Gemm, tile: WgmmaTile) -> int:
+    """A block that alone reads its weights asks for a ring's worth. Blocks that share them divide that work."""
+    sharers = tile.oriented(*tile.clusters(step, gemm))[0]
+    return math.ceil(tile.buffers(step).stages / sharers)
+
+
 def _repack(step: Step, source: Operand, old: Layout, target: Operand, shape: tuple[int, int, int], ld: int) -> Launch:
     batch, rows, cols = shape
     per_row = ld // step.dtype.per_vector
     vectors = batch * rows * per_row
     sizes = (c_longlong(vectors), c_int(rows), c_int(cols), c_int(old.ld), c_longlong(old.batch_stride), c_int(per_row))
-    launch = step_launch(
+    return step_launch(
         "wgmma/repack", step, math.ceil(vectors / (_REPACK_THREADS * _REPACK_PER_THREAD)), _REPACK_THREADS,
         (source, target, *sizes), PER_THREAD=_REPACK_PER_THREAD, INDEX="u32" if vectors < 1 << 32 else "i64",
     )  # fmt: skip
-    return replace(launch, starts_early=True)

@@ -54,8 +54,8 @@ def _unordered(step: Step, gemm: Gemm, **order: int) -> Launch:
 
 
 def _shipped(step: Step, gemm: Gemm, tile: WgmmaTile = _CLUSTERED, starts_early: bool = True) -> Launch:
-    launch = wgmma_launch(step, gemm, tile, *gemm_operands(step, gemm)[:2])
-    return launch if starts_early else replace(launch, starts_early=False).with_defines(PREFETCHED=0)
+    x, w, _ = gemm_operands(step, gemm)
+    return wgmma_launch(step, gemm, tile, x, w, starts_early)
 
 
 def _basic(step: Step, gemm: Gemm, tile: WgmmaTile, specialised: bool, persistent: bool) -> Launch:
@@ -67,7 +67,7 @@ def _basic(step: Step, gemm: Gemm, tile: WgmmaTile, specialised: bool, persisten
         source=replace(launch.source, path="ladder/wgmma_basic"),
         threads=threads,
         arguments=(*operand_maps(step, gemm, tile, x, w), y, problem_argument(step, gemm, tile)),
-        is_persistent=persistent,
+        grid=launch.grid if persistent else "whole",
     )
 
 

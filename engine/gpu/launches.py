@@ -2,12 +2,16 @@
 
 from ctypes import Array, c_float, c_int, c_longlong, c_uint
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 from engine.graph.ops import Bias, Gemm, Layout, Residual
 from engine.plan.steps import Step
 
 Define = int | bool | str
+
+Grid = Literal["whole", "resident", "even waves"]
+"""How many of its blocks a launch starts. A kernel that loops over its tiles needs only as many as the GPU holds at
+once, or the fewest that finish in as many waves, which then each cover a more regular patch of the output."""
 
 SCRATCH = -1
 """The place of a recipe's scratch memory, which follows the step's own operands."""
@@ -57,8 +61,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
     cluster: int = 1
-    is_persistent: bool = False
-    """The kernel loops over its tiles, so no more blocks are launched than the GPU holds at once."""
+    grid: Grid = "whole"
     starts_early: bool = False
     """The kernel itself waits for those before it: see `dependent_launch.cuh`."""
 

@@ -6,12 +6,16 @@ from typing import Any
 
 import nvtx
 
+from engine.bench.cases import Case
+from engine.bench.schema import Row
 from engine.dtypes import TF32
 from engine.errors import MachineError, first_line
+from engine.gpu.benchmark import Benchmark
 from engine.gpu.card import CUPY, Card, short_name
 from engine.gpu.ceilings import Ceilings
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.forward import ForwardPass
+from engine.gpu.rig import ROTATE_L2S
 from engine.gpu.step_timing import time_step
 from engine.gpu.timer import WHOLE_MODEL, Captured, time_bursts, time_sustained
 from engine.graph.arrays import Array
@@ -26,7 +30,6 @@ from engine.result.timing import PlanTiming, Timing
 from engine.units import size_text
 from engine.workload.schema import Workload
 
-_ROTATE_L2S = 3  # L2 does not evict strictly by age, so weights must cycle through well over its size
 _SCRATCH_BYTES = 1536 << 20  # the checks' float64 blocks, the rotated weights, and the libraries' code
 
 
@@ -53,21 +56,21 @@ class Measurer:
             return None if self.executor.candidates(step) else "cuBLASLt has no kernel for this shape with it"
 
         with self.card.active():
-            self._require_memory(make_plan(graph, backend, fusion))
-            return make_plan(graph, backend, fusion, veto if backend == "cublaslt" else None)
+            plan = make_plan(graph, backend, fusion)
+            self._require_memory(plan)
+            return make_plan(graph, backend, fusion, veto) if backend == "cublaslt" else plan
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
         with self.card.active():
             with nvtx.annotate("roofline ceilings"):
                 roofline = self.ceilings.roofline(plan.graph.dtypes)
-            steps = dict.fromkeys(step for site in plan.sites for stage in site.stages for step in stage)
-            self.executor.own.prepare(steps, progress)
+            self.executor.own.prepare(plan.distinct_steps, progress)
             with nvtx.annotate(f"steps alone: {plan.id}"):
                 non_finite = self._time_steps(plan, progress)
             if not plan.graph.is_model:
                 self._annotate_list(plan)
             whole = self._time_whole(plan) if plan.graph.is_model else None
-        timings = {step: self._timings[step] for step in steps}
+        timings = {step: self._timings[step] for step in plan.distinct_steps}
         notes: tuple[str, ...] = ()
         if TF32 in plan.graph.dtypes and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
             notes = ("NVIDIA_TF32_OVERRIDE=0 is set, so the libraries ran these tf32 GEMMs in fp32.",)
@@ -84,6 +87,9 @@ class Measurer:
     def errors(self, runs: Sequence[tuple[Workload, Plan]], progress: Progress) -> list[PlanErrors]:
         with self.card.active(), nvtx.annotate("error pass"):
             return error_pass(runs, self.executor, GPU_BUDGET, progress)
+
+    def benchmark(self, cases: Sequence[Case], ladder: bool, progress: Progress) -> list[Row]:
+        return Benchmark(self.card, self.executor).run(cases, ladder, progress)
 
     def close(self) -> None:
         self._resident = None
@@ -116,7 +122,7 @@ class Measurer:
 
         Returns the NaNs and Infs in each planned step's output.
         """
-        rotate_bytes = _ROTATE_L2S * self.card.l2_bytes
+        rotate_bytes = ROTATE_L2S * self.card.l2_bytes
         values: dict[str, Array] = {}
         non_finite: dict[str, tuple[int, int]] = {}
         if plan.graph.is_model:
@@ -139,6 +145,8 @@ class Measurer:
                 inputs, candidates = [values[tensor.name] for tensor in step.inputs], self.executor.candidates(step)
                 kernel, timing = time_step(self.card, step, candidates, inputs, rotate_bytes)
                 self.executor.chosen[step], self._timings[step] = kernel, timing
+                if step.backend == "hgemm" and len(candidates) > 1 and not timing.failure:
+                    self.executor.own.remember(step, kernel.name)
             self._advance(step, values)
             return count_non_finite(CUPY, [values[tensor.name] for tensor in step.outputs])
 

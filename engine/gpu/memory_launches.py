@@ -3,7 +3,16 @@
 import math
 from ctypes import c_float, c_int, c_longlong
 
-from engine.gpu.launches import Argument, Define, KernelSource, Launch, Operand, epilogue_defines, epilogue_operands, step_launch
+from engine.gpu.launches import (
+    Argument,
+    Define,
+    KernelSource,
+    Launch,
+    Operand,
+    epilogue_defines,
+    epilogue_operands,
+    step_launch,
+)
 from engine.graph.ops import Im2col, LayerNorm, Pointwise, Pool, Sliding, Softmax
 from engine.plan.steps import Step
 

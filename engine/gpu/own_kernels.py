@@ -10,16 +10,21 @@ from engine.gpu.driver import Kernel, Module, Pointers
 from engine.gpu.hgemm_launches import hgemm_recipe
 from engine.gpu.launches import KernelSource, Recipe
 from engine.gpu.memory_launches import memory_launch
+from engine.gpu.tile_cache import TileCache
 from engine.plan.steps import Step
+from engine.plan.tile_choice import Chip, Tile, shortlist
 from engine.progress import Progress, silent
 
 
 class OwnKernels:
     def __init__(self, card: Card) -> None:
         self._card = card
+        self._chip = Chip(card.capability, card.sms, card.max_shared_bytes)
+        self._winners = TileCache(f"{card.name}, {card.sms} SMs")
         self._modules: dict[KernelSource, Module] = {}
 
     def candidates(self, step: Step) -> list[Kernel]:
+        """For a GEMM the short list, or only its winner once that is known."""
         recipes = self._recipes(step)
         self.load(recipes.values())
         return [self.kernel(name, recipe) for name, recipe in recipes.items()]
@@ -44,7 +49,18 @@ class OwnKernels:
     def _recipes(self, step: Step) -> dict[str, Recipe]:
         if step.gemm is None:
             return {step.kind: Recipe((memory_launch(step),))}
-        return {}
+        tiles = self.shortlist(step)
+        winner = self._winners.winner(step, step.gemm, tiles)
+        return {tile.name: hgemm_recipe(step, step.gemm, tile) for tile in ([winner] if winner else tiles)}
+
+    def shortlist(self, step: Step) -> list[Tile]:
+        assert step.gemm
+        return shortlist(step, step.gemm, self._chip)
+
+    def remember(self, step: Step, name: str) -> None:
+        """The tile that won the race for an hgemm step, and was right."""
+        assert step.gemm
+        self._winners.remember(step, step.gemm, self.shortlist(step), name)
 
     def load(self, recipes: Iterable[Recipe], progress: Progress = silent) -> None:
         sources = (launch.source for recipe in recipes for launch in recipe.launches)

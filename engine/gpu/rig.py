@@ -19,8 +19,11 @@ _MAX_GRAPH_US = 4000.0
 
 
 class Rig:
-    def __init__(self, card: Card, step: Step, inputs: Sequence[Array]) -> None:
-        self.card, self.step, self.inputs = card, step, inputs
+    """Successive calls read different copies of the weights, `rotate_bytes` in all, so that they come from memory as
+    they do in a model. Activations stay where they are, in L2 if they fit, as they would after their producer."""
+
+    def __init__(self, card: Card, step: Step, inputs: Sequence[Array], rotate_bytes: int) -> None:
+        self.card, self.step, self.inputs, self._rotate_bytes = card, step, inputs, rotate_bytes
         self._outputs = new_outputs(step)
         self._pointers = pointers(inputs, self._outputs)
         if step.in_place:
@@ -40,15 +43,13 @@ class Rig:
     def once(self, kernel: Kernel) -> Captured:
         return Captured(self.card, lambda: kernel.launch(self._pointers))
 
-    def rotate_weights(self, kernel: Kernel, rotate_bytes: int) -> None:
-        """Successive calls will read different copies of the weights, `rotate_bytes` in all, so that they come from
-        memory as they do in a model. Activations stay where they are, in L2 if they fit, as after their producer."""
+    def _rotate_weights(self, kernel: Kernel) -> None:
         probe = self.once(kernel)
         probe.replay()
         call_us = min(probe.burst(samples=2, replays=1, lead_in=True)[0])
         weights = {place: array for place, array in enumerate(self.inputs) if self.step.inputs[place].is_weight}
         weight_bytes = sum(aligned(array.nbytes) for array in weights.values())
-        wanted = math.ceil(rotate_bytes / weight_bytes) if weights else 1
+        wanted = math.ceil(self._rotate_bytes / weight_bytes) if weights else 1
         # Weights too small to outgrow L2 within these limits are also too small for their bandwidth to matter.
         copies = min(wanted, _MAX_CALLS, math.ceil(_MAX_GRAPH_US / call_us))
         calls = copies * math.ceil(SAMPLE_US / call_us / copies)
@@ -61,6 +62,10 @@ class Rig:
                 call[place] = stack.data.ptr + index % copies * stack.shape[1]
 
     def repeated(self, kernel: Kernel) -> Captured:
+        """The first kernel's speed sets the number of calls, and all later ones make the same calls."""
+        if not self._calls:
+            self._rotate_weights(kernel)
+
         def enqueue() -> None:
             for call in self._calls:
                 kernel.launch(call)

@@ -40,29 +40,31 @@ class Sampled:
     spread_us: float
     """The samples' interquartile range."""
     clocks: Clocks | None
+    bursts_us: tuple[float, ...]
+    """Each burst's median, in order."""
 
 
 class Captured:
-    """A CUDA graph of `calls` repetitions of some work. Times are for one repetition."""
+    """A CUDA graph, on the current stream, of `calls` repetitions of some work. Times are for one repetition."""
 
     def __init__(self, card: Card, enqueue: Callable[[], None], calls: int = 1) -> None:
-        self._card, self._calls = card, calls
-        card.stream.begin_capture()
+        self._card, self._calls, self._stream = card, calls, cp.cuda.get_current_stream()
+        self._stream.begin_capture()
         try:
             enqueue()
         finally:
-            self._graph: Any = card.stream.end_capture()
+            self._graph: Any = self._stream.end_capture()
 
     def contents(self) -> tuple[tuple[str, ...], int]:
         """The kernels' names, and the number of other nodes."""
         return graph_contents(self._graph.graph)
 
     def replay(self) -> None:
-        self._graph.launch(self._card.stream)
+        self._graph.launch(self._stream)
 
     def estimate_us(self) -> float:
         """One replay of the whole graph, roughly: the host's launch is in it."""
-        self._graph.upload(self._card.stream)
+        self._graph.upload(self._stream)
         return self.burst(samples=1, replays=1, lead_in=False)[0][0] * self._calls
 
     def burst(self, samples: int, replays: int, lead_in: bool) -> Burst:
@@ -71,7 +73,7 @@ class Captured:
         for index, event in enumerate(events):
             for _ in range(replays if index or lead_in else 0):
                 self.replay()
-            event.record(self._card.stream)
+            event.record(self._stream)
         events[samples // 2].synchronize()
         clocks = self._card.clocks()
         events[-1].synchronize()
@@ -115,4 +117,5 @@ def _rested(work: Callable[..., T], *arguments: object) -> T:
 def _summary(bursts: Sequence[Burst]) -> Sampled:
     low, median, high = np.percentile([sample for samples, _ in bursts for sample in samples], [25, 50, 75])
     clocks = sorted((clocks for _, clocks in bursts if clocks), key=lambda reading: reading.sm_mhz)
-    return Sampled(float(median), float(high - low), clocks[len(clocks) // 2] if clocks else None)
+    bursts_us = tuple(float(np.median(samples)) for samples, _ in bursts)
+    return Sampled(float(median), float(high - low), clocks[len(clocks) // 2] if clocks else None, bursts_us)

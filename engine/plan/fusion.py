@@ -30,6 +30,18 @@ def make_plan(graph: Graph, backend: str, fusion: str, veto: Veto | None = None)
     return Plan(graph, backend, fusion, tuple(sites))
 
 
+def exact_heads(ops: tuple[Op, ...], backend: str) -> Iterator[Step]:
+    """A site's GEMM alone, and then with each further op that the backend fuses without substituting another."""
+    head = Step(ops[:1], backend)
+    yield head
+    for op in ops[1:]:
+        assert isinstance(op, Pointwise)
+        fused = _absorb(head, op, BACKENDS[backend])
+        if _refusal(head, op, BACKENDS[backend]) or fused.ops[-1] != op:
+            return
+        yield (head := fused)
+
+
 def _chains(graph: Graph) -> Iterator[tuple[Op, ...]]:
     """Runs of a GEMM and the pointwise ops that are each the only reader of the result before."""
     readers = Counter(tensor.name for op in graph.ops for tensor in op.inputs)

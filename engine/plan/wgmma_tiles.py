@@ -33,8 +33,6 @@ class WgmmaTile:
     splits: int = 1
     k: int = 64
     blocks_per_sm: int = 1
-    stages_output: bool = False
-    """Gives up stages of the operands to hold the whole output tile, which suits a short k."""
 
     @property
     def name(self) -> str:
@@ -44,7 +42,6 @@ class WgmmaTile:
             "cluster{}x{}".format(*self.cluster[:: -1 if self.swapped else 1]): self.cluster != (1, 1),
             f"split{self.splits}": self.splits > 1,
             f"{self.blocks_per_sm}blocks": self.blocks_per_sm > 1,
-            "staged": self.stages_output,
         }
         return "_".join(["wgmma", f"{m}x{n}x{self.k}", self.team, *filter(options.get, options)])
 
@@ -86,16 +83,17 @@ class WgmmaTile:
         warps, stage_bytes = 4 * self.consumers, (self.a + self.b) * self.k * 2
         slot_bytes = warps * 16 * self.piece_width(step) * 2
         pieces = self.rows_per_consumer // 64 * self.b // step.epilogue.halves // self.piece_width(step)
+        inbox_bytes = math.ceil(warps / self.splits) * (self.splits - 1) * self.rows_per_consumer * self.b
 
         def with_slots(slots: int) -> Buffers:
-            fixed = slots * slot_bytes + warps * _BARRIER_BYTES
+            fixed = slots * slot_bytes + inbox_bytes + 2 * warps * _BARRIER_BYTES
             room = SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - fixed
             stages = min(_MAX_STAGES, room // (stage_bytes + 2 * _BARRIER_BYTES))
             return Buffers(stages, slots, fixed + stages * (stage_bytes + 2 * _BARRIER_BYTES))
 
         if not step.has_aligned_output:
             return with_slots(1)
-        if self.stages_output or step.epilogue.residual:  # the residual is fetched into the slots, all at once
+        if step.epilogue.residual:  # the residual is fetched into the slots, all at once
             return with_slots(pieces)
         choices = [with_slots(slots) for slots in range(min(2, pieces), pieces + 1) if pieces % slots == 0]
         return max(choices, key=lambda choice: (min(choice.stages, _AMPLE_STAGES), choice.slots))
@@ -103,15 +101,46 @@ class WgmmaTile:
     def can_run(self, step: Step, gemm: Gemm) -> bool:
         """What the kernel's own assertions ask, and that every split has some of k."""
         transposed, halves = self.oriented(gemm.trans_x, gemm.trans_w), self.halves(step)
-        for rows, is_transposed, parts, sharers in zip(
-            (self.a, self.b), transposed, halves, self.cluster[::-1], strict=True
-        ):
-            if rows % (parts * (64 if is_transposed else max(16, 8 * sharers))):
+        for rows, is_transposed, parts in zip((self.a, self.b), transposed, halves, strict=True):
+            if rows % (parts * (64 if is_transposed else 16)):
                 return False
         if halves[0] > 1 and (self.team == "pair" or self.a != 128):
             return False
         if step.epilogue.halves > 1 and gemm.trans_w and gemm.n % 16:  # TMA could not start at the up half
             return False
-        stages = self.buffers(step).stages
-        sums_fit = self.splits == 1 or 2 * self.a * self.b <= stages * (self.a + self.b) * self.k
-        return stages >= 3 and sums_fit and math.ceil(gemm.k / self.k) >= self.splits
+        return self.buffers(step).stages >= 3 and math.ceil(gemm.k / self.k) >= self.splits
+
+
+# A cluster of two along A shares W, or under `swapped` X. Larger clusters leave some SMs unused, which pays only when
+# there are few tiles and L2 is the limit.
+_ALONG_A, _ALONG_B, _ALONE = (2, 1), (1, 2), (1, 1)
+
+WGMMA_TILES = (
+    # Many rows and a long k: the largest tiles move the least for each FLOP.
+    *(WgmmaTile(256, b, "pair", _ALONG_B) for b in (96, 128, 160, 192)),
+    *(WgmmaTile(128, b, "pair", _ALONG_A) for b in (80, 96, 160, 224, 256)),
+    # A shorter k, where the epilogue must hide.
+    *(WgmmaTile(128, b, "pingpong", cluster) for b in (64, 128) for cluster in (_ALONG_A, _ALONG_B, _ALONE)),
+    *(WgmmaTile(128, 192, "pingpong", cluster) for cluster in (_ALONG_A, _ALONG_B)),
+    WgmmaTile(128, 160, "pingpong", _ALONG_A),
+    WgmmaTile(64, 64, "pingpong"),
+    # About one wave. Swapping lets m be cut in steps of 16, to fill it.
+    WgmmaTile(128, 128, "pair", _ALONG_A),
+    WgmmaTile(128, 96, "pingpong", _ALONG_A, swapped=True),
+    WgmmaTile(256, 144, "pair", _ALONG_A, swapped=True),
+    *(WgmmaTile(128, b, "pair", _ALONG_A, swapped=True) for b in (48, 64, 80, 112, 144, 160)),
+    *(WgmmaTile(64, b, "solo", (4, 2), swapped=True) for b in (80, 96, 112)),
+    *(WgmmaTile(64, b, "solo", _ALONG_A, swapped=True) for b in (48, 96)),
+    # Small products, which leave room on the SM for the next kernel to start.
+    *(WgmmaTile(64, b, "solo", blocks_per_sm=2) for b in (32, 64)),
+    WgmmaTile(128, 64, "solo", _ALONG_B, blocks_per_sm=2),
+    *(WgmmaTile(128, 64, "pair", splits=splits) for splits in (2, 4)),
+    # Few rows: memory is the limit, and it is fastest in long runs of k on every SM.
+    WgmmaTile(64, 16, "solo", swapped=True, k=128, blocks_per_sm=2),
+    *(WgmmaTile(64, b, "solo", swapped=True, splits=splits, k=256) for b in (16, 32) for splits in (1, 2)),
+    *(WgmmaTile(64, b, "solo", swapped=True, splits=3, k=128) for b in (16, 32)),
+    *(WgmmaTile(64, b, "solo", swapped=True, splits=8, blocks_per_sm=2) for b in (16, 32)),
+    *(WgmmaTile(64, 64, "solo", swapped=True, splits=splits, k=128) for splits in (1, 2, 3)),
+    *(WgmmaTile(128, b, "solo", swapped=True, splits=splits, k=128) for b in (16, 32) for splits in (1, 2, 3)),
+    *(WgmmaTile(128, 64, "solo", swapped=True, splits=splits) for splits in (1, 2, 3)),
+)

@@ -37,7 +37,6 @@ class Predictor:
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
         device, notes = self._device, self._notes
-        distinct = {step for site in plan.sites for stage in site.stages for step in stage}
         needed, available = footprint(plan), device.memory_gib * 2**30
         if needed > available:
             notes += (f"It does not fit: it needs {size_text(needed)}, and {device.name} has {size_text(available)}.",)
@@ -45,7 +44,7 @@ class Predictor:
             source="predicted",
             device=device.name,
             roofline=Roofline(peak_tflops=device.peak_tflops, bandwidth_gbs=device.bandwidth_gbs, source="predicted"),
-            steps={step: Timing(step_time_us(step, device), kernels=1) for step in distinct},
+            steps={step: Timing(step_time_us(step, device), kernels=1) for step in plan.distinct_steps},
             notes=notes,
         )
 

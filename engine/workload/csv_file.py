@@ -8,7 +8,7 @@ from itertools import islice
 
 from engine.errors import InputError
 from engine.workload.document import Document
-from engine.workload.schema import GemmRow
+from engine.workload.schema import GEMM_COLUMNS
 from engine.workload.values import keyword, shown
 
 _DELIMITERS = ",;\t|"
@@ -18,10 +18,10 @@ _HEADER_WITHIN_ROWS = 20
 def read_csv(text: str, source: str) -> Document:
     header_line, header, rows = _split_at_header(text, source)
     document = Document(source, {"kind": "gemm", "gemms": []})
-    for column in GemmRow.model_fields:
+    for column in GEMM_COLUMNS:
         if header.count(column) > 1:
             raise InputError(f"{source}:{header_line}: the column {column} is given twice; remove one")
-    ignored = [column for column in header if column and column not in GemmRow.model_fields]
+    ignored = [column for column in header if column and column not in GEMM_COLUMNS]
     if ignored:
         document.notices.append(f"{source}: ignored columns: {', '.join(map(_with_hint, ignored))}")
 
@@ -39,7 +39,7 @@ def read_csv(text: str, source: str) -> Document:
             )
         document.lines["gemms", len(gemms)] = line
         row = zip(header, cells, strict=False)
-        gemms.append({column: cell for column, cell in row if cell and column in GemmRow.model_fields})
+        gemms.append({column: cell for column, cell in row if cell and column in GEMM_COLUMNS})
         if keyword(gemms[-1].get("name")) in ("total", "totals", "sum", "grand_total"):
             raise InputError(f"{source}:{line}: looks like a row of totals, not a GEMM; remove it, or rename it")
     if comments:
@@ -50,7 +50,7 @@ def read_csv(text: str, source: str) -> Document:
 
 
 def _with_hint(column: str) -> str:
-    nearest = get_close_matches(column, GemmRow.model_fields, n=1, cutoff=0.7)
+    nearest = get_close_matches(column, GEMM_COLUMNS, n=1, cutoff=0.7)
     return f"{shown(column)} (did you mean {nearest[0]}?)" if nearest else shown(column)
 
 

@@ -20,6 +20,7 @@ from engine.workload.values import (
     SizePair,
     choice,
     keyword,
+    parse_epilogue,
     shown,
 )
 
@@ -242,12 +243,30 @@ class GemmRow(_Fields):
     residual: Flag = False
     dtype: DTypeName | None = None
     count: Size = 1
+    group: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_epilogue(cls, data: Any) -> Any:
+        """`epilogue: bias+gelu` is short for the fields that it names."""
+        if not isinstance(data, dict) or "epilogue" not in data:
+            return data
+        try:
+            fields = parse_epilogue(data["epilogue"])
+        except ValueError as error:
+            raise FieldError(str(error), "epilogue") from None
+        if repeated := [name for name in fields if name in data]:
+            raise FieldError(f"and {repeated[0]} both set the {repeated[0]}; keep one of them", "epilogue")
+        return {key: value for key, value in data.items() if key != "epilogue"} | fields
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.activation == "swiglu" and self.n % 2:
             raise FieldError(f"({self.n}) must be even for swiglu: it counts the gate's rows and the up rows", "n")
         return self
+
+
+GEMM_COLUMNS = (*GemmRow.model_fields, "epilogue")
 
 
 class GemmList(_Workload):

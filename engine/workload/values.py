@@ -113,3 +113,13 @@ DTypeName = Annotated[str, BeforeValidator(parse_dtype)]
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 ActivationName = Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS))]
 GemmActivationName = Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS, "swiglu"))]
+
+
+def parse_epilogue(value: Any) -> dict[str, bool | str]:
+    """The fields that `bias+gelu+residual`, or any part of it, stands for."""
+    part = choice("none", "bias", *ACTIVATIONS, "swiglu", "residual")
+    names = [name for name in map(part, str(value).split("+")) if name != "none"]
+    fields = [name if name in ("bias", "residual") else "activation" for name in names]
+    if fields != [field for field in ("bias", "activation", "residual") if field in fields]:
+        raise ValueError(f"({shown(value)}) must be a bias, one activation and a residual, or some, in that order")
+    return {field: name if field == "activation" else True for field, name in zip(fields, names, strict=True)}

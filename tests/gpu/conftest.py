@@ -6,6 +6,12 @@ from engine.gpu import open_gpu
 MARGIN = 4096  # bytes on each side of an operand
 
 
+@pytest.fixture(autouse=True)
+def own_tile_cache(tmp_path, monkeypatch):
+    """No test finds a winner that another left, or leaves one for the user. Compiled kernels are still shared."""
+    monkeypatch.setattr("engine.gpu.tile_cache.cache_folder", lambda: tmp_path)
+
+
 @pytest.fixture(scope="module")
 def measurer():
     device = open_gpu(0)

@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import engine
 from engine.dtypes import DTYPES
 from engine.gpu import compiler
-from engine.gpu.launches import copy_launch, hgemm_launch, memory_launch
+from engine.gpu.hgemm_launches import hgemm_recipe, mma_launch
+from engine.gpu.ladder import RUNGS
+from engine.gpu.memory_launches import copy_launch, memory_launch
 from engine.graph.window import Window
-from engine.plan.tiles import HGEMM_TILES, shortlist
-from tests.helpers import gemm_step, norm_step, plan_of, pointwise_step, softmax_step, window_step
+from engine.plan.mma_tiles import MMA_TILES
+from engine.plan.wgmma_tiles import WGMMA_TILES
+from tests.helpers import gemm_step, norm_step, pointwise_step, softmax_step, window_step
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -25,6 +27,7 @@ def build(launches, capability):
     for launch, compiled in zip(launches, built, strict=True):
         static = sum(map(int, re.findall(r"(\d+) bytes smem", compiled.log)))
         assert compiled.cubin.startswith(b"\x7fELF") and "warning" not in compiled.log
+        assert "Performance Loss" not in compiled.log  # serialised wgmma, or an ignored setmaxnreg
         assert f"'gemmscope_{launch.source.name}' for '{compiler.target(capability)}'" in compiled.log
         assert static + launch.shared_bytes <= SHARED_BYTES[capability]
     return [compiled.log for compiled in built]
@@ -35,6 +38,8 @@ def memory_launches(dtype):
     steps = [
         pointwise_step(dtype, 8, 768, ["bias", "gelu", "residual"]),
         pointwise_step(dtype, 8, 77, ["bias", "residual", "gelu_tanh"]),
+        pointwise_step(dtype, 8, 768, ["bias", "swiglu", "residual"]),
+        pointwise_step(dtype, 8, 78, ["swiglu"]),
         softmax_step(dtype, 1, 512, causal=False),
         softmax_step(dtype, 1, 4099, causal=True),
         norm_step(dtype, 8, 4096),
@@ -52,32 +57,58 @@ def memory_launches(dtype):
 def test_memory_kernels(capability):
     dtypes = [name for name in ("fp32", "fp16", "bf16") if DTYPES[name].min_capability <= capability]
     launches = [copy_launch(1), *(launch for dtype in dtypes for launch in memory_launches(dtype))]
-    assert {launch.source.file for launch in launches} | {"hgemm.cu"} == {f.name for f in compiler.SOURCES.glob("*.cu")}
+    assert {launch.source.file for launch in launches} == {f.name for f in compiler.SOURCES.glob("*.cu")}
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
 
 
 @pytest.mark.parametrize("capability", [capability for capability in SHARED_BYTES if capability >= 80])
-def test_hgemm(capability):
-    tiles = [tile for tile in HGEMM_TILES if tile.shared_bytes <= SHARED_BYTES[capability]]
+def test_mma_tiles(capability):
+    tiles = [tile for tile in MMA_TILES if tile.shared_bytes <= SHARED_BYTES[capability]]
     plain = gemm_step("hgemm", m=4096, n=768, k=768, bias=True, residual=True)
-    launches = [hgemm_launch(plain, plain.gemm, tile) for tile in tiles]
+    launches = [mma_launch(plain, plain.gemm, tile) for tile in tiles]
     activations = itertools.cycle(["relu", "gelu", "gelu_tanh", "silu"])
     for tile, (trans_x, trans_w, k) in zip(
         itertools.cycle(tiles), itertools.product([False, True], [False, True], [64, 67])
     ):
         step = gemm_step("hgemm", "bf16", m=k, n=k, k=k, trans_x=trans_x, trans_w=trans_w, activation=next(activations))
-        launches.append(hgemm_launch(step, step.gemm, tile))
+        launches.append(mma_launch(step, step.gemm, tile))
     logs = build(launches, capability)
     if capability == 90:
         assert all(" 0 bytes spill stores" in log for log in logs[: len(tiles)])
 
 
-@pytest.mark.parametrize("capability", [capability for capability in SHARED_BYTES if capability >= 80])
-def test_every_bundled_gemm_has_tiles_that_fit(capability):
-    for name in ("bert", "gpt2", "mlp", "resnet50", "gemm"):
-        for gemm in {step.gemm for step in plan_of(engine.load(name)).steps if step.gemm}:
-            tiles = shortlist(gemm, sms=100, max_shared_bytes=SHARED_BYTES[capability])
-            assert len(tiles) == 3 and all(tile.shared_bytes <= SHARED_BYTES[capability] for tile in tiles)
+WGMMA_USES = {
+    "plain": ("fp16", {}),
+    "whole epilogue": ("bf16", {"epilogue": "bias+gelu+residual"}),
+    "gated": ("bf16", {"epilogue": "bias+swiglu"}),
+    "unaligned output": ("fp16", {"n": 4097}),
+}
+
+
+@pytest.mark.parametrize("use", WGMMA_USES)
+def test_wgmma_tiles_never_spill(use):
+    dtype, fields = WGMMA_USES[use]
+    step = gemm_step("hgemm", dtype, **{"m": 4096, "n": 4096, "k": 4096} | fields)
+    tiles = [tile for tile in WGMMA_TILES if tile.can_run(step, step.gemm)]
+    assert len(tiles) == len(WGMMA_TILES) if use == "plain" else len(tiles) > 20
+    logs = build([hgemm_recipe(step, step.gemm, tile).launches[0] for tile in tiles], 90)
+    assert [tile.name for tile, log in zip(tiles, logs, strict=True) if " 0 bytes stack frame" not in log] == []
+    for tile, log in zip(tiles, logs, strict=True):
+        if tile.threads == 384:  # setmaxnreg waits for ever if the block was given fewer than it hands around
+            assert "Used 168 registers" in log, tile.name
+
+
+@pytest.mark.parametrize("capability", [80, 90, 120])
+def test_the_ladder_and_the_repacking(capability):
+    steps = [gemm_step("hgemm", dtype, m=512, n=512, k=512) for dtype in ("fp16", "bf16")]
+    rungs = [rung for rung in RUNGS if capability == 90 or not rung.needs_hopper]
+    launches = [rung.launch(step, step.gemm) for rung, step in zip(rungs, itertools.cycle(steps))]
+    if capability == 90:
+        ragged = gemm_step("hgemm", m=512, n=512, k=511, trans_w=True)
+        launches += hgemm_recipe(ragged, ragged.gemm, WGMMA_TILES[1]).launches
+        in_folders = {file.relative_to(compiler.SOURCES).as_posix() for file in compiler.SOURCES.glob("*/*.cu")}
+        assert {launch.source.file for launch in launches} == in_folders
+    build(launches, capability)
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):

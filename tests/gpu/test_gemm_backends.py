@@ -5,38 +5,16 @@ import itertools
 
 import numpy as np
 import pytest
-from scipy.special import erf
 
-from engine.gpu.launches import hgemm_launch
-from engine.numerics.data import draw
 from engine.plan.backends import BACKENDS
-from engine.plan.tiles import HGEMM_TILES
+from tests.gpu.oracle import FUNCTIONS, TOLERANCE, operands, product
 from tests.helpers import HARD_SHAPES, distance, gemm_step
 
 pytestmark = pytest.mark.gpu
 
-# One rounding of the output, at its worst. tf32 rounds both operands instead.
-TOLERANCE = {"fp32": 5e-6, "tf32": 1e-3, "fp16": 2.0**-11, "bf16": 2.0**-8}
 TRANSPOSITIONS = list(itertools.product([False, True], repeat=2))
 BACKEND_DTYPES = [(backend.name, dtype) for backend in BACKENDS.values() for dtype in backend.dtypes]
 HARD = list(csv.DictReader(HARD_SHAPES.read_text().splitlines()))
-FUNCTIONS = {
-    "none": lambda v: v,
-    "relu": lambda v: v * (v > 0),
-    "gelu": lambda v: v * (1 + erf(v / 2**0.5)) / 2,
-    "gelu_tanh": lambda v: v * (1 + np.tanh((2 / np.pi) ** 0.5 * (v + 0.044715 * v**3))) / 2,
-    "silu": lambda v: v / (1 + np.exp(-v)),
-}
-
-
-def operands(step):
-    return [draw(tensor, seed=1).astype(tensor.dtype.storage) for tensor in step.inputs]
-
-
-def product(step, arrays):
-    x, w = (array.astype(np.float64) for array in arrays[:2])
-    x = x.swapaxes(1, 2) if step.gemm.trans_x else x
-    return (x @ (w if step.gemm.trans_w else w.swapaxes(1, 2))).reshape(step.outputs[0].shape)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -75,27 +53,8 @@ def test_transpositions_with_every_candidate(
         assert distance(launch(step, kernel, arrays), product(step, arrays)) < TOLERANCE[dtype], kernel.name
 
 
-@pytest.mark.parametrize("tile", HGEMM_TILES, ids=lambda tile: tile.name)
-def test_every_hgemm_tile_on_seeded_shapes(executor, supported, measurer, launch, tile):
-    supported("fp16", "hgemm")
-    if tile.shared_bytes > measurer.card.max_shared_bytes:
-        pytest.skip("this GPU has too little shared memory for the tile")
-    random, steps = np.random.default_rng(tile.m * tile.n), []
-    for (trans_x, trans_w), unit, k_limit in itertools.product(TRANSPOSITIONS, (8, 1), (64, 200, 700)):
-        m, n, k = (unit * int(random.integers(1, limit // unit + 1)) for limit in (1400, 600, k_limit))
-        shape = {"m": m, "n": n, "k": k, "batch": 2, "trans_x": trans_x, "trans_w": trans_w}
-        steps.append(gemm_step("hgemm", bias=True, residual=True, **shape))
-    launches = [hgemm_launch(step, step.gemm, tile) for step in steps]
-    executor.own.load(each.source for each in launches)
-    for step, each in zip(steps, launches, strict=True):
-        arrays = operands(step)
-        expected = product(step, arrays) + arrays[2] + arrays[3]
-        actual = launch(step, executor.own.kernel(tile.name, each), arrays)
-        assert np.allclose(actual, expected, rtol=2.0**-10, atol=1e-4), step.gemm
-
-
 @pytest.mark.parametrize("backend", ["cublaslt", "hgemm"])
-@pytest.mark.parametrize("activation", FUNCTIONS)
+@pytest.mark.parametrize("activation", [name for name in FUNCTIONS if name != "swiglu"])
 @pytest.mark.parametrize(("dtype", "n"), [("fp16", 144), ("bf16", 77)])
 def test_epilogues(executor, supported, launch, backend, activation, dtype, n):
     supported(dtype, backend)

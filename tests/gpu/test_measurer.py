@@ -82,8 +82,10 @@ def test_hard_shapes_are_timed_truly(supported):
 
 
 @pytest.fixture(scope="module")
-def bert_twice():
+def bert_twice(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiles")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engine.gpu.tile_cache.cache_folder", lambda: folder)
         patch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
         return [engine.profile("bert", device="cuda", error=False).variants for _ in range(2)]
 
@@ -99,8 +101,9 @@ def test_two_runs_of_bert_agree(bert_twice):
         assert first.time_us == pytest.approx(second.time_us, rel=0.02), first.id
 
 
-def test_hgemm_has_half_of_cublas_speed_on_bert(supported, bert_twice):
+def test_hgemm_keeps_up_with_cublas_on_bert(supported, measurer, bert_twice):
     supported("fp16", "hgemm")
+    kernel, slack = ("gemmscope_hgemm_wgmma", 1.08) if measurer.capability == 90 else ("gemmscope_hgemm_mma", 2)
     vendor, _, ours = bert_twice[0]
     plain = {saving.site: saving for saving in reversed(ours.savings)}  # each site's first rule starts unfused
     our_steps, vendor_steps = ({step.name: step for step in variant.steps} for variant in (ours, vendor))
@@ -110,8 +113,25 @@ def test_hgemm_has_half_of_cublas_speed_on_bert(supported, bert_twice):
             if name in plain:
                 pointwise_us = sum(vendor_steps[op].time_us for op in our_steps[name].covers[1:])
                 our_us = plain[name].before.time_us - pointwise_us
-            assert our_us <= 2 * step.time_us, name
-            assert our_steps[name].kernel_names == ["gemmscope_hgemm"]
+            assert our_us <= slack * step.time_us, name
+            assert our_steps[name].kernel_names == [kernel]
+
+
+def test_a_second_run_takes_the_first_ones_tiles(supported, bert_twice):
+    supported("fp16", "hgemm")
+    first, second = ([step.tuning for step in run[2].steps if step.gemm] for run in bert_twice)
+    assert all(len(tuning.candidates) > 1 for tuning in first)
+    assert [[candidate.name for candidate in tuning.candidates] for tuning in second] == [
+        [tuning.candidates[tuning.chosen].name] for tuning in first
+    ]
+
+
+def test_swiglu_runs_fused_and_unfused(supported):
+    supported("fp16", "hgemm")
+    workload = gemm_list(*({"m": 70, "n": n, "k": 96, "epilogue": "bias+swiglu+residual"} for n in (160, 74)))
+    variants = engine.profile(workload, device="cuda").variants
+    assert [(variant.status, variant.kernels) for variant in variants] == [("ok", 8), ("ok", 4), ("ok", 2)]
+    assert all(1e-4 < variant.error < 1e-3 for variant in variants)
 
 
 def test_cublaslt_records_its_race(bert_twice):

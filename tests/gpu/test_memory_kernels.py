@@ -38,6 +38,13 @@ def test_pointwise(miss, dtype, rows, cols, ops):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("rows", "cols"), [(67, 208), (129, 66)])
+@pytest.mark.parametrize("ops", ["swiglu", "bias+swiglu+residual"])
+def test_gate(miss, dtype, rows, cols, ops):
+    assert miss(pointwise_step(dtype, rows, cols, ops.split("+"))) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("length", [1, 7, 64, 197, 512, 1500, 2051])
 @pytest.mark.parametrize("causal", [False, True])
 def test_softmax(miss, dtype, length, causal):

@@ -9,9 +9,8 @@ from engine.graph.graph import evaluate
 from engine.models import decompose
 from engine.numerics.data import draw
 from engine.plan.backends import BACKENDS
-from engine.plan.fusion import FUSIONS, make_plan
+from engine.plan.fusion import FUSIONS, exact_heads, make_plan
 from engine.plan.memory import footprint, lay_out
-from engine.plan.tiles import shortlist
 from tests.helpers import SMALL, distance, float64_values, gemm_list, gemm_step, plan_of, small
 
 
@@ -117,7 +116,16 @@ def test_what_cannot_run(backend, dtype, capability, reason):
     assert BACKENDS[backend].cannot_run(decompose(small("mlp", dtype=dtype)), capability) == reason
 
 
-def test_the_shortlist_fills_the_waves_and_fits_the_gpu():
-    gemm = gemm_step("hgemm", m=4096, n=768, k=3072).gemm
-    assert shortlist(gemm, sms=132, max_shared_bytes=227 << 10)[0].count(gemm) == 128
-    assert max(tile.shared_bytes for tile in shortlist(gemm, sms=128, max_shared_bytes=99 << 10)) <= 99 << 10
+@pytest.mark.parametrize(
+    ("backend", "epilogue", "longest"),
+    [
+        ("cublas", "bias+relu", 1),
+        ("cublaslt", "bias+gelu", 2),
+        ("cublaslt", "bias+gelu_tanh+residual", 3),
+        ("cublaslt", "swiglu+residual", 1),
+        ("hgemm", "bias+swiglu+residual", 4),
+    ],
+)
+def test_exact_heads_stop_at_a_refusal_or_a_substitute(backend, epilogue, longest):
+    ops = gemm_step("hgemm", m=8, n=8, k=8, epilogue=epilogue).ops
+    assert [head.ops for head in exact_heads(ops, backend)] == [ops[:length] for length in range(1, longest + 1)]

@@ -33,16 +33,15 @@ struct Barrier {
   __device__ void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+
+#define WAIT(scope)                                                                                      \
+  asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity" scope ".shared::cta.b64 over, [%0], %1;" \
+               "@!over bra again; }" ::"r"(address), "r"(parity) : "memory")
   // For the end of the phase of this parity. A new barrier counts as having ended one of parity 1.
-  __device__ void wait(u32 parity) const {
-#ifdef HINT
-    asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1, 10000000; @!over bra again; }"
-                 ::"r"(address), "r"(parity) : "memory");
-    return;
-#endif
-    asm volatile("{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; @!over bra again; }"
-                 ::"r"(address), "r"(parity) : "memory");
-  }
+  __device__ void wait(u32 parity) const { WAIT(""); }
+  // The same, where other blocks' threads wrote what it guards.
+  __device__ void wait_for_cluster(u32 parity) const { WAIT(".acquire.cluster"); }
+#undef WAIT
 };
 
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
@@ -58,10 +57,5 @@ __device__ inline void named_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Among the threads of a cluster that have not ended. Only an arrival that PUBLISHES orders the writes before it.
-template <bool PUBLISHES>
-__device__ inline void cluster_arrive() {
-  if constexpr (PUBLISHES) asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-  else asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Among all threads of a cluster. It orders nothing but what `publish_barriers` published.
+__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }

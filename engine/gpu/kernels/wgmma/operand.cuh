@@ -10,7 +10,7 @@ class Operand {
   static constexpr int kPanels = TRANSPOSED ? ROWS / 64 : GATED ? 2 : 1;
   static constexpr int kPanelRows = ROWS / kPanels, kLines = TRANSPOSED ? 64 : kPanelRows;
   static constexpr int kSliceLines = kLines / SHARERS;
-  static_assert(kSliceLines % 8 == 0, "the swizzle repeats every eight lines");
+  static_assert(kLines % SHARERS == 0 && kLines % 8 == 0, "the swizzle follows the address, so a slice may be any length");
   static_assert(!TRANSPOSED || (ROWS >> GATED) % 64 == 0, "a transposed tile is made of whole panels");
 
   const TensorMap& map;

@@ -16,10 +16,7 @@ __device__ inline Corner corner_of(u32 tile, const Problem& problem, Rank rank) 
 __device__ inline void start_together() {
   publish_barriers();
   __syncthreads();
-  if constexpr (kNeighbours > 1) {
-    cluster_arrive<false>();
-    cluster_wait();
-  }
+  if constexpr (kClusterSize > 1) cluster_sync();
 }
 
 // Large tiles need more than an equal share of the registers. A whole producer warpgroup is launched to give its own.
@@ -27,8 +24,8 @@ constexpr bool kMovesRegisters = THREADS == 384;
 static_assert(!kMovesRegisters || (CONSUMERS == 2 && BLOCKS_PER_SM == 1));
 
 __device__ inline void give_registers() {
-  if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+  if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
 }
 __device__ inline void take_registers() {
-  if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
 }

@@ -1,40 +1,53 @@
-// Split-K inside a cluster: partial sums meet through the blocks' shared memory, in fp32 and in a fixed order.
-// So it needs no workspace, no atomics and no second kernel.
+// Split-K inside a cluster: partial sums meet in the blocks' shared memory, in fp32, and are added in a fixed order.
+// So it needs no workspace, no atomics and no second kernel. A block with a share of k has only one tile.
 #pragma once
-#include "wgmma/pipeline.cuh"
+#include "wgmma/barriers.cuh"
+#include "wgmma/layout.cuh"
 
-static_assert(SPLITS == 1 || TILE_A * TILE_B * sizeof(float) <= Ring::kBytes, "the partial sums reuse the stages");
+// One consumer warp's. The warps' rows are dealt out among the splits, so that each has part of the epilogue to do.
+class SplitSums {
+  static constexpr int kWarpBytes = 32 * sizeof(Sums), kInboxBytes = (SPLITS - 1) * kWarpBytes;
+  u32 inbox, owner;
+  Barrier landed;
+  int place;  // among the other splits, counted from the owner
 
-// The warps' rows are dealt out among the blocks, so that each has part of the epilogue to do.
-__device__ inline bool owns_rows(int warp, Rank rank) { return warp % SPLITS == rank.split; }
-
-// By every consumer thread, after its block's only tile. A warp that owns its rows ends with their whole sums.
-__device__ inline void gather_splits(Sums& sums, u32 stages, int warp, Rank rank) {
-  const auto place = [&](int i, int j) { return stages + ((i * TILE_B / 8 + j) * 128 * CONSUMERS + threadIdx.x) * 16; };
-  named_sync(1, 128 * CONSUMERS);  // no product still reads the stages
-  if (!owns_rows(warp, rank)) {
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i)
-#pragma unroll
-      for (int j = 0; j < TILE_B / 8; ++j)
-        asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(place(i, j)), "f"(sums[i][j][0]),
-                     "f"(sums[i][j][1]), "f"(sums[i][j][2]), "f"(sums[i][j][3]) : "memory");
+  __device__ u32 address(int sender, int i, int j) const {
+    return inbox + sender * kWarpBytes + ((i * TILE_B / 8 + j) * 32 + threadIdx.x % 32) * 16;
   }
-  cluster_arrive<true>();
-  cluster_wait();
-  if (!owns_rows(warp, rank)) return;
+
+ public:
+  static constexpr int kBytes = ceil_div(kConsumerWarps, SPLITS) * kInboxBytes;
+
+  __device__ SplitSums(u32 inboxes, Barrier landed, int warp, Rank rank)
+      : inbox(inboxes + warp / SPLITS * kInboxBytes), owner(Rank::of(rank.a, rank.b, warp % SPLITS)), landed(landed),
+        place((rank.split + SPLITS - warp % SPLITS) % SPLITS - 1) {}
+
+  __device__ bool owns_rows() const { return SPLITS == 1 || place < 0; }
+
+  // The owner ends with the whole sums. The others only send, and may end at once.
+  __device__ void gather(Sums& sums) const {
+    if (!owns_rows()) {
+      const u32 shift = in_block(inbox, owner) - inbox;
 #pragma unroll
-  for (int other = 1; other < SPLITS; ++other) {
-    const u32 shift = in_block(stages, Rank::of(rank.a, rank.b, (rank.split + other) % SPLITS)) - stages;
+      for (int i = 0; i < kBlocks; ++i)
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i)
+        for (int j = 0; j < TILE_B / 8; ++j)
+          asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+                       ::"r"(address(place, i, j) + shift), "f"(sums[i][j][0]), "f"(sums[i][j][1]), "f"(sums[i][j][2]),
+                       "f"(sums[i][j][3]), "r"(landed.address + shift) : "memory");
+      return;
+    }
+    if (elected()) landed.arrive_expecting(kInboxBytes);
+    __syncwarp();
+    landed.wait_for_cluster(0);
 #pragma unroll
-      for (int j = 0; j < TILE_B / 8; ++j) {
-        float part[4];
-        asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                     : "=f"(part[0]), "=f"(part[1]), "=f"(part[2]), "=f"(part[3]) : "r"(place(i, j) + shift));
+    for (int sender = 0; sender < SPLITS - 1; ++sender)
 #pragma unroll
-        for (int e = 0; e < 4; ++e) sums[i][j][e] += part[e];
-      }
+      for (int i = 0; i < kBlocks; ++i)
+#pragma unroll
+        for (int j = 0; j < TILE_B / 8; ++j) {
+          const float4 part = *static_cast<const float4*>(__cvta_shared_to_generic(address(sender, i, j)));
+          sums[i][j][0] += part.x, sums[i][j][1] += part.y, sums[i][j][2] += part.z, sums[i][j][3] += part.w;
+        }
   }
-}
+};

@@ -1,0 +1,57 @@
+"""The GEMMs of a workload, each with its whole epilogue, as the benchmark runs them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from engine.errors import InputError
+from engine.gpu.ladder import MULTIPLES
+from engine.graph.ops import Gemm, Layout
+from engine.models import decompose
+from engine.plan.backends import BACKENDS
+from engine.plan.fusion import make_plan
+from engine.plan.steps import Step
+from engine.workload.schema import GemmList, Workload, with_dtype
+
+_DTYPES = BACKENDS["hgemm"].dtypes
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    step: Step
+    gemm: Gemm
+    seed: int
+
+
+def bench_cases(workload: Workload, dtypes: Sequence[str], for_ladder: bool) -> list[Case]:
+    """In each of `dtypes`, or without any in the workload's own. Equal GEMMs of one group count once."""
+    cases: dict[tuple[str, Step], Case] = {}
+    for typed in [with_dtype(workload, dtype) for dtype in dtypes] or [workload]:
+        for case in _cases(typed):
+            cases.setdefault((case.group, case.step), case)
+    for case in cases.values():
+        if case.step.dtype.name not in _DTYPES:
+            raise InputError(
+                f"{case.step.name}: is {case.step.dtype.name}, and hgemm runs {' and '.join(_DTYPES)}; "
+                f"use --dtype {_DTYPES[0]}"
+            )
+        if for_ladder and not _suits_ladder(case.step, case.gemm):
+            sizes = ", ".join(f"{name} of {multiple}" for name, multiple in MULTIPLES.items())
+            raise InputError(
+                f"{case.step.name}: the ladder's early rungs take only one plain, packed GEMM whose sizes are "
+                f"multiples ({sizes}); change it, or leave out --ladder"
+            )
+    return list(cases.values())
+
+
+def _cases(workload: Workload) -> Iterator[Case]:
+    steps = [(step, step.gemm) for step in make_plan(decompose(workload), "hgemm", "epilogues").steps if step.gemm]
+    groups = [row.group for row in workload.gemms] if isinstance(workload, GemmList) else [None] * len(steps)
+    for group, (step, gemm) in zip(groups, steps, strict=True):
+        yield Case(group or workload.name, step, gemm, workload.seed)
+
+
+def _suits_ladder(step: Step, gemm: Gemm) -> bool:
+    is_packed = (gemm.x, gemm.w, gemm.y) == (Layout(gemm.k), Layout(gemm.k), Layout(gemm.n))
+    is_plain = len(step.ops) == gemm.batch == gemm.alpha == 1 and not (gemm.trans_x or gemm.trans_w)
+    return is_packed and is_plain and all(getattr(gemm, name) % size == 0 for name, size in MULTIPLES.items())

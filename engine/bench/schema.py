@@ -1,0 +1,98 @@
+"""The `bench` file. docs/benchmark.md describes each field."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from engine.files import write_atomically
+from engine.result.schema import Record
+
+FORMAT = 1
+
+
+class Row(Record):
+    """One of our kernels against the vendor's best, on one GEMM. A ratio is the vendor's time over ours."""
+
+    name: str
+    group: str
+    dtype: str
+    m: int
+    n: int
+    k: int
+    batch: int
+    trans_x: bool
+    trans_w: bool
+    epilogue: str
+    rung: str | None = None
+    source: Literal["measured"] = "measured"
+    status: Literal["ok", "wrong", "skipped"] = "ok"
+    kernel: str | None = None
+    vendor_kernel: str | None = None
+    time_us: float | None = None
+    vendor_time_us: float | None = None
+    tflops: float | None = None
+    vendor_tflops: float | None = None
+    ratio: float | None = None
+    ratio_spread: float | None = None
+    ratio_without_early_start: float | None = None
+    control_ratio: float | None = None
+    control_spread: float | None = None
+    note: str | None = None
+
+
+class Group(Record):
+    group: str
+    dtype: str
+    shapes: int
+    losses: int
+    mean_ratio: float | None
+    least_ratio: float | None
+    mean_ratio_without_early_start: float | None
+    worst_control_ratio: float | None
+
+
+class Bench(Record):
+    type: Literal["bench"] = "bench"
+    format: int = FORMAT
+    environment: dict[str, Any]
+    rows: list[Row]
+    groups: list[Group]
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=1).encode() + b"\n")
+
+
+def summarise(rows: Sequence[Row]) -> list[Group]:
+    """Geometric means. A group in which any shape has no time has none: it would flatter us."""
+    grouped = defaultdict(list)
+    for row in rows:
+        if row.rung is None:
+            grouped[row.group, row.dtype].append(row)
+    return [_group(group, dtype, members) for (group, dtype), members in grouped.items()]
+
+
+def _group(group: str, dtype: str, rows: Sequence[Row]) -> Group:
+    def complete(field: str) -> list[float]:
+        values = [getattr(row, field) for row in rows]
+        return [] if None in values else values
+
+    ratios, late = complete("ratio"), complete("ratio_without_early_start")
+    return Group(
+        group=group,
+        dtype=dtype,
+        shapes=len(rows),
+        losses=sum(row.ratio is not None and row.ratio < 1 for row in rows),
+        mean_ratio=statistics.geometric_mean(ratios) if ratios else None,
+        least_ratio=min(ratios, default=None),
+        mean_ratio_without_early_start=statistics.geometric_mean(late) if late else None,
+        worst_control_ratio=max(complete("control_ratio"), key=lambda ratio: abs(ratio - 1), default=None),
+    )
+
+
+def paired_ratio(baseline_us: Sequence[float], contender_us: Sequence[float]) -> tuple[float, float]:
+    """The median of the rounds' ratios, and their interquartile range. Pairing takes out a drift that both share."""
+    ratios = [baseline / contender for baseline, contender in zip(baseline_us, contender_us, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return median, high - low

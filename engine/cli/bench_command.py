@@ -1,0 +1,65 @@
+"""`gemmscope bench`: read the shapes, race, save, print."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from engine.bench.cases import bench_cases
+from engine.bench.schema import Bench, Row, summarise
+from engine.cli.bench_report import notices, print_bench
+from engine.cli.output import check_writable, deliver, drawn, new_path
+from engine.cli.progress import shown_progress
+from engine.devices import cuda_index
+from engine.errors import InputError, MachineError
+from engine.files import bundled
+from engine.gpu import open_gpu
+from engine.plan.backends import BACKENDS
+from engine.profiling import parse_names, software
+from engine.workload.loading import locate, read
+from engine.workload.values import parse_dtype, shown
+
+
+def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, style: str, out: Path | None) -> int:
+    """Returns the exit status."""
+    own_shapes = bundled("workloads") / ("ladder_shapes.csv" if ladder else "bench_shapes.csv")
+    source = own_shapes if shapes is None else locate(shapes)
+    workload, file_notices = read(source, {})
+    every_dtype = BACKENDS["hgemm"].dtypes if shapes is None and not ladder else ()
+    cases = bench_cases(workload, parse_names("dtype", dtype, parse_dtype) or every_dtype, ladder)
+    if (index := cuda_index(device)) is None:
+        raise InputError(f"device ({shown(device)}) must be cuda or cuda:N, since a benchmark is always measured")
+    out = out or new_path("ladder" if ladder else "bench")
+    check_writable(out, inputs=[source])
+    for notice in file_notices:
+        print(notice, file=sys.stderr)
+
+    try:
+        gpu = open_gpu(index)
+    except MachineError as error:
+        raise MachineError(f"cannot measure on {device}: {error}") from None
+    try:
+        with shown_progress() as progress:
+            rows = gpu.benchmark(cases, ladder, progress)
+        bench = Bench(environment=software() | gpu.environment(), rows=rows, groups=summarise(rows))
+    finally:
+        gpu.close()
+    if all(row.status == "skipped" for row in rows):
+        raise MachineError(f"no shape can run: {rows[0].name}: {rows[0].note}")
+
+    deliver(out, bench.save, partial(_rendered, bench, style), notices(bench))
+    if any(row.status == "wrong" for row in rows):
+        print("error: a kernel's output is wrong; the notes say which", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _rendered(bench: Bench, style: str) -> str:
+    if style == "json":
+        return bench.model_dump_json(indent=1, ensure_ascii=True) + "\n"
+    if style == "csv":
+        import pandas as pd
+
+        from engine.analysis.tables import csv_text
+
+        return csv_text(pd.DataFrame([row.model_dump() for row in bench.rows], columns=list(Row.model_fields)))
+    return drawn(partial(print_bench, bench))

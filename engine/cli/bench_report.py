@@ -1,0 +1,80 @@
+"""A benchmark as terminal tables."""
+
+from itertools import groupby
+
+from rich.console import Console
+
+from engine.analysis.summary import shape_text
+from engine.bench.schema import Bench, Row
+from engine.cli.table import number, print_table
+from engine.gpu.ladder import RUNGS
+from engine.result.schema import GemmShape
+
+_DISPENSABLE = ("kernel", "adds", "control", "spread", "TFLOP/s", "late", "name")
+_LEGEND = (
+    "ratio: the vendor's time over ours. late: the same without our early start. control: the vendor against itself."
+)
+
+
+def print_bench(bench: Bench, console: Console) -> None:
+    where = f"measured on {bench.environment.get('gpu')}"
+    if bench.groups:
+        _print_shapes(bench, where, console)
+        console.print(_LEGEND)
+    else:
+        for _, rows in groupby(bench.rows, key=lambda row: (row.name, row.dtype)):
+            _print_ladder(list(rows), where, console)
+
+
+def notices(bench: Bench) -> list[str]:
+    def notice(row: Row) -> str:
+        culprit = f", {row.rung or row.kernel}" if row.status != "ok" and (row.rung or row.kernel) else ""
+        return f"{row.name} ({row.dtype}){culprit}: {'' if row.status == 'ok' else row.status + ': '}{row.note}"
+
+    return list(dict.fromkeys(notice(row) for row in bench.rows if row.note))
+
+
+def _shape(row: Row) -> str:
+    shape = GemmShape(**row.model_dump(include=set(GemmShape.model_fields)))
+    return f"{shape_text(shape)} {row.epilogue}".strip()
+
+
+def _figures(row: Row) -> tuple[str, ...]:
+    time = number(row.time_us, ",.2f") if row.status == "ok" else row.status.upper()
+    return time, number(row.tflops, ",.0f"), number(row.ratio, ".3f"), number(row.ratio_spread, ".3f")
+
+
+def _print_shapes(bench: Bench, where: str, console: Console) -> None:
+    headers = ("group", "name", "dtype", "m x n x k", "kernel", "vendor us", "our us", "TFLOP/s", "ratio", "spread")
+    rows = [
+        (
+            row.group, row.name, row.dtype, _shape(row), (row.kernel or "").removeprefix("wgmma_"),
+            number(row.vendor_time_us, ",.2f"), *_figures(row),
+            number(row.ratio_without_early_start, ".3f"), number(row.control_ratio, ".3f"),
+        )
+        for row in bench.rows
+    ]  # fmt: skip
+    title = f"hgemm against the vendor's best, {where}"
+    print_table(console, title, (*headers, "late", "control"), rows, 5, _DISPENSABLE)
+
+    groups = [
+        (
+            group.group, group.dtype, str(group.shapes), str(group.losses),
+            *(number(ratio, ".3f") for ratio in (group.mean_ratio, group.least_ratio)),
+            *(number(ratio, ".3f") for ratio in (group.mean_ratio_without_early_start, group.worst_control_ratio)),
+        )
+        for group in bench.groups
+    ]  # fmt: skip
+    group_headers = ("group", "dtype", "shapes", "losses", "mean ratio", "least", "mean late", "worst control")
+    print_table(console, f"Geometric means, {where}", group_headers, groups, 2)
+
+
+def _print_ladder(rungs: list[Row], where: str, console: Console) -> None:
+    adds = {rung.name: rung.adds for rung in RUNGS}
+    rows = [(row.rung or "", adds.get(row.rung or "", ""), *_figures(row)) for row in rungs]
+    if timed := next((row for row in rungs if row.status == "ok"), None):
+        vendor = (number(timed.vendor_time_us, ",.2f"), number(timed.vendor_tflops, ",.0f"))
+        control = (number(timed.control_ratio, ".3f"), number(timed.control_spread, ".3f"))
+        rows.append(("vendor", "its best, and its ratio to itself", *vendor, *control))
+    title = f"The ladder on {_shape(rungs[0])} in {rungs[0].dtype}, {where}"
+    print_table(console, title, ("rung", "adds", "us", "TFLOP/s", "ratio", "spread"), rows, 2, _DISPENSABLE)

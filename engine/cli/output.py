@@ -1,0 +1,64 @@
+"""What every command does with its findings: save them to a file, and print them."""
+
+import os
+import re
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+
+from rich.console import Console
+
+from engine.errors import InputError, MachineError
+
+_PIPE_WIDTH = 160
+
+
+def new_path(name: str) -> Path:
+    stem = re.sub(r"[^\w-]+", "-", name).strip("-")[:40] or "workload"
+    return Path("results") / f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json"
+
+
+def check_writable(out: Path, inputs: Sequence[Path]) -> None:
+    """Before the run, which may be long."""
+    try:
+        existing = next(path for path in (out, *out.absolute().parents) if path.exists())
+    except OSError as error:
+        raise InputError(f"{out}: cannot be written: {error.strerror}; choose another --out") from None
+    if out.is_dir():
+        raise InputError(f"{out}: is a folder; give --out a file, such as {out / 'result.json'}")
+    if existing == out and any(os.path.realpath(out) == os.path.realpath(path) for path in inputs):
+        raise InputError(f"{out}: is an input of this run, and the result would replace it; choose another --out")
+    if (existing != out and not existing.is_dir()) or not os.access(existing, os.W_OK):
+        raise InputError(f"{out}: cannot be written, because of {existing}; choose another --out")
+
+
+def deliver(out: Path, save: Callable[[Path], None], render: Callable[[], str], notices: Sequence[str]) -> None:
+    try:
+        save(out)
+    except OSError as failure:
+        _print(render(), notices)  # so that the run is not lost with the file
+        raise MachineError(f"{out}: the result could not be saved: {failure.strerror}") from None
+    _print(render(), notices)
+    print(f"Saved {out}", file=sys.stderr)
+
+
+def drawn(draw: Callable[[Console], None]) -> str:
+    """What `draw` prints, for the terminal's width. Users' text is never read as markup."""
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as capture:
+        draw(console)
+    return capture.get()
+
+
+def _print(text: str, notices: Sequence[str]) -> None:
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as failure:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+        if not isinstance(failure, BrokenPipeError):  # a reader such as `head` that has seen enough
+            raise MachineError(f"the output could not be written: {failure.strerror}") from None
+    for notice in notices:
+        print(notice, file=sys.stderr)

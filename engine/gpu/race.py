@@ -1,0 +1,69 @@
+"""Timing the candidates for one step against each other, and finding the fastest whose output is right."""
+
+from collections.abc import Sequence
+
+import cupy as cp
+
+from engine.errors import MachineError
+from engine.gpu.card import CUPY
+from engine.gpu.cublaslt import is_refusal
+from engine.gpu.driver import Kernel
+from engine.gpu.rig import Rig
+from engine.gpu.timer import TUNING, Captured, time_bursts
+from engine.numerics.check import check
+
+
+class Race:
+    """Candidates are known by their index."""
+
+    def __init__(self, rig: Rig, candidates: Sequence[Kernel]) -> None:
+        self._rig, self.candidates = rig, candidates
+        self.failures: dict[int, str] = {}
+        self.times: dict[int, float] = {}
+        self.graphs: dict[int, Captured] = {}
+        self._checked: set[int] = set()
+        for index, kernel in enumerate(candidates):
+            try:
+                rig.fresh_outputs(kernel)  # loads it, which a capture must not
+            except Exception as error:
+                if not is_refusal(error):
+                    raise
+                self.failures[index] = "cuBLASLt refused to launch it"
+        self.launched = [index for index in range(len(candidates)) if index not in self.failures]
+        if not self.launched:
+            raise MachineError(f"{rig.step.backend} has no kernel for {rig.step.name}")
+
+    def check_all(self) -> None:
+        """Most candidates agree to the last bit, and one that equals a right output needs no float64 product."""
+        right = None
+        for index in self.launched:
+            bits = self._rig.fresh_outputs(self.candidates[index])[0].view(cp.uint8)
+            if right is not None and cp.array_equal(bits, right):
+                self._checked.add(index)
+            elif not self.failure(index):
+                right = bits.copy()
+
+    def run(self) -> None:
+        """A lone candidate gets its graph, and no time."""
+        entrants = [index for index in self.launched if index not in self.failures]
+        self.graphs = {index: self._rig.repeated(self.candidates[index]) for index in entrants}
+        if len(self.candidates) > 1:
+            raced = time_bursts(list(self.graphs.values()), TUNING)
+            self.times = {index: sampled.median_us for index, sampled in zip(entrants, raced, strict=True)}
+
+    def failure(self, index: int) -> str | None:
+        """How its output is wrong, if it is."""
+        if index not in self._checked and index not in self.failures:
+            self._checked.add(index)
+            rig = self._rig
+            if found := check(CUPY, rig.step, rig.inputs, rig.fresh_outputs(self.candidates[index])):
+                self.failures[index] = found
+                self.times.pop(index, None)
+        return self.failures.get(index)
+
+    def winner(self, is_ours: bool) -> int:
+        """The fastest that is right, or one that is wrong if none is. A fault in our own kernels is not one to work
+        around, so among those a wrong one is returned whenever one was found."""
+        ranked = sorted(self.launched, key=lambda index: self.times.get(index, 0.0))
+        chosen = next((index for index in ranked if not self.failure(index)), ranked[0])
+        return min(self.failures) if is_ours and self.failures else chosen

@@ -1,0 +1,33 @@
+"""Every way for a vendor library to compute exactly a GEMM and the pointwise ops after it."""
+
+from engine.gpu.card import Card
+from engine.gpu.driver import Kernel, Pointers
+from engine.gpu.executor import GpuExecutor
+from engine.graph.ops import Op
+from engine.plan.fusion import exact_heads
+from engine.plan.steps import Step
+
+
+def vendor_sequences(card: Card, executor: GpuExecutor, ops: tuple[Op, ...], backend: str) -> list[Kernel]:
+    """Each of the library's candidates, with each number of the ops that it can fuse, and then one pointwise kernel
+    of ours for the rest. They all take the operands of the one step that would hold every op."""
+    kernels = []
+    for head in exact_heads(ops, backend):
+        tail = Step(ops[len(head.ops) :]) if head.ops != ops else None
+        for gemm in executor.candidates(head):
+            name = f"{backend} {'+'.join(op.label for op in head.ops)} ({gemm.name})"
+            if tail is None:
+                kernels.append(Kernel(name, gemm.launch))
+            else:
+                name += f", then {'+'.join(op.label for op in tail.ops)}"
+                kernels.append(_joined(card, name, head, gemm, tail, executor.kernel(tail)))
+    return kernels
+
+
+def _joined(card: Card, name: str, head: Step, first: Kernel, tail: Step, second: Kernel) -> Kernel:
+    def launch(pointers: Pointers) -> None:
+        between = pointers[-1] if tail.in_place else card.scratch("ungated", head.outputs[0].nbytes).ptr
+        first.launch([*pointers[: len(head.inputs)], between])
+        second.launch([between, *pointers[len(head.inputs) :]])
+
+    return Kernel(name, launch)

@@ -1,0 +1,88 @@
+"""One call of `engine.linear` as ops: its shapes' rules, and how its operands' strides become layouts."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from engine.dtypes import DType
+from engine.errors import InputError
+from engine.graph.graph import Builder
+from engine.graph.ops import Gemm, Layout
+from engine.plan.steps import Step
+
+Shape = tuple[int, ...]
+
+
+def result_shape(shapes: dict[str, Shape], activation: str | None) -> Shape:
+    """`shapes` are those of the arguments that were given, by name."""
+    x, w = shapes["x"], shapes["w"]
+    if len(w) != 2 or not w[1]:
+        raise InputError(f"w has the shape {w}, and must be [n, k] with k at least 1")
+    if x[-1:] != w[1:]:
+        hint = "; w is [n, k], so pass its transpose" if x[-1:] == w[:1] else ""
+        raise InputError(f"x has the shape {x}, whose last size must be w's, {w[1]}{hint}")
+    if activation == "swiglu" and w[0] % 2:
+        raise InputError(f"w has {w[0]} rows, and swiglu needs an even number: the gate's, then the up projection's")
+    result = (*x[:-1], w[0] // 2 if activation == "swiglu" else w[0])
+    for name, wanted in {"bias": w[:1], "residual": result, "out": result}.items():
+        if shapes.get(name, wanted) != wanted:
+            raise InputError(f"{name} has the shape {shapes[name]}, and must have {wanted}")
+    return result
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand where it lies. The layout's offset stands for its address's alignment, and is no part of it."""
+
+    layout: Layout
+    transposed: bool
+
+    def size(self, rows: int, cols: int) -> int:
+        lines, length = (cols, rows) if self.transposed else (rows, cols)
+        return self.layout.offset + (lines - 1) * self.layout.ld + length
+
+
+def as_matrix(shape: Shape, strides: Shape, address: int, itemsize: int) -> Matrix | None:
+    """The array as rows of its last axis, if a GEMM can read it in place. Strides and the address are in bytes."""
+    if address % itemsize or any(stride % itemsize for stride in strides):
+        return None
+    axes = [(size, stride // itemsize) for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(axes)):
+        return None
+    rows, cols = math.prod(shape[:-1]), shape[-1]
+    row_step, col_step = axes[-1][1] if axes else cols, strides[-1] // itemsize if cols > 1 else 1
+    offset = math.gcd(256, address) % 256 // itemsize
+    if col_step == 1 and row_step >= cols:
+        return Matrix(Layout(row_step, offset=offset), transposed=False)
+    if (row_step == 1 or rows == 1) and col_step >= rows:
+        return Matrix(Layout(col_step, offset=offset), transposed=True)
+    return None
+
+
+@dataclass(frozen=True)
+class LinearCall:
+    """All that decides which kernel serves a call."""
+
+    backend: str
+    dtype: DType
+    m: int
+    n: int
+    k: int
+    x: Matrix
+    w: Matrix
+    bias: bool
+    activation: str | None
+    residual: bool
+
+    def step(self) -> Step:
+        """Every op, whether or not the backend runs them as one kernel."""
+        m, n, k, build = self.m, self.n, self.k, Builder(self.dtype)
+        x, w = build.input("x", (self.x.size(m, k),), 1.0), build.weight("w", (self.w.size(n, k),), k**-0.5)
+        y = build.add(
+            Gemm, "linear", (x, w), (m, n), m=m, n=n, k=k, trans_x=self.x.transposed, trans_w=self.w.transposed,
+            x=self.x.layout, w=self.w.layout, y=Layout(n),
+        )  # fmt: skip
+        y = build.activation("act", build.bias("linear", y) if self.bias else y, self.activation or "none")
+        if self.residual:
+            build.residual("residual", y, build.input("skip", y.shape, 1.0))
+        return Step(tuple(build.ops), self.backend)

@@ -1,0 +1,114 @@
+"""`gemmscope bench` around the GPU: its cases, its arithmetic, and its output from given timings."""
+
+import csv
+import io
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import engine
+from engine.bench.cases import bench_cases
+from engine.bench.schema import Bench, Group, Row, paired_ratio, summarise
+from tests.helpers import ROOT, gemm_list
+
+
+def row(ratio, **fields):
+    shape = {"m": 8, "n": 16, "k": 24, "batch": 1, "trans_x": False, "trans_w": False, "epilogue": ""}
+    figures = {"ratio": ratio, "ratio_without_early_start": ratio and ratio / 2, "control_ratio": ratio and 1.0}
+    return Row(**{"name": "a", "group": "g", "dtype": "fp16"} | shape | figures | fields)
+
+
+@pytest.fixture
+def given_rows(monkeypatch):
+    """Stands in for the GPU, and records the cases that it was asked for."""
+    asked = []
+
+    def use(*rows):
+        class Gpu:
+            def benchmark(self, cases, ladder, progress):
+                asked.extend(cases)
+                return list(rows)
+
+            def environment(self):
+                return {"gpu": "a stand-in"}
+
+            def close(self):
+                pass
+
+        monkeypatch.setattr("engine.cli.bench_command.open_gpu", lambda index: Gpu())
+        return asked
+
+    return use
+
+
+def test_the_bundled_shapes_run_in_both_dtypes(cli, given_rows):
+    asked = given_rows(row(1.0))
+    assert cli("bench")[0] == 0
+    counts = {"square": 7, "model": 13, "decode": 6, "ragged": 5, "batched": 4, "fused": 5}
+    assert Counter(case.group for case in asked) == {group: 2 * count for group, count in counts.items()}
+    assert Counter(case.step.dtype.name for case in asked) == {"fp16": 40, "bf16": 40}
+    assert {op.label for case in asked for op in case.step.ops[1:]} == {"bias", "swiglu", "gelu", "silu", "gelu_tanh"}
+
+
+def test_a_model_gives_its_distinct_gemms():
+    cases = bench_cases(engine.load("bert"), (), for_ladder=False)
+    assert [case.step.name.removeprefix("layer0.") for case in cases] == [
+        "attn.qkv", "attn.scores", "attn.context", "attn.out", "mlp.up", "mlp.down",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("change", [{"m": 128}, {"k": 96}, {"batch": 2}, {"bias": True}, {"trans_w": True}])
+def test_the_ladder_refuses_what_its_first_rungs_would_get_wrong(change):
+    plain = {"m": 256, "n": 256, "k": 256}
+    assert len(bench_cases(gemm_list(plain), (), for_ladder=True)) == 1
+    with pytest.raises(engine.InputError, match="m of 256, n of 256, k of 64"):
+        bench_cases(gemm_list(plain | change), (), for_ladder=True)
+
+
+def test_a_drift_that_both_share_cancels():
+    assert paired_ratio([12, 24, 18, 30, 36], [10, 20, 15, 25, 20]) == pytest.approx((1.2, 0))
+
+
+def test_groups_are_geometric_means_and_hide_no_gap():
+    whole, gapped = summarise([row(4.0), row(0.5), row(0.5), row(2.0, group="h"), row(None, group="h", status="wrong")])
+    assert (whole.mean_ratio, whole.mean_ratio_without_early_start) == pytest.approx((1.0, 0.5))
+    assert (whole.least_ratio, whole.losses, gapped.mean_ratio, gapped.least_ratio) == (0.5, 2, None, None)
+
+
+def test_each_format_and_the_saved_file(cli, given_rows):
+    given_rows(row(1.25, name="=cmd()", group="[red]x"), row(None, status="skipped", note="no memory"))
+    status, out, err = cli("bench", "--format", "json", "--out", "b.json")
+    assert status == 0 and "skipped: no memory" in err and json.loads(out) == json.loads(Path("b.json").read_text())
+    assert (json.loads(out)["type"], json.loads(out)["format"]) == ("bench", 1)
+    first, _ = csv.DictReader(io.StringIO(cli("bench", "--format", "csv")[1]))
+    assert (first["name"], first["ratio"]) == ("'=cmd()", "1.25")
+    table = cli("bench")[1]
+    assert "[red]x" in table and "1.250" in table and "SKIPPED" in table and "measured on a stand-in" in table
+
+
+def test_a_wrong_kernel_is_status_1(cli, given_rows):
+    given_rows(row(1.0, rung="naive", time_us=3.0), row(None, rung="tiled", status="wrong", note="it holds NaN"))
+    status, out, err = cli("bench", "--ladder")
+    assert status == 1 and "WRONG" in out and "tiled: wrong: it holds NaN" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["--dtype", "fp32"], 2, "hgemm runs fp16 and bf16"),
+        (["--device", "h100"], 2, "always measured"),
+        (["bert", "--ladder"], 2, "leave out --ladder"),
+        (["missing.csv"], 2, "no such file"),
+        (["--device", "cuda:99"], 3, "cannot measure on cuda:99"),
+    ],
+)
+def test_refusals_save_nothing(cli, arguments, status, message):
+    actual, out, err = cli("bench", *arguments)
+    assert (actual, out) == (status, "") and message in err and not Path("results").exists()
+
+
+def test_every_field_is_documented():
+    manual = (ROOT / "docs" / "benchmark.md").read_text()
+    assert [name for model in (Bench, Row, Group) for name in model.model_fields if f"`{name}`" not in manual] == []

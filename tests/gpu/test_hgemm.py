@@ -1,0 +1,118 @@
+"""Each of our tiles and rungs on seeded shapes, with tails, misalignment and every epilogue, against float64."""
+
+import zlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from engine.gpu.hgemm_launches import hgemm_recipe
+from engine.gpu.ladder import RUNGS
+from engine.gpu.launches import Recipe
+from engine.plan.mma_tiles import MMA_TILES, MmaTile
+from engine.plan.steps import Step
+from engine.plan.wgmma_tiles import WGMMA_TILES
+from tests.gpu.oracle import TOLERANCE, operands, whole
+from tests.helpers import gemm_step
+
+pytestmark = pytest.mark.gpu
+
+ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu"]
+TILES = pytest.mark.parametrize("tile", [*MMA_TILES, *WGMMA_TILES], ids=lambda tile: tile.name)
+
+
+@pytest.fixture
+def usable(supported, measurer, tile):
+    supported("bf16", "hgemm")
+    if not isinstance(tile, MmaTile) and measurer.capability != 90:
+        pytest.skip("wgmma needs Hopper")
+    if isinstance(tile, MmaTile) and tile.shared_bytes > measurer.card.max_shared_bytes:
+        pytest.skip("this GPU has too little shared memory for the tile")
+
+
+def seeded_steps(tile):
+    """Several shapes for each kind of kernel, since only the kind costs a compilation."""
+    random = np.random.default_rng(zlib.crc32(tile.name.encode()))
+    kinds = [
+        (8, {}),
+        (8, {"bias": True, "activation": random.choice(ACTIVATIONS), "residual": True}),
+        (1, {"bias": True, "activation": random.choice(ACTIVATIONS), "residual": True}),
+        (random.choice([16, 2]), {"bias": True, "activation": "swiglu", "residual": random.random() < 0.5}),
+        (8, {"trans_w": True, "trans_x": random.random() < 0.5, "activation": random.choice(["none", "swiglu"])}),
+        (1, {"trans_x": True, "trans_w": random.random() < 0.5}),
+    ]
+    for unit, fields in kinds:
+        dtype, scaled = random.choice(["fp16", "bf16"]), random.random() < 0.5
+        for limits in ((600, 600, 1500), (40, 900, 700), (900, 40, 64), (300, 300, 300)):
+            m, n, k = (int(unit * random.integers(1, limit // unit + 1)) for limit in limits)
+            if unit == 1:
+                m, n, k = m | 1, n | 1, k | 1
+            n *= 2 if fields.get("activation") == "swiglu" else 1
+            step = gemm_step("hgemm", dtype, m=m, n=n, k=k, batch=random.integers(1, 4), **fields)
+            step = Step((replace(step.gemm, alpha=0.37), *step.ops[1:]), "hgemm") if scaled else step
+            if tile.can_run(step, step.gemm):
+                yield step
+
+
+def on_two_clusters(recipe):
+    """So that even a small product takes each block through several tiles."""
+    *repacks, last = recipe.launches
+    few = last if last.grid == "whole" else replace(last, blocks=min(last.blocks, 2 * last.cluster))
+    return replace(recipe, launches=(*repacks, few))
+
+
+def assert_rounded_once(actual, expected, step):
+    """Element by element. The absolute part covers fp32 sums, whose error follows the terms and not the result."""
+    assert np.allclose(actual.astype(np.float64), expected, rtol=2 * TOLERANCE[step.dtype.name], atol=1e-4), step.gemm
+
+
+@TILES
+def test_every_tile_on_seeded_shapes(executor, usable, launch, tile):
+    steps = list(seeded_steps(tile))
+    assert len(steps) >= 4
+    recipes = [hgemm_recipe(step, step.gemm, tile) for step in steps]
+    executor.own.load(recipes)
+    for step, recipe in zip(steps, recipes, strict=True):
+        arrays = operands(step)
+        if step.epilogue.bias:
+            arrays[2] = (arrays[2].astype(np.float32) * 50).astype(arrays[2].dtype)  # a bias that matters
+        actual = launch(step, executor.own.kernel(tile.name, recipe), arrays)
+        assert_rounded_once(actual, whole(step, arrays), step)
+        again = launch(step, executor.own.kernel(tile.name, on_two_clusters(recipe)), arrays)
+        assert actual.tobytes() == again.tobytes(), f"the schedule changed the bits of {step.gemm}"
+
+
+@TILES
+def test_back_to_back_calls_see_each_others_results(measurer, executor, usable, tile):
+    """Each call reads the last one's output as X and the one before's as W, and overwrites what the last one read."""
+    import cupy as cp
+
+    from engine.gpu.timer import Captured
+
+    step = gemm_step("hgemm", m=1024, n=1024, k=1024)
+    kernel = executor.own.kernel(tile.name, hgemm_recipe(step, step.gemm, tile))
+    random = np.random.default_rng(0)
+    start = [(random.standard_normal((1024, 1024)) / 32).astype(np.float16) for _ in range(3)]
+
+    def chain(buffers, between):
+        for index in range(9):
+            kernel.launch([buffers[(index + offset) % 3].data.ptr for offset in (1, 0, 2)])
+            between()
+
+    alone, overlapped = ([cp.asarray(each) for each in start] for _ in range(2))
+    chain(alone, measurer.card.stream.synchronize)
+    Captured(measurer.card, lambda: chain(overlapped, lambda: None)).replay()
+    for expected, actual in zip(alone, overlapped, strict=True):
+        assert 0 < np.abs(expected.get()).max() < np.inf and np.array_equal(expected.get(), actual.get())
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("rung", RUNGS, ids=lambda rung: rung.name)
+def test_every_rung(executor, supported, measurer, launch, rung, dtype):
+    supported(dtype, "hgemm")
+    if rung.needs_hopper and measurer.capability != 90:
+        pytest.skip("wgmma needs Hopper")
+    for m, n, k in ((256, 256, 64), (1280, 768, 448)):
+        step = gemm_step("hgemm", dtype, m=m, n=n, k=k)
+        arrays, recipe = operands(step), on_two_clusters(Recipe((rung.launch(step, step.gemm),)))
+        assert_rounded_once(launch(step, executor.own.kernel(rung.name, recipe), arrays), whole(step, arrays), step)

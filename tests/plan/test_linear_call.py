@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+
+import engine
+from engine.dtypes import FP16
+from engine.graph.arrays import NUMPY
+from engine.plan.linear_call import LinearCall, as_matrix, result_shape
+
+MEMORY = np.arange(4096, dtype=np.float16)
+CUBE = MEMORY[: 4 * 6 * 8].reshape(4, 6, 8)
+
+
+def matrix_of(view):
+    start = view.ctypes.data - MEMORY.ctypes.data
+    return as_matrix(view.shape, view.strides, 512 + start, view.itemsize), start // view.itemsize
+
+
+@pytest.mark.parametrize(
+    "view",
+    [CUBE, CUBE[1:], CUBE[..., 3:7], CUBE[:, 2], CUBE[2].T, CUBE[1, 1], CUBE[:, None, 1], CUBE[0, :, 1], CUBE[:, ::2]],
+)
+def test_a_layout_reads_what_the_view_holds(view):
+    matrix, start = matrix_of(view)
+    rows = view.reshape(-1, view.shape[-1])
+    memory = np.concatenate([np.zeros(128, np.float16), MEMORY])[128 + start - matrix.layout.offset :]
+    assert np.array_equal(matrix.layout.view(NUMPY, memory, 1, *rows.shape, matrix.transposed)[0], rows)
+    assert memory[matrix.size(*rows.shape) - 1] == rows[-1, -1]
+    assert 2 * start % matrix.layout.alignment(2) == 0
+
+
+@pytest.mark.parametrize("view", [CUBE[:, :5], CUBE[0, :, ::2], CUBE[0, ::-1], np.broadcast_to(CUBE[0, 0], (3, 8))])
+def test_views_that_no_layout_describes(view):
+    assert matrix_of(view)[0] is None
+
+
+def test_the_step_is_the_documented_formula():
+    x, w = matrix_of(CUBE[0])[0], matrix_of(CUBE[0, :4])[0]
+    step = LinearCall("hgemm", FP16, 6, 4, 8, x, w, bias=True, activation="swiglu", residual=True).step()
+    assert [op.label for op in step.ops] == ["gemm", "bias", "swiglu", "residual"]
+    assert [tensor.size for tensor in (*step.inputs, *step.outputs)] == [48, 32, 4, 12, 12]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "activation", "message"),
+    [
+        ({"w": (8,)}, None, r"must be \[n, k\]"),
+        ({"x": (2, 0), "w": (8, 0)}, None, "k at least 1"),
+        ({"x": ()}, None, "last size must be w's, 8"),
+        ({"w": (8, 5)}, None, "pass its transpose"),
+        ({"w": (5, 8)}, "swiglu", "even number"),
+        ({"bias": (3,)}, "swiglu", r"bias has the shape \(3,\), and must have \(6,\)"),
+        ({"residual": (2, 6)}, "swiglu", r"must have \(2, 3\)"),
+        ({"out": (6, 2)}, None, "out has the shape"),
+    ],
+)
+def test_wrong_shapes(shapes, activation, message):
+    with pytest.raises(engine.InputError, match=message):
+        result_shape({"x": (2, 8), "w": (6, 8)} | shapes, activation)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"backend": "hgem"}, "did you mean hgemm"), ({"activation": "GELU"}, "is not known")]
+)
+def test_names_are_checked_before_any_gpu_is_needed(options, message):
+    with pytest.raises(engine.InputError, match=message):
+        engine.linear(CUBE, CUBE[0], **options)

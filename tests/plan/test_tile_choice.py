@@ -1,0 +1,80 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.gpu.hgemm_launches import hgemm_recipe, tile_order
+from engine.gpu.launches import TensorMap
+from engine.plan.mma_tiles import MMA_TILES, MmaTile
+from engine.plan.tile_choice import Chip, shortlist
+from engine.plan.wgmma_tiles import WGMMA_TILES
+from tests.helpers import gemm_step
+
+H100, L40S = Chip(90, 132, 227 << 10), Chip(89, 142, 99 << 10)
+SIZES = st.one_of(st.integers(1, 70), st.integers(1, 3000).map(lambda size: 8 * size), st.integers(1, 60_000))
+
+
+def listed(chip=H100, **row):
+    step = gemm_step("hgemm", **row)
+    return shortlist(step, step.gemm, chip)
+
+
+def test_names_tell_tiles_apart():
+    names = [tile.name for tile in (*MMA_TILES, *WGMMA_TILES)]
+    assert len(set(names)) == len(names)
+
+
+def test_the_first_choice_fills_the_waves():
+    step = gemm_step("hgemm", m=4096, n=768, k=3072)
+    first = shortlist(step, step.gemm, H100)[0]
+    assert 4096 * 768 / (first.a * first.b) in (128, 256)
+    assert shortlist(step, step.gemm, Chip(80, 132, 163 << 10))[0].count(step.gemm) == 128
+
+
+def test_few_rows_swap_and_few_tiles_split():
+    assert all(tile.swapped for tile in listed(m=8, n=8192, k=8192)[:5])
+    assert listed(m=8, n=512, k=8192)[0].splits > 1
+    assert all(tile.splits == 1 for tile in listed(m=8192, n=8192, k=8192))
+
+
+def test_mma_competes_on_hopper_only_where_wgmma_must_repack():
+    assert not any(isinstance(tile, MmaTile) for tile in listed(m=512, n=513, k=512))
+    assert {isinstance(tile, MmaTile) for tile in listed(m=512, n=512, k=513)} == {True, False}
+
+
+@given(
+    m=SIZES, n=SIZES, k=SIZES, batch=st.sampled_from([1, 3]), trans_x=st.booleans(), trans_w=st.booleans(),
+    epilogue=st.sampled_from(["none", "bias+gelu+residual", "swiglu", "swiglu+residual"]),
+    chip=st.sampled_from([H100, L40S]),
+)  # fmt: skip
+def test_any_gemm_has_tiles_that_the_gpu_and_tma_accept(chip, n, epilogue, **row):
+    step = gemm_step("hgemm", n=n * (2 if "swiglu" in epilogue else 1), epilogue=epilogue, **row)
+    tiles = shortlist(step, step.gemm, chip)
+    assert len(tiles) >= 3 and (chip == H100 or all(isinstance(tile, MmaTile) for tile in tiles))
+    for launch in (launch for tile in tiles for launch in hgemm_recipe(step, step.gemm, tile).launches):
+        assert launch.shared_bytes <= chip.max_shared_bytes and launch.cluster <= 8
+        assert launch.blocks % launch.cluster == 0
+        for tensor in (each for each in launch.arguments if isinstance(each, TensorMap) and each.operand):
+            assert tensor.layout.ld % 8 == tensor.layout.batch_stride % 8 == tensor.operand.offset % 16 == 0
+            assert tensor.box[0] <= 256 and tensor.box[1] in (16, 32, 64)
+
+
+@pytest.mark.parametrize(("rows", "cols", "band"), [(1, 1, 8), (7, 5, 1), (7, 5, 3), (6, 4, 3), (5, 9, 8)])
+def test_the_tile_order_visits_each_tile_once(rows, cols, band):
+    """The arithmetic of tile_order.cuh, on the launcher's constants."""
+    count, _, whole_bands, *fields = tile_order(2, rows, cols, band)
+    per_matrix, per_band, height, last_height = zip(fields[::2], fields[1::2], strict=True)
+
+    def divide(number, divisor):
+        quotient = number * divisor[1] >> 32
+        quotient += number - quotient * divisor[0] >= divisor[0]
+        return quotient, number - quotient * divisor[0]
+
+    visited = []
+    for number in range(count):
+        batch, number = divide(number, per_matrix)
+        index, number = divide(number, per_band)
+        col, row = divide(number, height if index < whole_bands else last_height)
+        visited.append((batch, index * height[0] + row, col))
+    assert sorted(visited) == list(itertools.product(range(2), range(rows), range(cols)))
