@@ -10,7 +10,7 @@ CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda
 RUN_READY := $(VENV)/.ready-run-$(CUDA)
 DEV_READY := $(VENV)/.ready-dev-$(CUDA)
 
-.PHONY: run dashboard test test-gpu lint
+.PHONY: run dashboard test test-gpu memcheck lint
 
 run: $(RUN_READY)
 	$(BIN)/python -m engine.run $(WORKLOAD) $(ARGS)
@@ -24,6 +24,11 @@ test: $(DEV_READY)
 # Fails, instead of skipping, where there is no GPU.
 test-gpu: $(DEV_READY)
 	GEMMSCOPE_REQUIRE_GPU=1 $(BIN)/python -m pytest -m gpu $(ARGS)
+
+# The bindings probe the driver for functions that it may lack, which is no fault of a kernel.
+memcheck: $(DEV_READY)
+	GEMMSCOPE_REQUIRE_GPU=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
+		$(BIN)/python -m pytest tests/gpu/test_hgemm.py $(ARGS)
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check .

@@ -25,28 +25,27 @@ from engine.plan.steps import Step
 from engine.plan.wgmma_tiles import WgmmaTile
 
 _MMA_BAND = 8
-_L2_SHARE_BYTES = 12 << 20  # what one operand can count on keeping in an H100's L2 while the rest streams through
-_WAVE_ROWS = 2048  # the side of the square that a wave of the largest tiles covers
+_STREAMED_BYTES = 64 << 20  # an output that the next kernel could not find in L2 anyway
 _REPACK_THREADS, _REPACK_PER_THREAD = 256, 4
 
 
 def hgemm_recipe(step: Step, gemm: Gemm, tile: MmaTile | WgmmaTile, starts_early: bool = True) -> Recipe:
-    """TMA needs rows that start on 16 bytes, so a wgmma tile's other operands are first repacked."""
+    """TMA needs rows that start on 16 bytes, so other operands are first repacked, unless the tile feeds them."""
     if isinstance(tile, MmaTile):
         return Recipe((mma_launch(step, gemm, tile),))
     x, w, _ = gemm_operands(step, gemm)
     launches, operands, layouts, used = [], [x, w], [gemm.x, gemm.w], 0
+    is_fed = tile.oriented(tile.fed, False)
     for index, (rows, cols) in enumerate(gemm.stored_shapes):
-        if layouts[index].alignment(step.dtype.itemsize) < 16:
+        if layouts[index].alignment(step.dtype.itemsize) < 16 and not is_fed[index]:
             ld = cols + -cols % (64 if cols > 512 else 8)  # whole lines of L2, where that wastes little
-            target, packed = Operand(SCRATCH, used), Layout(ld, rows * ld)
+            target = Operand(SCRATCH, used)
             repack = _repack(step, operands[index], layouts[index], target, (gemm.batch, rows, cols), ld)
             launches.append(replace(repack, starts_early=starts_early))
-            operands[index], layouts[index] = target, packed
+            operands[index], layouts[index] = target, Layout(ld, rows * ld)
             used += aligned(gemm.batch * rows * ld * step.dtype.itemsize)
-    launches.append(
-        wgmma_launch(step, replace(gemm, x=layouts[0], w=layouts[1]), tile, operands[0], operands[1], starts_early)
-    )
+    repacked = replace(gemm, x=layouts[0], w=layouts[1])
+    launches.append(wgmma_launch(step, repacked, tile, operands[0], operands[1], starts_early))
     return Recipe(tuple(launches), used)
 
 
@@ -79,9 +78,10 @@ def mma_launch(step: Step, gemm: Gemm, tile: MmaTile, band: int = _MMA_BAND) -> 
 
 
 def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand, starts_early: bool = True) -> Launch:
-    """`gemm` has the layouts of `x` and `w`, whose rows start on 16 bytes."""
+    """`gemm` has the layouts of `x` and `w`, whose rows start on 16 bytes unless they are fed."""
     (bias, residual), y, layout = epilogue_operands(step), gemm_operands(step, gemm)[2], step.output_layout
     n, width = gemm.n // step.epilogue.halves, tile.piece_width(step)
+    a, a_layout = (w, gemm.w) if tile.swapped else (x, gemm.x)
     piece = (width, 16) if tile.swapped else (16, width)
     outputs = [
         TensorMap(operand if step.has_aligned_output else None, (gemm.batch, gemm.m, n), layout, piece)
@@ -91,6 +91,7 @@ def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand
         *operand_maps(step, gemm, tile, x, w), *outputs, y, residual, bias, problem_argument(step, gemm, tile),
         c_int(layout.ld), c_longlong(layout.batch_stride), c_longlong(gemm.bias_batch_stride), c_float(gemm.alpha),
         c_int(_prefetched_steps(step, gemm, tile) if starts_early else 0),
+        a, c_int(a_layout.ld), c_longlong(a_layout.batch_stride),
     )  # fmt: skip
     buffers = tile.buffers(step)
     launch = step_launch(
@@ -100,7 +101,8 @@ def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand
         CLUSTER_A=tile.cluster[0], CLUSTER_B=tile.cluster[1], SPLITS=tile.splits, SWAPPED=tile.swapped,
         STAGES=buffers.stages, SLOTS=buffers.slots, SHARED_BYTES=buffers.shared_bytes, BLOCKS_PER_SM=tile.blocks_per_sm,
         TRANS_A=gemm.trans_w if tile.swapped else gemm.trans_x, TRANS_B=gemm.trans_x if tile.swapped else gemm.trans_w,
-        ALIGNED_Y=step.has_aligned_output, SCALED=gemm.alpha != 1.0, **epilogue_defines(step),
+        ALIGNED_Y=step.has_aligned_output, STREAMS_Y=step.outputs[0].nbytes > _STREAMED_BYTES,
+        FED=tile.fed, SCALED=gemm.alpha != 1.0, **epilogue_defines(step),
     )  # fmt: skip
     grid: Grid = "whole" if tile.splits > 1 else "even waves" if tile.team == "pair" else "resident"
     return replace(launch, cluster=tile.cluster_size, grid=grid, starts_early=starts_early)
@@ -108,7 +110,10 @@ def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand
 
 def operand_maps(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand) -> tuple[TensorMap, ...]:
     """A's and B's. A box is one block's slice of a panel."""
-    sides = [(x, gemm.x, gemm.trans_x, gemm.stored_shapes[0]), (w, gemm.w, gemm.trans_w, gemm.stored_shapes[1])]
+    sides = [
+        (None if tile.fed and not tile.swapped else x, gemm.x, gemm.trans_x, gemm.stored_shapes[0]),
+        (None if tile.fed and tile.swapped else w, gemm.w, gemm.trans_w, gemm.stored_shapes[1]),
+    ]
     return tuple(
         TensorMap(operand, (gemm.batch, *shape), layout, ((64 if transposed else rows // halves) // sharers, 64))
         for (operand, layout, transposed, shape), rows, halves, sharers in zip(
@@ -120,7 +125,7 @@ def operand_maps(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand
 def problem_argument(step: Step, gemm: Gemm, tile: WgmmaTile) -> Argument:
     """The kernel's `Problem`."""
     rows = tile.oriented(gemm.m, gemm.n // step.epilogue.halves)
-    return _struct(*rows, gemm.k, *tile_order(gemm.batch, *tile.clusters(step, gemm), _band(gemm, tile)))
+    return _struct(*rows, gemm.k, *tile_order(gemm.batch, *tile.clusters(step, gemm), tile.band(gemm)))
 
 
 def tile_order(batch: int, rows: int, cols: int, band: int) -> list[int]:
@@ -132,15 +137,6 @@ def tile_order(batch: int, rows: int, cols: int, band: int) -> list[int]:
 
 def _struct(*fields: int) -> Argument:
     return (c_uint * len(fields))(*fields)
-
-
-def _band(gemm: Gemm, tile: WgmmaTile) -> int:
-    """In clusters along A. If L2 can keep all of B, A is walked once, in order. Otherwise B is read once for each
-    band, so bands are as tall as L2 can keep, and no flatter than a square wave."""
-    rows_in_l2 = _L2_SHARE_BYTES // (2 * gemm.k)
-    if tile.oriented(gemm.m, gemm.n)[1] <= rows_in_l2:
-        return 1
-    return math.ceil(max(rows_in_l2, _WAVE_ROWS) / (tile.a * tile.cluster[0]))
 
 
 def _prefetched_steps(step: Step, gemm: Gemm, tile: WgmmaTile) -> int:

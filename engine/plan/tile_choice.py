@@ -1,7 +1,8 @@
 """Which of our tiles are worth timing for a GEMM: a cost function that needs no GPU. It only has to rank them."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from engine.graph.ops import Gemm
 from engine.plan.mma_tiles import MMA_TILES, MmaTile
@@ -11,7 +12,7 @@ from engine.plan.wgmma_tiles import WGMMA_TILES, WgmmaTile
 Tile = MmaTile | WgmmaTile
 
 HOPPER = 90
-_WGMMA_SHORTLIST, _MMA_SHORTLIST = 10, 3
+_TMA_SHORTLIST, _OTHER_SHORTLIST = 10, 3
 
 # An H100's, fitted to the times of some 1,600 pairs of a tile and a shape. Rates are for a microsecond.
 _SM_PRODUCTS = 2.9e6
@@ -33,19 +34,30 @@ class Chip:
 
 
 def shortlist(step: Step, gemm: Gemm, chip: Chip) -> list[Tile]:
-    """The likeliest first. On Hopper, `mma.sync` competes only where wgmma needs its operands repacked."""
+    """The likeliest first. On Hopper, fed tiles and `mma.sync` compete only where TMA needs an operand repacked."""
     mma = [tile for tile in MMA_TILES if tile.shared_bytes <= chip.max_shared_bytes and tile.can_run(step, gemm)]
     mma.sort(key=lambda tile: math.ceil(tile.count(gemm) / chip.sms) * tile.m * tile.n / tile.efficiency)
     wgmma = [tile for tile in WGMMA_TILES if chip.capability == HOPPER and tile.can_run(step, gemm)]
     wgmma.sort(key=lambda tile: wgmma_cost_us(step, gemm, tile, chip.sms))
-    if wgmma and min(layout.alignment(step.dtype.itemsize) for layout in (gemm.x, gemm.w)) >= 16:
-        mma = []
-    return [*wgmma[:_WGMMA_SHORTLIST], *mma[:_MMA_SHORTLIST]]
+
+    unaligned = [layout.alignment(step.dtype.itemsize) < 16 for layout in (gemm.x, gemm.w)]
+    by_tma = [tile for tile in wgmma if not tile.fed][:_TMA_SHORTLIST]
+    in_rows = [replace(tile, in_rows=True) for tile in by_tma if _order_is_open(step, gemm, tile, chip.sms)]
+    fed = [tile for tile in wgmma if tile.fed and tile.oriented(*unaligned)[0]]
+    others: list[Sequence[Tile]] = [in_rows, fed, mma if any(unaligned) or not by_tma else []]
+    return [*by_tma, *(tile for tiles in others for tile in tiles[:_OTHER_SHORTLIST])]
+
+
+def _order_is_open(step: Step, gemm: Gemm, tile: WgmmaTile, sms: int) -> bool:
+    """Within two waves bands save no traffic, and only timing tells which order suits the GPU."""
+    clusters = tile.clusters(step, gemm)
+    return min(tile.band(gemm), *clusters) > 1 and gemm.batch * math.prod(clusters) * tile.cluster_size <= 2 * sms
 
 
 def wgmma_cost_us(step: Step, gemm: Gemm, tile: WgmmaTile, sms: int) -> float:
     """The busiest SM sets the time, so a last wave that is partly empty counts in full."""
     blocks = gemm.batch * math.prod(tile.clusters(step, gemm)) * tile.cluster_size
+    sms *= tile.blocks_per_sm if tile.fed else 1  # a feeder waits on memory, so two on an SM are twice as fast
     waves = math.ceil(blocks / (sms if tile.cluster_size <= 2 else _LARGE_CLUSTER_SMS * sms))
     depth = math.ceil(gemm.k / (tile.k * tile.splits)) * tile.k
     area, (rows_a, rows_b) = tile.a * tile.b, tile.oriented(gemm.m, gemm.n)
@@ -58,7 +70,7 @@ def wgmma_cost_us(step: Step, gemm: Gemm, tile: WgmmaTile, sms: int) -> float:
     gather_us = area / _GATHERED_ELEMENTS if tile.splits > 1 else 0.0
     busy_us = waves * main_us + (1 if tile.team == "pingpong" else waves) * store_us + gather_us
     memory_us = step.bytes / _MEMORY_BYTES * (1 + _SHORT_RUN_LOSS * 64 / tile.k)
-    leaves_room = blocks <= sms * tile.blocks_per_sm / 2
+    leaves_room = not tile.fed and blocks <= sms * tile.blocks_per_sm / 2
     return _slowest(busy_us, memory_us) + _CLUSTER_US * (tile.cluster_size > 1) - _ROOM_FOR_NEXT_US * leaves_room
 
 

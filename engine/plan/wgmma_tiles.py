@@ -11,6 +11,8 @@ SM_SHARED_BYTES = 228 << 10
 _RESERVED_BYTES = 1 << 10  # CUDA's own, for each block
 _BARRIER_BYTES = 8
 _MAX_STAGES = 16
+_L2_SHARE_BYTES = 12 << 20  # what one operand can count on keeping in an H100's L2 while the rest streams through
+_WAVE_ROWS = 2048  # the side of the square that a wave of the largest tiles covers
 _AMPLE_STAGES = 5  # beyond these, shared memory does more for the epilogue than for the loads
 
 
@@ -33,6 +35,10 @@ class WgmmaTile:
     splits: int = 1
     k: int = 64
     blocks_per_sm: int = 1
+    in_rows: bool = False
+    """Takes the tiles row by row, even where bands would keep more in L2. Which SMs meet on an operand changes too."""
+    fed: bool = False
+    """Reads an A whose rows are not aligned where it lies, through a producer warpgroup's registers."""
 
     @property
     def name(self) -> str:
@@ -42,6 +48,8 @@ class WgmmaTile:
             "cluster{}x{}".format(*self.cluster[:: -1 if self.swapped else 1]): self.cluster != (1, 1),
             f"split{self.splits}": self.splits > 1,
             f"{self.blocks_per_sm}blocks": self.blocks_per_sm > 1,
+            "rows": self.in_rows,
+            "fed": self.fed,
         }
         return "_".join(["wgmma", f"{m}x{n}x{self.k}", self.team, *filter(options.get, options)])
 
@@ -55,9 +63,9 @@ class WgmmaTile:
 
     @property
     def threads(self) -> int:
-        """The producer is one warp, or a warpgroup where the sums need the registers that it can give up."""
+        """The producer is one warp, or a warpgroup where it feeds A or the sums need the registers it gives up."""
         sums_per_lane = self.rows_per_consumer * self.b // 128
-        return 128 * self.consumers + (128 if self.consumers == 2 and sums_per_lane > 96 else 32)
+        return 128 * self.consumers + (128 if self.fed or (self.consumers == 2 and sums_per_lane > 96) else 32)
 
     @property
     def cluster_size(self) -> int:
@@ -75,6 +83,14 @@ class WgmmaTile:
         """How many cover one matrix, along A and along B."""
         rows_a, rows_b = self.oriented(gemm.m, gemm.n)
         return math.ceil(rows_a / (self.a * self.cluster[0])), math.ceil(rows_b / (self.b * self.cluster[1]))
+
+    def band(self, gemm: Gemm) -> int:
+        """In clusters along A. If L2 can keep all of B, A is walked once, in order. Otherwise B is read once for each
+        band, so bands are as tall as L2 can keep, and no flatter than a square wave."""
+        rows_in_l2 = _L2_SHARE_BYTES // (2 * gemm.k)
+        if self.in_rows or self.oriented(gemm.m, gemm.n)[1] <= rows_in_l2:
+            return 1
+        return math.ceil(max(rows_in_l2, _WAVE_ROWS) / (self.a * self.cluster[0]))
 
     def piece_width(self, step: Step) -> int:
         return math.gcd(64, self.b // self.halves(step)[1])
@@ -104,6 +120,8 @@ class WgmmaTile:
         for rows, is_transposed, parts in zip((self.a, self.b), transposed, halves, strict=True):
             if rows % (parts * (64 if is_transposed else 16)):
                 return False
+        if self.fed and (transposed[0] or halves[0] > 1):
+            return False
         if halves[0] > 1 and (self.team == "pair" or self.a != 128):
             return False
         if step.epilogue.halves > 1 and gemm.trans_w and gemm.n % 16:  # TMA could not start at the up half
@@ -116,19 +134,19 @@ class WgmmaTile:
 _ALONG_A, _ALONG_B, _ALONE = (2, 1), (1, 2), (1, 1)
 
 WGMMA_TILES = (
-    # Many rows and a long k: the largest tiles move the least for each FLOP.
-    *(WgmmaTile(256, b, "pair", _ALONG_B) for b in (96, 128, 160, 192)),
-    *(WgmmaTile(128, b, "pair", _ALONG_A) for b in (80, 96, 160, 224, 256)),
+    # A long k. The largest tiles move the least for each FLOP, and steps of 16 along m or n let some fill the waves.
+    *(WgmmaTile(256, b, "pair", _ALONG_B, swapped) for b in range(96, 193, 16) for swapped in (False, True)),
+    *(WgmmaTile(128, b, "pair", _ALONG_A) for b in range(80, 257, 16)),
+    *(WgmmaTile(128, b, "pair", _ALONG_A, swapped=True) for b in range(48, 241, 16)),
     # A shorter k, where the epilogue must hide.
     *(WgmmaTile(128, b, "pingpong", cluster) for b in (64, 128) for cluster in (_ALONG_A, _ALONG_B, _ALONE)),
     *(WgmmaTile(128, 192, "pingpong", cluster) for cluster in (_ALONG_A, _ALONG_B)),
     WgmmaTile(128, 160, "pingpong", _ALONG_A),
+    WgmmaTile(64, 256, "pingpong", _ALONG_A),
     WgmmaTile(64, 64, "pingpong"),
-    # About one wave. Swapping lets m be cut in steps of 16, to fill it.
-    WgmmaTile(128, 128, "pair", _ALONG_A),
     WgmmaTile(128, 96, "pingpong", _ALONG_A, swapped=True),
-    WgmmaTile(256, 144, "pair", _ALONG_A, swapped=True),
-    *(WgmmaTile(128, b, "pair", _ALONG_A, swapped=True) for b in (48, 64, 80, 112, 144, 160)),
+    # Less than one wave of large tiles.
+    *(WgmmaTile(128, b, "pair", (4, 1), swapped) for b in (96, 112, 128) for swapped in (False, True)),
     *(WgmmaTile(64, b, "solo", (4, 2), swapped=True) for b in (80, 96, 112)),
     *(WgmmaTile(64, b, "solo", _ALONG_A, swapped=True) for b in (48, 96)),
     # Small products, which leave room on the SM for the next kernel to start.
@@ -143,4 +161,8 @@ WGMMA_TILES = (
     *(WgmmaTile(64, 64, "solo", swapped=True, splits=splits, k=128) for splits in (1, 2, 3)),
     *(WgmmaTile(128, b, "solo", swapped=True, splits=splits, k=128) for b in (16, 32) for splits in (1, 2, 3)),
     *(WgmmaTile(128, 64, "solo", swapped=True, splits=splits) for splits in (1, 2, 3)),
+    # A large unaligned operand against a small one.
+    *(WgmmaTile(128, b, "solo", blocks_per_sm=2, fed=True) for b in (32, 64)),
+    *(WgmmaTile(128, 16, "solo", swapped=True, splits=splits, blocks_per_sm=2, fed=True) for splits in (1, 2, 4, 8)),
+    WgmmaTile(64, 16, "solo", swapped=True, splits=8, blocks_per_sm=2, fed=True),
 )

@@ -5,14 +5,16 @@ import math
 from engine.graph.ops import Gemm
 from engine.plan.mma_tiles import MMA_TILES, TILE_K
 from engine.plan.steps import Step
+from engine.plan.tile_choice import HOPPER
 from engine.simulate.device import DeviceProfile
 
 # Rows, columns, and the main loop's speed relative to the best tile's.
 _VENDOR_TILES = ((128, 256, 1.0), (256, 128, 1.0), (128, 192, 1.0), (128, 128, 0.92), (256, 64, 0.8), (128, 64, 0.7),
                  (64, 128, 0.7), (64, 64, 0.5), (32, 64, 0.3), (16, 32, 0.12))  # fmt: skip
-_OUR_TILES = tuple((tile.m, tile.n, tile.efficiency) for tile in MMA_TILES)
+_MMA_TILES = tuple((tile.m, tile.n, tile.efficiency) for tile in MMA_TILES)
 
 _RAMP_US = 1.2  # filling a GEMM's pipeline and draining its last tile
+_EARLY_START_US = 0.8  # what our Hopper kernels overlap with the kernel before
 _TILE_OVERHEAD_K = 64  # a tile's prologue and stores cost as much as this much more k
 _ACTIVATION_K = {"gelu": 160, "gelu_tanh": 100, "silu": 100}  # likewise for its epilogue's function
 _OVERLAP = 4  # the p-norm that joins compute and memory time: they overlap, though not perfectly
@@ -24,7 +26,21 @@ def step_time_us(step: Step, device: DeviceProfile, clock_share: float = 1.0) ->
     if step.gemm is None:
         return device.launch_us + memory_us
     compute_us = _compute_us(step, step.gemm, device) / clock_share
-    return device.launch_us + _RAMP_US + math.pow(compute_us**_OVERLAP + memory_us**_OVERLAP, 1 / _OVERLAP)
+    fixed_us = device.launch_us + _RAMP_US
+    if _runs_on_wgmma(step, device):
+        fixed_us -= _EARLY_START_US
+        memory_us += _unaligned_bytes(step, step.gemm) / device.bandwidth_gbs / 1e3
+    return fixed_us + math.pow(compute_us**_OVERLAP + memory_us**_OVERLAP, 1 / _OVERLAP)
+
+
+def _runs_on_wgmma(step: Step, device: DeviceProfile) -> bool:
+    return step.backend == "hgemm" and device.capability == HOPPER
+
+
+def _unaligned_bytes(step: Step, gemm: Gemm) -> int:
+    """The operands that TMA cannot read where they lie. Feeding or repacking one costs about another pass over it."""
+    size, operands = step.dtype.itemsize, zip((gemm.x, gemm.w), gemm.elements_read(), strict=True)
+    return sum(elements * size for layout, elements in operands if layout.alignment(size) < 16)
 
 
 def _memory_us(step: Step, device: DeviceProfile) -> float:
@@ -47,15 +63,16 @@ def _compute_us(step: Step, gemm: Gemm, device: DeviceProfile) -> float:
     )
     busiest = min(
         math.ceil(gemm.batch * math.ceil(gemm.m / m) * math.ceil(gemm.n / n) / device.sms) * m * n / efficiency
-        for m, n, efficiency in (_OUR_TILES if ours else _VENDOR_TILES)
+        for m, n, efficiency in (_MMA_TILES if ours and not _runs_on_wgmma(step, device) else _VENDOR_TILES)
     )
     return 2 * busiest * depth / flops_per_us
 
 
 def _alignment_share(step: Step, gemm: Gemm, device: DeviceProfile) -> float:
-    """The fast kernels need 16-byte rows. Ours needs them only of the operands; fp32's kernels not at all."""
+    """The fast kernels need 16-byte rows. Our `mma.sync` needs them only of the operands; fp32's kernels and our
+    wgmma's main loop do not."""
     layouts = (gemm.x, gemm.w) if step.backend == "hgemm" else (gemm.x, gemm.w, gemm.y)
     alignment = min(layout.alignment(step.dtype.itemsize) for layout in layouts)
-    if alignment >= 16 or step.dtype.name == "fp32":
+    if alignment >= 16 or step.dtype.name == "fp32" or _runs_on_wgmma(step, device):
         return 1.0
     return min(1.0, device.misaligned_share * (1 if alignment == 2 else 2))

@@ -150,7 +150,11 @@ def test_the_wheel_carries_everything_inside_engine(tmp_path):
         wheel.extractall(tmp_path / "site")
         names = set(wheel.namelist())
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"engine"}
-    shipped = ("gpu/kernels/wgmma/hgemm_wgmma.cu", "_bundled/traces/bert.json", "_bundled/dashboard/.streamlit/config.toml")
+    shipped = (
+        "gpu/kernels/wgmma/hgemm_wgmma.cu",
+        "_bundled/traces/bert.json",
+        "_bundled/dashboard/.streamlit/config.toml",
+    )
     assert {f"engine/{name}" for name in shipped} <= names
     command = [sys.executable, "-m", "engine.run", "mlp", *QUICK, "--format", "json"]
     assert len(ids(subprocess.check_output(command, cwd=tmp_path / "site"))) == 3

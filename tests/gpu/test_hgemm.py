@@ -45,6 +45,7 @@ def seeded_steps(tile):
         dtype, scaled = random.choice(["fp16", "bf16"]), random.random() < 0.5
         for limits in ((600, 600, 1500), (40, 900, 700), (900, 40, 64), (300, 300, 300)):
             m, n, k = (int(unit * random.integers(1, limit // unit + 1)) for limit in limits)
+            k += 0 if isinstance(tile, MmaTile) else tile.k * (tile.splits - 1)  # some for every split
             if unit == 1:
                 m, n, k = m | 1, n | 1, k | 1
             n *= 2 if fields.get("activation") == "swiglu" else 1
@@ -69,7 +70,7 @@ def assert_rounded_once(actual, expected, step):
 @TILES
 def test_every_tile_on_seeded_shapes(executor, usable, launch, tile):
     steps = list(seeded_steps(tile))
-    assert len(steps) >= 4
+    assert len(steps) >= 8
     recipes = [hgemm_recipe(step, step.gemm, tile) for step in steps]
     executor.own.load(recipes)
     for step, recipe in zip(steps, recipes, strict=True):
@@ -82,8 +83,15 @@ def test_every_tile_on_seeded_shapes(executor, usable, launch, tile):
         assert actual.tobytes() == again.tobytes(), f"the schedule changed the bits of {step.gemm}"
 
 
+@pytest.fixture(scope="module")
+def rotations():
+    """Their products neither grow nor vanish."""
+    random = np.random.default_rng(0)
+    return [np.linalg.qr(random.standard_normal((1024, 1024)))[0].astype(np.float16, order="C") for _ in range(3)]
+
+
 @TILES
-def test_back_to_back_calls_see_each_others_results(measurer, executor, usable, tile):
+def test_back_to_back_calls_see_each_others_results(measurer, executor, usable, rotations, tile):
     """Each call reads the last one's output as X and the one before's as W, and overwrites what the last one read."""
     import cupy as cp
 
@@ -91,15 +99,13 @@ def test_back_to_back_calls_see_each_others_results(measurer, executor, usable, 
 
     step = gemm_step("hgemm", m=1024, n=1024, k=1024)
     kernel = executor.own.kernel(tile.name, hgemm_recipe(step, step.gemm, tile))
-    random = np.random.default_rng(0)
-    start = [(random.standard_normal((1024, 1024)) / 32).astype(np.float16) for _ in range(3)]
 
     def chain(buffers, between):
         for index in range(9):
             kernel.launch([buffers[(index + offset) % 3].data.ptr for offset in (1, 0, 2)])
             between()
 
-    alone, overlapped = ([cp.asarray(each) for each in start] for _ in range(2))
+    alone, overlapped = ([cp.asarray(each) for each in rotations] for _ in range(2))
     chain(alone, measurer.card.stream.synchronize)
     Captured(measurer.card, lambda: chain(overlapped, lambda: None)).replay()
     for expected, actual in zip(alone, overlapped, strict=True):

@@ -38,6 +38,11 @@ def test_few_rows_swap_and_few_tiles_split():
     assert all(tile.splits == 1 for tile in listed(m=8192, n=8192, k=8192))
 
 
+def test_only_an_unaligned_operand_is_fed():
+    assert not any(tile.fed for tile in listed(m=100_000, n=64, k=144))
+    assert any(tile.fed and not tile.swapped for tile in listed(m=100_000, n=64, k=147) if tile not in MMA_TILES)
+
+
 def test_mma_competes_on_hopper_only_where_wgmma_must_repack():
     assert not any(isinstance(tile, MmaTile) for tile in listed(m=512, n=513, k=512))
     assert {isinstance(tile, MmaTile) for tile in listed(m=512, n=512, k=513)} == {True, False}

@@ -12,13 +12,14 @@ class UnalignedVector {
  public:
   UnalignedVector() = default;
 
-  // Only the first `wanted` elements, which may be none, need exist: no vector is read that holds none of them.
-  __device__ UnalignedVector(const T* source, int wanted) {
+  // Only the first `wanted` elements need exist, and none unless `inside`: no vector is read that holds none of them.
+  // They start `vectors_on` whole vectors after `source`, so that loads from one `source` share their arithmetic.
+  __device__ UnalignedVector(const T* source, int wanted, i64 vectors_on = 0, bool inside = true) {
     skipped = reinterpret_cast<i64>(source) / sizeof(T) % VEC;
     count = max(0, min(wanted, VEC));
-    const uint4* aligned = reinterpret_cast<const uint4*>(source - skipped);
-    if (count > 0) low = aligned[0];
-    if (skipped + count > VEC) high = aligned[1];
+    const uint4* aligned = reinterpret_cast<const uint4*>(source - skipped) + vectors_on;
+    if (inside && count > 0) low = aligned[0];
+    if (inside && skipped + count > VEC) high = aligned[1];
   }
 
   // With zeros for the elements that were not wanted.

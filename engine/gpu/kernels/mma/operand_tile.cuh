@@ -60,11 +60,11 @@ class OperandTile {
     for (int pass = part; pass < kPasses; pass += parts) {
       const int line = pass % kPassesPerPanel * kLinesPerPass >> (GATED && !TRANSPOSED);
       const int element = pass / kPassesPerPanel * 64 >> GATED;
-      const int wanted = line < lines_left ? elements_left - element : 0;
+      const bool valid = line < lines_left && element < elements_left;
       const T* chunk = source + i64(line) * ld + element;
-      if constexpr (ASYNC) copy_async(target(pass), chunk, wanted > 0, active);
-      else if constexpr (ALIGNED) whole[pass] = wanted > 0 ? Vector::load(chunk) : Vector{};
-      else unshifted[pass] = UnalignedVector(chunk, wanted);
+      if constexpr (ASYNC) copy_async(target(pass), chunk, valid, active);
+      else if constexpr (ALIGNED) whole[pass] = valid ? Vector::load(chunk) : Vector{};
+      else unshifted[pass] = UnalignedVector(source + element, elements_left - element, i64(line / VEC) * ld, valid);
     }
     if constexpr (!ASYNC) {
 #pragma unroll

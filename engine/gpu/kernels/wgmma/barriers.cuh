@@ -46,8 +46,8 @@ struct Barrier {
 
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Between ordinary writes to shared memory and the copy engine's reading them.
-__device__ inline void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Between ordinary writes to shared memory and TMA's or wgmma's reading them.
+__device__ inline void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Among some of a block's warps. `name` 0 is __syncthreads.
 __device__ inline void named_sync(int name, int threads) {

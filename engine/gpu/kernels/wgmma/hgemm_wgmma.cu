@@ -3,6 +3,7 @@
 // One producer thread keeps TMA loading tile after tile, so the next tile's first stages land during this one's
 // epilogue. Consumer warpgroups multiply and store. Under PINGPONG one's epilogue hides behind the other's products.
 #include "dependent_launch.cuh"
+#include "wgmma/feeder.cuh"
 #include "wgmma/output.cuh"
 #include "wgmma/pipeline.cuh"
 #include "wgmma/schedule.cuh"
@@ -12,25 +13,27 @@ constexpr int kSlotsAt = Ring::kBytes, kInboxesAt = kSlotsAt + kConsumerWarps * 
 constexpr int kRingBarriersAt = kInboxesAt + SplitSums::kBytes, kWarpBarriersAt = kRingBarriersAt + Ring::kBarrierBytes;
 static_assert(kWarpBarriersAt + 2 * kConsumerWarps * Barrier::kBytes == SHARED_BYTES, "the launcher must agree");
 
-__device__ inline void produce(Producer producer, const Problem& problem, Rank rank, int prefetched) {
+// While the kernel before ends, weights can already come to L2. Tiles that share them each ask for a different run of
+// k: a second request for a line that is still on its way would hold up this block's own loads.
+__device__ inline void prefetch(const Producer& producer, const Problem& problem, Rank rank, int steps) {
   const Depth depth(problem.k, rank.split);
-
-  // While the kernel before ends, weights can already come to L2. Tiles that share them each ask for a different
-  // run of k: a second request for a line that is still on its way would hold up this block's own loads.
   const TilePlace place = problem.order.place(first_tile());
-  const int run = (SWAPPED ? place.col : place.row) * prefetched;
-  Corner corner = corner_of(first_tile(), problem, rank);
+  const int run = (SWAPPED ? place.col : place.row) * steps;
 #pragma unroll 1
-  for (int step = run; step < min(run + prefetched, depth.steps); ++step)
-    producer.prefetch_weights(corner, depth.first + step);
-  wait_for_earlier_kernels();
+  for (int step = run; step < min(run + steps, depth.steps); ++step)
+    producer.prefetch_weights(corner_of(first_tile(), problem, rank), depth.first + step);
+}
 
+template <class Loader>
+__device__ inline void produce(Loader& loader, const Problem& problem, Rank rank) {
+  const Depth depth(problem.k, rank.split);
+  Corner corner = corner_of(first_tile(), problem, rank);
+  wait_for_earlier_kernels();
   for (u32 tile = first_tile(); tile < problem.order.count; corner = corner_of(tile += tile_step(), problem, rank)) {
 #pragma unroll 1
-    for (int step = 0; step < depth.steps; ++step) producer.load(corner, depth.first + step);
+    for (int step = 0; step < depth.steps; ++step) loader.load(corner, depth.first + step);
   }
   let_next_kernel_start();
-  producer.drain();
 }
 
 __device__ inline void consume(Ring ring, SplitSums split, WarpOutput output, const Target& target,
@@ -71,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemmscope_hgemm_wgmma(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b,
                           const __grid_constant__ TensorMap map_y, const __grid_constant__ TensorMap map_residual,
                           T* y, const T* residual, const T* bias, Problem problem, int ld_y, i64 stride_y,
-                          i64 stride_bias, float alpha, int prefetched) {
+                          i64 stride_bias, float alpha, int prefetched, const T* a, int ld_a, i64 stride_a) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 start = __cvta_generic_to_shared(shared);
   const Ring ring(start, start + kRingBarriersAt);
@@ -86,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     if constexpr (SPLITS > 1) splits_landed.init(1);
   }
   if (warp == kConsumerWarps && elected()) {
-    map_a.prefetch_self();
+    if constexpr (!FED) map_a.prefetch_self();
     map_b.prefetch_self();
     if constexpr (ALIGNED_Y) map_y.prefetch_self();
   }
@@ -94,8 +97,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   if (warp >= kConsumerWarps) {
     give_registers();
-    if (warp == kConsumerWarps && elected())
-      produce(Producer(ring, map_a, map_b, problem, rank), problem, rank, prefetched);
+    if constexpr (FED) {
+      Feeder feeder(ring, {a, ld_a, stride_a}, map_b, problem);
+      produce(feeder, problem, rank);
+    } else if (warp == kConsumerWarps && elected()) {
+      Producer producer(ring, map_a, map_b, problem, rank);
+      prefetch(producer, problem, rank, prefetched);
+      produce(producer, problem, rank);
+      producer.drain();
+    }
   } else {
     take_registers();
     const int rows_a = problem.rows_a, rows_b = problem.rows_b;

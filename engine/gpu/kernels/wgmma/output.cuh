@@ -128,10 +128,10 @@ class WarpOutput {
       __syncwarp();
 #pragma unroll
       for (int group = 0; group < kPieceB / 16; ++group) piece(index).write(group, words[group]);
-      if constexpr (ALIGNED_Y) fence_for_tma();
+      if constexpr (ALIGNED_Y) fence_for_async_reads();
       __syncwarp();
       if constexpr (!ALIGNED_Y) piece(index).copy_to(target.y, target.matrix, box(index, corner));
-      else if (elected()) map_y.store(piece(index).address(), box(index, corner));
+      else if (elected()) map_y.store<STREAMS_Y>(piece(index).address(), box(index, corner));
       __syncwarp();
     }
   }

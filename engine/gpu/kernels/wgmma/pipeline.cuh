@@ -45,7 +45,7 @@ class Ring {
   // By one whole warp.
   __device__ void init() const {
     if (const int lane = threadIdx.x % 32; lane < STAGES) {
-      full(lane).init(1);
+      full(lane).init(FED ? 5 : 1);  // the thread that starts the loads, and any feeding warps
       empty(lane).init(kTeam * kNeighbours);
     }
   }

@@ -32,10 +32,16 @@ struct alignas(64) TensorMap {
                  "h"(ranks) : "memory");
   }
 
+  // What is STREAMED leaves L2 first, and so does not push out the operands.
+  template <bool STREAMED>
   __device__ void store(u32 source, Box box) const {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 "cp.async.bulk.commit_group;"
-                 ::"l"(this), "r"(box.element), "r"(box.line), "r"(box.batch), "r"(source) : "memory");
+#define STORE(prelude, hint, policy)                                                                                \
+  asm volatile("{" prelude "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group" hint " [%0, {%1, %2, %3}], [%4]" \
+               policy "; cp.async.bulk.commit_group; }"                                                             \
+               ::"l"(this), "r"(box.element), "r"(box.line), "r"(box.batch), "r"(source) : "memory")
+    if constexpr (!STREAMED) STORE("", "", "");
+    else STORE(".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;", ".L2::cache_hint", ", policy");
+#undef STORE
   }
 };
 
