@@ -68,8 +68,7 @@ def summarise(rows: Sequence[Row]) -> list[Group]:
     """Geometric means. A group in which any shape has no time has none: it would flatter us."""
     grouped = defaultdict(list)
     for row in rows:
-        if row.rung is None:
-            grouped[row.group, row.dtype].append(row)
+        grouped[row.group, row.dtype].append(row)
     return [_group(group, dtype, members) for (group, dtype), members in grouped.items()]
 
 

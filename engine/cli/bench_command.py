@@ -1,6 +1,7 @@
 """`gemmscope bench`: read the shapes, race, save, print."""
 
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -40,9 +41,10 @@ def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, 
     try:
         with shown_progress() as progress:
             rows = gpu.benchmark(cases, ladder, progress)
-        bench = Bench(environment=software() | gpu.environment(), rows=rows, groups=summarise(rows))
+        bench = Bench(environment=software() | gpu.environment(), rows=rows, groups=[] if ladder else summarise(rows))
     finally:
-        gpu.close()
+        with suppress(MachineError):  # after a fault, which the rows report
+            gpu.close()
     if all(row.status == "skipped" for row in rows):
         raise MachineError(f"no shape can run: {rows[0].name}: {rows[0].note}")
 

@@ -41,6 +41,11 @@ class Benchmark:
                 with self._card.active():
                     rows += self._ladder_rows(case) if ladder else [self._shipped_row(case)]
             except MachineError as error:
+                if self._card.has_faulted():
+                    rest = [
+                        _row(each, status="skipped", note="an earlier kernel faulted") for each in cases[done + 1 :]
+                    ]
+                    return [*rows, _row(case, status="wrong", note=f"a kernel faulted: {error}"), *rest]
                 rows.append(_row(case, status="skipped", note=str(error)))
             self._card.release_cached_memory()
         return rows

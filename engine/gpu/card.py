@@ -100,8 +100,8 @@ class Card:
             yield
 
     def scratch(self, purpose: str, nbytes: int) -> Any:
-        """Memory that only the current stream uses. A captured graph may hold its address, so one that is outgrown
-        is kept, and a new one is at least twice as large."""
+        """Memory for the current stream, and for the graphs captured on it. Those hold its address, so one that is
+        outgrown is kept, and a new one is at least twice as large."""
         held = self._scratch.setdefault((*stream_identity(), purpose), [])
         if not held or held[-1].mem.size < nbytes:
             size = aligned(max(nbytes, 2 * held[-1].mem.size if held else 0))
@@ -112,6 +112,14 @@ class Card:
     def workspace(self) -> int:
         """The address of the vendor libraries' `WORKSPACE_BYTES`."""
         return int(self.scratch("workspace", WORKSPACE_BYTES).ptr)
+
+    def has_faulted(self) -> bool:
+        """After an illegal address or the like, CUDA refuses everything until the process ends."""
+        try:
+            self.stream.synchronize()
+        except cp.cuda.runtime.CUDARuntimeError:
+            return True
+        return False
 
     def free_bytes(self) -> int:
         self.release_cached_memory()

@@ -14,7 +14,7 @@ from engine.errors import MachineError
 from engine.gpu.launches import Argument, Launch, Operand, TensorMap
 
 Pointers = Sequence[int]
-"""The addresses of a step's inputs, then of its outputs. Each is aligned to 256 bytes."""
+"""The addresses of a step's inputs, then of its outputs. With its layout's offset, each is as aligned as that says."""
 
 
 @dataclass(frozen=True)

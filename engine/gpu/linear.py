@@ -10,14 +10,14 @@ import cupy as cp
 from engine.dtypes import BF16, FP16, FP32, DType
 from engine.errors import InputError, MachineError, first_line
 from engine.gpu.card import Card, cuda_errors_explained
-from engine.gpu.driver import Kernel
+from engine.gpu.driver import Kernel, allocation_allowed
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.race import Race
 from engine.gpu.rig import ROTATE_L2S, Rig
 from engine.gpu.vendor_sequences import vendor_sequences
 from engine.graph.arrays import Array
 from engine.plan.backends import BACKENDS
-from engine.plan.linear_call import LinearCall, Matrix, as_matrix, result_shape
+from engine.plan.linear_call import LinearCall, Matrix, as_matrix, byte_range, result_shape
 from engine.plan.steps import Step
 
 _DTYPES = {dtype.storage: dtype for dtype in (FP32, FP16, BF16)}
@@ -38,7 +38,8 @@ def run_linear(x: Any, w: Any, bias: Any, activation: str | None, residual: Any,
                 raise InputError(f"{name} is on GPU {array.device.id} and x on GPU {device.id}; move them to one")
         with _lock, device:
             cp.cuda.runtime.setDevice(device.id)  # a new thread has no context yet, which the driver's calls need
-            y = arrays.pop("out") if out is not None else cp.empty(shape, dtype.storage)
+            with allocation_allowed():
+                y = arrays.pop("out") if out is not None else cp.empty(shape, dtype.storage)
             if y.size:
                 _runner(device.id).enqueue(arrays, y, dtype, activation, backend)
     return y if out is None else out
@@ -94,7 +95,7 @@ class _Runner:
         read = inputs | extras
         if backend == "hgemm" and "residual" in read and read["residual"].data.ptr == y.data.ptr:
             del read["residual"]  # our kernels read each element of it before they write that element
-        is_direct = _is_packed(y) and not any(cp.may_share_memory(y, array) for array in read.values())
+        is_direct = _is_packed(y) and not any(_overlap(y, array) for array in read.values())
         target = y if is_direct else self._buffer("out", y)
         self._kernels[call].launch([x_address, w_address, *(array.data.ptr for array in (*extras.values(), target))])
         if not is_direct:
@@ -117,7 +118,10 @@ class _Runner:
 
     def _tuned(self, call: LinearCall) -> Kernel:
         if _is_capturing():
-            raise InputError("a capture cannot hold the first call with a shape, which tunes; make one call before it")
+            raise InputError(
+                "the first call with these shapes, strides and alignments tunes, which a capture cannot hold; "
+                "make one call before it"
+            )
         needed = max(BACKENDS[call.backend].min_capability, call.dtype.min_capability)
         if self._card.capability < needed:
             raise MachineError(
@@ -152,6 +156,12 @@ class _Runner:
 @cache
 def _runner(index: int) -> _Runner:
     return _Runner(index)
+
+
+def _overlap(*pair: Array) -> bool:
+    """By address. CuPy's own test goes by allocation, and each tensor that came through DLPack counts as one."""
+    first, second = (byte_range(array.shape, array.strides, array.data.ptr, array.itemsize) for array in pair)
+    return first.start < second.stop and second.start < first.stop
 
 
 def _is_packed(array: Array) -> bool:

@@ -51,12 +51,24 @@ def as_matrix(shape: Shape, strides: Shape, address: int, itemsize: int) -> Matr
         return None
     rows, cols = math.prod(shape[:-1]), shape[-1]
     row_step, col_step = axes[-1][1] if axes else cols, strides[-1] // itemsize if cols > 1 else 1
-    offset = math.gcd(256, address) % 256 // itemsize
+
+    def layout(ld: int) -> Layout:
+        """Three classes of address, so that few calls differ by it: as aligned as the rows are, on 16 bytes, or not."""
+        offset = 0 if address % math.gcd(256, ld * itemsize) == 0 else 16 // itemsize if address % 16 == 0 else 1
+        return Layout(ld, offset=offset)
+
     if col_step == 1 and row_step >= cols:
-        return Matrix(Layout(row_step, offset=offset), transposed=False)
+        return Matrix(layout(row_step), transposed=False)
     if (row_step == 1 or rows == 1) and col_step >= rows:
-        return Matrix(Layout(col_step, offset=offset), transposed=True)
+        return Matrix(layout(col_step), transposed=True)
     return None
+
+
+def byte_range(shape: Shape, strides: Shape, address: int, itemsize: int) -> range:
+    """From an array's lowest byte to its highest."""
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low, high = (sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
+    return range(address + low, address + high + itemsize)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ SM_SHARED_BYTES = 228 << 10
 _RESERVED_BYTES = 1 << 10  # CUDA's own, for each block
 _BARRIER_BYTES = 8
 _MAX_STAGES = 16
+_MAX_EXTENT = 2**31 - 4096  # padding and edge tiles reach past the matrix, and coordinates are 32-bit
 _L2_SHARE_BYTES = 12 << 20  # what one operand can count on keeping in an H100's L2 while the rest streams through
 _WAVE_ROWS = 2048  # the side of the square that a wave of the largest tiles covers
 _AMPLE_STAGES = 5  # beyond these, shared memory does more for the epilogue than for the loads
@@ -62,10 +63,13 @@ class WgmmaTile:
         return self.a // 2 if self.team == "pair" else self.a
 
     @property
+    def sums_per_lane(self) -> int:
+        return self.rows_per_consumer * self.b // 128
+
+    @property
     def threads(self) -> int:
         """The producer is one warp, or a warpgroup where it feeds A or the sums need the registers it gives up."""
-        sums_per_lane = self.rows_per_consumer * self.b // 128
-        return 128 * self.consumers + (128 if self.fed or (self.consumers == 2 and sums_per_lane > 96) else 32)
+        return 128 * self.consumers + (128 if self.fed or (self.consumers == 2 and self.sums_per_lane >= 96) else 32)
 
     @property
     def cluster_size(self) -> int:
@@ -115,7 +119,11 @@ class WgmmaTile:
         return max(choices, key=lambda choice: (min(choice.stages, _AMPLE_STAGES), choice.slots))
 
     def can_run(self, step: Step, gemm: Gemm) -> bool:
-        """What the kernel's own assertions ask, and that every split has some of k."""
+        """What the kernel's own assertions ask, that it does not spill, and that every split has some of k."""
+        if max(gemm.m, gemm.n, gemm.k) > _MAX_EXTENT:
+            return False
+        if self.sums_per_lane > 160 and step.epilogue.residual and not step.has_aligned_output:
+            return False
         transposed, halves = self.oriented(gemm.trans_x, gemm.trans_w), self.halves(step)
         for rows, is_transposed, parts in zip((self.a, self.b), transposed, halves, strict=True):
             if rows % (parts * (64 if is_transposed else 16)):

@@ -13,6 +13,7 @@ from engine.workload.values import keyword, shown
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
+_TOTALS = ("total", "totals", "sum", "grand_total")
 
 
 def read_csv(text: str, source: str) -> Document:
@@ -40,7 +41,7 @@ def read_csv(text: str, source: str) -> Document:
         document.lines["gemms", len(gemms)] = line
         row = zip(header, cells, strict=False)
         gemms.append({column: cell for column, cell in row if cell and column in GEMM_COLUMNS})
-        if keyword(gemms[-1].get("name")) in ("total", "totals", "sum", "grand_total"):
+        if any(keyword(gemms[-1].get(label)) in _TOTALS for label in ("name", "group")):
             raise InputError(f"{source}:{line}: looks like a row of totals, not a GEMM; remove it, or rename it")
     if comments:
         document.notices.append(f"{source}: ignored lines that start with #: {shown(', '.join(map(str, comments)))}")

@@ -118,7 +118,10 @@ GemmActivationName = Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS,
 def parse_epilogue(value: Any) -> dict[str, bool | str]:
     """The fields that `bias+gelu+residual`, or any part of it, stands for."""
     part = choice("none", "bias", *ACTIVATIONS, "swiglu", "residual")
-    names = [name for name in map(part, str(value).split("+")) if name != "none"]
+    try:
+        names = [name for name in map(part, str(value or "none").split("+")) if name != "none"]
+    except ValueError as error:
+        raise ValueError(f"{error} (parts are joined with +, as in bias+gelu)") from None
     fields = [name if name in ("bias", "residual") else "activation" for name in names]
     if fields != [field for field in ("bias", "activation", "residual") if field in fields]:
         raise ValueError(f"({shown(value)}) must be a bias, one activation and a residual, or some, in that order")

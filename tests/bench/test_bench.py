@@ -88,6 +88,12 @@ def test_each_format_and_the_saved_file(cli, given_rows):
     assert "[red]x" in table and "1.250" in table and "SKIPPED" in table and "measured on a stand-in" in table
 
 
+def test_a_skipped_shape_leaves_the_ladder_readable(cli, given_rows):
+    given_rows(row(1.0, rung="naive", time_us=3.0), row(None, name="b", status="skipped", note="no memory"))
+    status, out, _ = cli("bench", "--ladder")
+    assert status == 0 and "straight from global memory" in out and "Geometric" not in out
+
+
 def test_a_wrong_kernel_is_status_1(cli, given_rows):
     given_rows(row(1.0, rung="naive", time_us=3.0), row(None, rung="tiled", status="wrong", note="it holds NaN"))
     status, out, err = cli("bench", "--ladder")

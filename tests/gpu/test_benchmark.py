@@ -61,6 +61,24 @@ def test_a_wrong_tile_that_would_not_win_still_fails(bench, monkeypatch):
     assert (saved["rows"][0]["status"], saved["rows"][0]["time_us"]) == ("wrong", None)
 
 
+def test_a_fault_fails_the_run_and_keeps_the_rows_before(bench, monkeypatch):
+    """A real fault would end every later test too, so this one only says that it happened."""
+    from engine.errors import MachineError
+    from engine.gpu.benchmark import Benchmark
+
+    real = Benchmark._shipped_row
+
+    def faulting(self, case):
+        if case.step.name == "second":
+            monkeypatch.setattr(self._card, "has_faulted", lambda: True)
+            raise MachineError("an illegal address")
+        return real(self, case)
+
+    monkeypatch.setattr(Benchmark, "_shipped_row", faulting)
+    status, saved, _, _ = bench(["first,64,64,64,", "second,128,64,64,", "third,192,64,64,"])
+    assert status == 1 and [row["status"] for row in saved["rows"]] == ["ok", "wrong", "skipped"]
+
+
 def test_the_ladder_climbs(bench, measurer):
     status, saved, _, _ = bench(["square,2048,2048,2048,"], "--ladder")
     times = {row["rung"]: row["time_us"] for row in saved["rows"]}

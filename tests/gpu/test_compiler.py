@@ -73,8 +73,7 @@ def test_mma_tiles(capability):
         step = gemm_step("hgemm", "bf16", m=k, n=k, k=k, trans_x=trans_x, trans_w=trans_w, activation=next(activations))
         launches.append(mma_launch(step, step.gemm, tile))
     logs = build(launches, capability)
-    if capability == 90:
-        assert all(" 0 bytes spill stores" in log for log in logs[: len(tiles)])
+    assert all(" 0 bytes spill stores" in log for log in logs[: len(tiles)])
 
 
 WGMMA_USES = {
@@ -82,6 +81,7 @@ WGMMA_USES = {
     "whole epilogue": ("bf16", {"epilogue": "bias+gelu+residual"}),
     "gated": ("bf16", {"epilogue": "bias+swiglu"}),
     "unaligned output": ("fp16", {"n": 4097}),
+    "unaligned whole epilogue": ("fp16", {"n": 4097, "epilogue": "bias+gelu+residual"}),
 }
 
 

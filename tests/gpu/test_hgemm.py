@@ -83,26 +83,31 @@ def test_every_tile_on_seeded_shapes(executor, usable, launch, tile):
         assert actual.tobytes() == again.tobytes(), f"the schedule changed the bits of {step.gemm}"
 
 
-@pytest.fixture(scope="module")
-def rotations():
-    """Their products neither grow nor vanish."""
-    random = np.random.default_rng(0)
-    return [np.linalg.qr(random.standard_normal((1024, 1024)))[0].astype(np.float16, order="C") for _ in range(3)]
+@pytest.fixture(scope="module", params=[1024, 1023])
+def rotations(request):
+    """Their products neither grow nor vanish. The odd size is repacked at each call, into the same scratch."""
+    random, shape = np.random.default_rng(0), (request.param, request.param)
+    return [np.linalg.qr(random.standard_normal(shape))[0].astype(np.float16, order="C") for _ in range(3)]
 
 
 @TILES
 def test_back_to_back_calls_see_each_others_results(measurer, executor, usable, rotations, tile):
-    """Each call reads the last one's output as X and the one before's as W, and overwrites what the last one read."""
+    """Each call reads the last one's output as X, bias and residual, and overwrites what the last one read as W."""
     import cupy as cp
 
     from engine.gpu.timer import Captured
 
-    step = gemm_step("hgemm", m=1024, n=1024, k=1024)
+    size = len(rotations[0])
+    step = gemm_step("hgemm", m=size, n=size, k=size, bias=size % 2, residual=size % 2)
+    step = Step((replace(step.gemm, alpha=0.25 if size % 2 else 1.0), *step.ops[1:]), "hgemm")
+    if not tile.can_run(step, step.gemm):
+        step = gemm_step("hgemm", m=size, n=size, k=size)
     kernel = executor.own.kernel(tile.name, hgemm_recipe(step, step.gemm, tile))
 
     def chain(buffers, between):
-        for index in range(9):
-            kernel.launch([buffers[(index + offset) % 3].data.ptr for offset in (1, 0, 2)])
+        for index in range(9 if len(step.ops) == 1 else 3):
+            x, w, y = (buffers[(index + offset) % 3].data.ptr for offset in (1, 0, 2))
+            kernel.launch([x, w, *[x] * (len(step.ops) - 1), y])
             between()
 
     alone, overlapped = ([cp.asarray(each) for each in rotations] for _ in range(2))

@@ -103,6 +103,23 @@ def test_out_may_be_an_input(cp, backend, shared):
     assert is_right(engine.linear(x, w, bias, activation="silu", residual=residual, backend=backend, out=out), wanted)
 
 
+def test_dlpack_views_that_overlap(cp):
+    x, w, _ = layer(cp, m=20_008, n=256, k=256)
+    wanted = expected(x[:20_000], w)
+    rows, out = (cp.from_dlpack(view) for view in (x[:20_000], x[8:]))  # CuPy no longer knows that they are related
+    assert is_right(engine.linear(rows, w, out=out), wanted)
+
+
+def test_a_strict_capture_may_allocate_its_result(cp):
+    x, w, _ = layer(cp)
+    engine.linear(x[0], w)
+    with cp.cuda.Stream(non_blocking=True) as stream, cp.cuda.using_allocator(cp.cuda.MemoryPool().malloc):
+        stream.begin_capture(cp.cuda.runtime.streamCaptureModeGlobal)
+        y = engine.linear(x[1], w)
+        stream.end_capture().launch(stream)
+        assert is_right(y, expected(x[1], w))
+
+
 def test_a_vector_and_no_rows(cp):
     x, w, _ = layer(cp)
     assert is_right(engine.linear(x[3], w), expected(x[3], w))

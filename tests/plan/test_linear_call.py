@@ -4,7 +4,7 @@ import pytest
 import engine
 from engine.dtypes import FP16
 from engine.graph.arrays import NUMPY
-from engine.plan.linear_call import LinearCall, as_matrix, result_shape
+from engine.plan.linear_call import LinearCall, as_matrix, byte_range, result_shape
 
 MEMORY = np.arange(4096, dtype=np.float16)
 CUBE = MEMORY[: 4 * 6 * 8].reshape(4, 6, 8)
@@ -31,6 +31,16 @@ def test_a_layout_reads_what_the_view_holds(view):
 @pytest.mark.parametrize("view", [CUBE[:, :5], CUBE[0, :, ::2], CUBE[0, ::-1], np.broadcast_to(CUBE[0, 0], (3, 8))])
 def test_views_that_no_layout_describes(view):
     assert matrix_of(view)[0] is None
+
+
+def test_rows_of_one_array_are_one_kind_of_call():
+    assert len({matrix_of(row)[0] for row in MEMORY[:4000].reshape(-1, 200)}) == 1
+
+
+@pytest.mark.parametrize("view", [CUBE, CUBE[1:, ::-2, 3], CUBE[2].T])
+def test_byte_ranges_are_numpys(view):
+    found = byte_range(view.shape, view.strides, view.ctypes.data, view.itemsize)
+    assert (found.start, found.stop) == np.lib.array_utils.byte_bounds(view)
 
 
 def test_the_step_is_the_documented_formula():

@@ -28,6 +28,7 @@ def test_an_epilogue_is_short_for_its_fields(tmp_path):
         ("1,2,3,relu+gelu,,", "one activation"),
         ("1,2,3,bias+gleu,,", "did you mean gelu"),
         ("1,2,3,bias,no,", "both set the bias"),
+        ("1,2,3,,,Total", "row of totals"),
         ("1,3,3,swiglu,,", "must be even"),
     ],
 )

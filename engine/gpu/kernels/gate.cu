@@ -1,5 +1,5 @@
 // SwiGLU as a kernel of its own, with a bias before it and a residual after it if asked.
-// A row of `x` is `cols` gate values and then `cols` up values. RUN is a vector's length if that divides `cols`, else 1.
+// A row of `x` is `cols` gate values and then `cols` up values. RUN is VEC if that divides `cols`, else 1.
 #include "epilogue.cuh"
 
 __device__ inline void load_run(float (&values)[RUN], const T* source) {

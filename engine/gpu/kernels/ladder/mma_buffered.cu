@@ -1,5 +1,5 @@
 // The shipped kernel's permuted layout, ldmatrix and mma.sync, under the two simplest main loops.
-// With one stage a tile is copied through registers and then used. With two, cp.async fills one while the other is used.
+// With one stage a tile is copied through registers and then used. With two, cp.async fills one as the other is used.
 #include "mma/warp_output.cuh"
 
 static_assert(STAGES <= 2);

@@ -44,6 +44,7 @@ struct SumBlock {
                  : "memory");
     __syncwarp();
     const int lane = threadIdx.x % 32;
-    Vector::pack(reinterpret_cast<const float(&)[VEC]>(slab[lane * VEC])).store(corner + i64(lane / 2) * ld + lane % 2 * VEC);
+    const auto& own = reinterpret_cast<const float(&)[VEC]>(slab[lane * VEC]);
+    Vector::pack(own).store(corner + i64(lane / 2) * ld + lane % 2 * VEC);
   }
 };

@@ -6,7 +6,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     gemmscope_wmma_naive(const T* x, const T* w, T* y, int n, int k) {
   __shared__ __align__(32) float slabs[THREADS / 32][256];
   const int warp = threadIdx.x / 32;
-  const i64 number = i64(blockIdx.x) * (THREADS / 32) + warp, row = number / (n / 16) * 16, col = number % (n / 16) * 16;
+  const i64 number = i64(blockIdx.x) * (THREADS / 32) + warp;
+  const i64 row = number / (n / 16) * 16, col = number % (n / 16) * 16;
 
   SumBlock sum;
   for (int depth = 0; depth < k; depth += 16) {

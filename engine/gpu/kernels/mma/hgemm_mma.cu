@@ -11,7 +11,7 @@ constexpr int kOutN = TILE_N >> kGated;
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemmscope_hgemm_mma(const T* __restrict__ x, const T* __restrict__ w, const T* __restrict__ bias,
-                        const T* __restrict__ residual, T* __restrict__ y, int m, int n, int k, int ld_x, int ld_w,
+                        const T* residual, T* y, int m, int n, int k, int ld_x, int ld_w,
                         int ld_y, i64 stride_x, i64 stride_w, i64 stride_y, i64 stride_bias, float alpha,
                         TileOrder order) {
   extern __shared__ __align__(128) float shared[];

@@ -11,7 +11,7 @@ class WarpOutput {
   static constexpr int kRun = ALIGNED_Y ? VEC : 1;
   static constexpr int kRunsPerLane = 16 * kCols / kRun / 32;
   static constexpr int kSlabFloats = 16 * kSlabStride;
-  static_assert(kCols % 16 == 0 && THREADS / 32 * kSlabFloats * sizeof(float) <= SHARED_BYTES, "slabs reuse the stages");
+  static_assert(kCols % 16 == 0 && THREADS / 32 * kSlabFloats * sizeof(float) <= SHARED_BYTES, "reuses the stages");
 
   // Where a lane's i-th run lies in a slab.
   __device__ static int row_of(int i) { return (i * 32 + threadIdx.x % 32) / (kCols / kRun); }
@@ -46,9 +46,9 @@ class WarpOutput {
   }
 
  public:
-  // The operands' pointers are to the warp's corner. Under ALIGNED_Y, `ld` and `cols_left` are whole numbers of vectors.
+  // The operands' pointers are to the warp's corner. Under ALIGNED_Y, `ld` and `cols_left` are whole vectors.
   __device__ static void store(Sums& sums, float* shared, float alpha, const T* __restrict__ bias,
-                               const T* __restrict__ residual, T* __restrict__ y, int ld, int rows_left,
+                               const T* residual, T* y, int ld, int rows_left,
                                int cols_left, int cols) {
     float* slab = shared + threadIdx.x / 32 * kSlabFloats;
     const auto inside = [&](int s, int i) { return s * 16 + row_of(i) < rows_left && col_of(i) < cols_left; };

@@ -58,4 +58,6 @@ __device__ inline void named_arrive(int name, int threads) {
 }
 
 // Among all threads of a cluster. It orders nothing but what `publish_barriers` published.
-__device__ inline void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}

@@ -10,7 +10,7 @@ class Operand {
   static constexpr int kPanels = TRANSPOSED ? ROWS / 64 : GATED ? 2 : 1;
   static constexpr int kPanelRows = ROWS / kPanels, kLines = TRANSPOSED ? 64 : kPanelRows;
   static constexpr int kSliceLines = kLines / SHARERS;
-  static_assert(kLines % SHARERS == 0 && kLines % 8 == 0, "the swizzle follows the address, so a slice may be any length");
+  static_assert(kLines % SHARERS == 0 && kLines % 8 == 0, "the swizzle follows the address, so any slice will do");
   static_assert(!TRANSPOSED || (ROWS >> GATED) % 64 == 0, "a transposed tile is made of whole panels");
 
   const TensorMap& map;
@@ -49,7 +49,8 @@ class Operand {
 
   // In units of 16 bytes: the address, the distance between panels, and that between groups of eight lines.
   __device__ static u64 descriptor(u32 tile) {
-    constexpr u64 swizzle_128 = 1ull << 62, between_panels = TRANSPOSED ? 64 * 128 / 16 : 1, between_groups = 8 * 128 / 16;
+    constexpr u64 swizzle_128 = 1ull << 62;
+    constexpr u64 between_panels = TRANSPOSED ? 64 * 128 / 16 : 1, between_groups = 8 * 128 / 16;
     return swizzle_128 | between_groups << 32 | between_panels << 16 | (tile & 0x3FFFF) / 16;
   }
 

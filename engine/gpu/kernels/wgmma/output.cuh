@@ -104,7 +104,8 @@ class WarpOutput {
         wait_for_stores<0>();
         landed.arrive_expecting(kBytes);
 #pragma unroll
-        for (int index = 0; index < kPieces; ++index) map_residual.load(piece(index).address(), box(index, corner), landed);
+        for (int index = 0; index < kPieces; ++index)
+          map_residual.load(piece(index).address(), box(index, corner), landed);
       }
       __syncwarp();
     }
