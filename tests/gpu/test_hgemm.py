@@ -35,6 +35,7 @@ def seeded_steps(tile):
     random = np.random.default_rng(zlib.crc32(tile.name.encode()))
     kinds = [
         (8, {}),
+        (1, {"bias": random.random() < 0.5, "activation": random.choice(ACTIVATIONS)}),
         (8, {"bias": True, "activation": random.choice(ACTIVATIONS), "residual": True}),
         (1, {"bias": True, "activation": random.choice(ACTIVATIONS), "residual": True}),
         (random.choice([16, 2]), {"bias": True, "activation": "swiglu", "residual": random.random() < 0.5}),
