@@ -11,6 +11,7 @@ import pytest
 import engine
 from engine.bench.cases import bench_cases
 from engine.bench.schema import Bench, Group, Row, paired_ratio, summarise
+from engine.stored import read_stored
 from tests.helpers import ROOT, gemm_list
 
 
@@ -118,3 +119,12 @@ def test_refusals_save_nothing(cli, arguments, status, message):
 def test_every_field_is_documented():
     manual = (ROOT / "docs" / "benchmark.md").read_text()
     assert [name for model in (Bench, Row, Group) for name in model.model_fields if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("name", ["h100", "h100_other_shapes"])
+def test_the_manual_quotes_the_recorded_groups_and_every_loss(name):
+    bench = read_stored(ROOT / "benchmarks" / f"{name}.json", Bench, "bench", 1)
+    manual = (ROOT / "docs" / "kernels.md").read_text()
+    assert bench.groups == summarise(bench.rows)
+    assert all(f"{group.mean_ratio:.3f} / {group.least_ratio:.3f}" in manual for group in bench.groups)
+    assert all(f"| {row.m}x{row.n}x{row.k} |" in manual for row in bench.rows if row.ratio < 1)
