@@ -14,7 +14,8 @@ Tile = MmaTile | WgmmaTile
 HOPPER = 90
 _TMA_SHORTLIST, _OTHER_SHORTLIST = 10, 3
 
-# An H100's, fitted to the times of some 1,600 pairs of a tile and a shape. Rates are for a microsecond.
+# An H100's, with rates for a microsecond. The products' and memory's rates, the short-run loss and the large clusters'
+# share are estimates. The rest were fitted to the times of some 1,600 pairs of a tile and a shape.
 _SM_PRODUCTS = 2.9e6
 _SM_LOAD_BYTES = 165e3
 _L2_BYTES = 10.6e6  # more than L2 itself gives, since neighbouring SMs' equal requests are merged
