@@ -5,7 +5,8 @@ from engine.models.conv import conv_graph
 from engine.models.gemm_list import gemm_list_graph
 from engine.models.mlp import mlp_graph
 from engine.models.transformer import transformer_graph
-from engine.workload.schema import ConvNet, GemmList, Mlp, Transformer, Workload
+from engine.workload.schema import ConvNet, GemmList, Mlp, Workload
+from engine.workload.transformer import Transformer
 
 
 def decompose(workload: Workload) -> Graph:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from engine.dtypes import DTYPES
 from engine.graph.graph import SMALL_PARAMETER_STD, Builder, Graph
 from engine.graph.ops import Gemm, LayerNorm, Layout, Softmax, Tensor
-from engine.workload.schema import Transformer
+from engine.workload.transformer import Transformer
 
 WEIGHT_STD = 0.02  # BERT's and GPT-2's initialisation
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from engine.models import decompose
-from engine.workload.schema import ConvNet, GemmList, GemmRow, Mlp, Transformer, Workload
+from engine.workload.schema import ConvNet, GemmList, GemmRow, Mlp, Workload
+from engine.workload.transformer import Transformer
 
 MIN_TOKENS = 128
 _MIN_IMAGE = 224

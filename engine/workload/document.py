@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from engine.errors import InputError
-from engine.workload.schema import FieldPath
+from engine.workload.fields import FieldPath
 from engine.workload.values import shown
 
 

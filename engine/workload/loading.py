@@ -12,7 +12,8 @@ from engine.errors import InputError, suggest
 from engine.files import bundled, read_text
 from engine.workload.csv_file import read_csv
 from engine.workload.document import Document
-from engine.workload.schema import KINDS, LAYER_TYPES, FieldError, FieldPath, Workload
+from engine.workload.fields import FieldError, FieldPath
+from engine.workload.schema import KINDS, LAYER_TYPES, Workload
 from engine.workload.values import choice, keyword, shown
 from engine.workload.yaml_file import parse_value, read_yaml
 

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from engine.errors import suggest
 from engine.graph.window import Window
+from engine.workload.fields import FieldError, Fields, WorkloadFields
+from engine.workload.transformer import Transformer
 from engine.workload.values import (
     ActivationName,
     Depth,
@@ -14,8 +15,6 @@ from engine.workload.values import (
     GemmActivationName,
     Name,
     PaddingPair,
-    Positive,
-    Seed,
     Size,
     SizePair,
     choice,
@@ -27,77 +26,8 @@ from engine.workload.values import (
 MAX_LAYERS = 1000
 MAX_GEMMS = 500_000
 
-FieldPath = tuple[str | int, ...]
 
-
-class FieldError(ValueError):
-    """A rule broken at `path` below the mapping being checked. The message continues the field's name."""
-
-    def __init__(self, message: str, *path: str | int) -> None:
-        super().__init__(message)
-        self.path: FieldPath = path
-
-
-class _Fields(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise FieldError(f"({shown(data)}) must be a mapping of fields, such as {{key: value}}")
-        for key in data:
-            if key not in cls.model_fields:
-                raise FieldError(f"is not a known field; {suggest(key, cls.model_fields)}", key)
-        return data
-
-
-def _check_head(model: "Transformer | ConvNet", size_fields: dict[str, str]) -> None:
-    """Each kind of head needs its size, and a size without any `task_head` would silently build none."""
-    for head, field in size_fields.items():
-        is_given = getattr(model, field) is not None
-        if model.task_head == head and not is_given:
-            raise FieldError(f"is missing, and task_head: {head} needs it", field)
-        if is_given and "task_head" not in model.model_fields_set:
-            raise FieldError(f"has no effect without a head; add task_head: {head}, or task_head: none", field)
-
-
-class _Workload(_Fields):
-    kind: str
-    name: Name = "workload"
-    dtype: DTypeName = "fp16"
-    seed: Seed = 0
-    input_scale: Positive = 1.0
-
-
-class Transformer(_Workload):
-    kind: Literal["transformer"]
-    batch: Size = 1
-    seq_len: Size
-    layers: Depth
-    hidden: Size
-    heads: Size
-    ffn: Size | None = None
-    activation: ActivationName = "gelu"
-    bias: Flag = True
-    causal: Flag = False
-    norm_position: Annotated[str, BeforeValidator(choice("post", "pre"))] = "post"
-    norm_eps: Positive = 1e-5
-    task_head: Annotated[str, BeforeValidator(choice("none", "lm", "classifier"))] = "none"
-    vocab: Size | None = None
-    logits: Annotated[str, BeforeValidator(choice("last", "all"))] = "last"
-    classes: Size | None = None
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.hidden % self.heads:
-            nearest = max(1, round(self.hidden / self.heads)) * self.heads
-            raise FieldError(f"({self.hidden}) must be a multiple of heads ({self.heads}); try {nearest}", "hidden")
-        _check_head(self, {"lm": "vocab", "classifier": "classes"})
-        return self
-
-
-class Mlp(_Workload):
+class Mlp(WorkloadFields):
     kind: Literal["mlp"]
     batch: Size = 1
     widths: Annotated[tuple[Size, ...], Field(min_length=2, max_length=MAX_LAYERS + 1)]
@@ -109,7 +39,7 @@ Image = tuple[int, int, int]
 """Height, width, channels."""
 
 
-class _Sliding(_Fields):
+class _Sliding(Fields):
     type: str
     kernel: SizePair
     stride: SizePair = (1, 1)
@@ -160,7 +90,7 @@ class MaxPool(_Sliding):
         return (*self._slide(image), image[2])
 
 
-class Bottleneck(_Fields):
+class Bottleneck(Fields):
     """A ResNet stage: `repeat` residual blocks of 1x1, 3x3 and 1x1 convolutions. The first block's 3x3 strides."""
 
     type: str
@@ -201,7 +131,7 @@ ConvLayer = Annotated[
 ]
 
 
-class ConvNet(_Workload):
+class ConvNet(WorkloadFields):
     kind: Literal["conv"]
     batch: Size = 1
     image: SizePair
@@ -224,11 +154,11 @@ class ConvNet(_Workload):
                 raise FieldError(str(error), "layers", index, *error.path) from None
         if self.residual_blocks > MAX_LAYERS:
             raise FieldError(f"hold {self.residual_blocks:,} blocks; the limit is {MAX_LAYERS:,}", "layers")
-        _check_head(self, {"classifier": "classes"})
+        self._check_head(self.task_head, {"classifier": "classes"})
         return self
 
 
-class GemmRow(_Fields):
+class GemmRow(Fields):
     """`activation(x @ w.T + bias) + residual`, `batch` times."""
 
     name: Name | None = None
@@ -269,7 +199,7 @@ class GemmRow(_Fields):
 GEMM_COLUMNS = (*GemmRow.model_fields, "epilogue")
 
 
-class GemmList(_Workload):
+class GemmList(WorkloadFields):
     kind: Literal["gemm"]
     gemms: Annotated[tuple[GemmRow, ...], Field(min_length=1, max_length=MAX_GEMMS)]
 

@@ -64,12 +64,15 @@ def _flag(value: Any) -> bool:
     return _FLAGS[keyword(value)]
 
 
-def _name(value: Any) -> str:
-    text = " ".join(str(value).split())
-    is_printable = re.sub("[\u200c\u200d]", "", text).isprintable()  # emoji and Persian need these joiners
-    if isinstance(value, dict | list) or not is_printable or not 0 < len(text) <= 200:
-        raise ValueError(f"({shown(value)}) must be printable text of 1 to 200 characters")
-    return text
+def _text(most: int) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        text = " ".join(str(value).split())
+        is_printable = re.sub("[\u200c\u200d]", "", text).isprintable()  # emoji and Persian need these joiners
+        if isinstance(value, dict | list) or not is_printable or not 0 < len(text) <= most:
+            raise ValueError(f"({shown(value)}) must be printable text of 1 to {most} characters")
+        return text
+
+    return parse
 
 
 def choice(*choices: str, aliases: Mapping[str, str] | None = None) -> Callable[[Any], str]:
@@ -103,10 +106,12 @@ parse_dtype = choice(*DTYPES, aliases=_DTYPE_ALIASES | {f"torch.{k}": v for k, v
 
 Size = Annotated[int, BeforeValidator(_whole(1, MAX_SIZE))]
 Depth = Annotated[int, BeforeValidator(_whole(1, 1000))]
+Index = Annotated[int, BeforeValidator(_whole(0, MAX_SIZE))]
 Seed = Annotated[int, BeforeValidator(_whole(0, 2**63 - 1))]
 Positive = Annotated[float, BeforeValidator(_positive)]
 Flag = Annotated[bool, BeforeValidator(_flag)]
-Name = Annotated[str, BeforeValidator(_name)]
+Name = Annotated[str, BeforeValidator(_text(200))]
+Note = Annotated[str, BeforeValidator(_text(500))]
 SizePair = Annotated[tuple[int, int], BeforeValidator(_pair(1))]
 PaddingPair = Annotated[tuple[int, int], BeforeValidator(_pair(0))]
 DTypeName = Annotated[str, BeforeValidator(parse_dtype)]

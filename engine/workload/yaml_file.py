@@ -9,7 +9,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from engine.errors import InputError, first_line
 from engine.workload.document import Document
-from engine.workload.schema import FieldPath
+from engine.workload.fields import FieldPath
 from engine.workload.values import keyword
 
 MAX_DEPTH = 16

@@ -1,0 +1,232 @@
+"""A transformer's fields, and the rules between them. docs/workloads.md describes each."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from engine.workload.fields import FieldError, Fields, WorkloadFields
+from engine.workload.values import ACTIVATIONS, Depth, Flag, Index, Positive, Size, SizePair, choice
+
+
+class Rope(Fields):
+    """Rotary embedding. `scaling` changes the angles, and never the work."""
+
+    theta: Positive = 10000.0
+    dims: Size | None = None
+    """How many of a head's dimensions turn; by default all."""
+    scaling: Annotated[str, BeforeValidator(choice("none", "linear", "llama3", "yarn"))] = "none"
+    factor: Positive = 1.0
+    trained_length: Size = 8192
+    slow_turns: Positive = 1.0
+    fast_turns: Positive = 4.0
+    """Over the trained length. A pair that makes fewer than the first is slowed by `factor`, one that makes more than
+    the second is left alone, and those between are blended."""
+    whole_pairs: Flag = True
+    """Whether yarn rounds the blend's ends outward."""
+    amplitude: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.fast_turns <= self.slow_turns:
+            raise FieldError(f"({self.fast_turns:g}) must be more than slow_turns ({self.slow_turns:g})", "fast_turns")
+        if self.theta <= 1:
+            raise FieldError(f"({self.theta:g}) must be more than 1; it is usually 10000 or more", "theta")
+        return self
+
+
+class RelativeBias(Fields):
+    """T5's learned bias for each head and each bucket of distances."""
+
+    buckets: Size = 32
+    max_distance: Size = 128
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not 4 <= self.buckets <= min(1 << 16, self.max_distance):
+            raise FieldError(f"({self.buckets}) must be from 4 to max_distance, and at most 65,536", "buckets")
+        return self
+
+
+class Latent(Fields):
+    """DeepSeek's attention, whose keys and values come from one cached vector of `kv_rank`."""
+
+    q_rank: Size | None = None
+    kv_rank: Size
+    value_dim: Size
+
+
+class Experts(Fields):
+    count: Size
+    top_k: Size
+    ffn: Size | None = None
+    shared_ffn: Size | None = None
+    shared_gate: Flag = False
+    scoring: Annotated[str, BeforeValidator(choice("softmax", "sigmoid"))] = "softmax"
+    normalise: Flag = True
+    scale: Positive = 1.0
+    router_bias: Flag = False
+    dense_layers: tuple[Index, ...] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_k > self.count:
+            raise FieldError(f"({self.top_k}) must be at most count ({self.count})", "top_k")
+        if self.shared_gate and not self.shared_ffn:
+            raise FieldError("is missing, and shared_gate needs it", "shared_ffn")
+        return self
+
+
+class Encoder(Fields):
+    """The stack that a decoder's cross-attention reads. What it leaves out is as in the decoder."""
+
+    layers: Depth
+    seq_len: Size | None = None
+    heads: Size | None = None
+    ffn: Size | None = None
+    mel_bins: Size | None = None
+    """Whisper's input: two frames of these for each position, through two convolutions."""
+
+
+class Patches(Fields):
+    """A vision transformer's input. Its tokens are a class token and the patches."""
+
+    image: SizePair
+    size: SizePair
+    channels: Size = 3
+
+    @property
+    def count(self) -> int:
+        return (self.image[0] // self.size[0]) * (self.image[1] // self.size[1])
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.count:
+            raise FieldError(f"({list(self.size)}) is larger than the image ({list(self.image)})", "size")
+        return self
+
+
+class Transformer(WorkloadFields):
+    kind: Literal["transformer"]
+    mode: Annotated[str, BeforeValidator(choice("forward", "prefill", "decode"))] = "forward"
+    batch: Size = 1
+    seq_len: Size | None = None
+    """Under `decode`, the tokens already in the cache. Only a model with `patches` has none."""
+    tensor_parallel: Size = 1
+
+    layers: Depth
+    hidden: Size
+    norm: Annotated[str, BeforeValidator(choice("layer", "rms"))] = "layer"
+    norm_position: Annotated[str, BeforeValidator(choice("post", "pre", "both"))] = "post"
+    norm_eps: Positive = 1e-5
+    parallel: Annotated[str, BeforeValidator(choice("none", "shared_norm", "own_norms"))] = "none"
+    bias: Flag = True
+
+    heads: Size
+    kv_heads: Size | None = None
+    head_dim: Size | None = None
+    qkv_bias: Flag | None = None
+    out_bias: Flag | None = None
+    causal: Flag = False
+    window: Size | None = None
+    window_pattern: Annotated[tuple[Flag, ...], Field(min_length=1)] = (True,)
+    attention_scale: Positive | None = None
+    softcap: Positive | None = None
+    sinks: Flag = False
+    qk_norm: Flag = False
+    rope: Rope | None = None
+    window_rope: Rope | None = None
+    alibi: Flag = False
+    relative_bias: RelativeBias | None = None
+    latent: Latent | None = None
+
+    ffn: Size | None = None
+    activation: Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS, "silu_clamped"))] = "gelu"
+    gated: Flag = False
+    experts: Experts | None = None
+
+    encoder: Encoder | None = None
+    patches: Patches | None = None
+    embedding_width: Size | None = None
+
+    task_head: Annotated[str, BeforeValidator(choice("none", "lm", "classifier"))] = "none"
+    vocab: Size | None = None
+    logits: Annotated[str, BeforeValidator(choice("last", "all"))] = "last"
+    classes: Size | None = None
+    tied_head: Flag = True
+    head_bias: Flag | None = None
+    head_activation: Annotated[str, BeforeValidator(choice(*ACTIVATIONS, "tanh"))] | None = None
+    """Adds a dense layer with it before the head, and for `lm` a norm too."""
+
+    @property
+    def length(self) -> int:
+        """The tokens of one sequence: under `decode`, those before the new one."""
+        return self.patches.count + 1 if self.patches else self.seq_len or 0
+
+    @property
+    def head_width(self) -> int:
+        """Of a query and a key."""
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn or 4 * self.hidden
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.patches and self.seq_len:
+            raise FieldError("follows from the patches; remove it, or set patches.image", "seq_len")
+        if not self.length:
+            raise FieldError("is missing; add it", "seq_len")
+        self._check_attention()
+        self._check_needs()
+        self._check_shards()
+        self._check_head(self.task_head, {"lm": "vocab", "classifier": "classes"})
+        return self
+
+    def _check_attention(self) -> None:
+        for heads in (self.heads, self.encoder and self.encoder.heads):
+            if heads and self.hidden % heads and not self.head_dim:
+                nearest = max(1, round(self.hidden / heads)) * heads
+                raise FieldError(f"({self.hidden}) must be a multiple of heads ({heads}); try {nearest}", "hidden")
+        if self.heads % (self.kv_heads or 1):
+            raise FieldError(f"({self.kv_heads}) must divide heads ({self.heads})", "kv_heads")
+        for name, rope in (("rope", self.rope), ("window_rope", self.window_rope)):
+            dims = (rope.dims or self.head_width) if rope else 0
+            if dims % 2 or dims > self.head_width - bool(self.latent):
+                most = "under" if self.latent else "at most"
+                raise FieldError(f"({dims}) must be even, and {most} a head's {self.head_width}", name, "dims")
+
+    def _check_needs(self) -> None:
+        """A field that would silently have no effect, or two that no builder combines."""
+        is_grouped = self.kv_heads not in (None, self.heads)
+        needs = (
+            ("mode", self.mode != "forward", self.causal, "causal: true, as only a decoder keeps a cache"),
+            ("window", self.window, self.causal, "causal: true"),
+            ("alibi", self.alibi, self.causal, "causal: true"),
+            ("window_rope", self.window_rope, self.window, "a window"),
+            ("parallel", self.parallel != "none", self.norm_position == "pre", "norm_position: pre"),
+            ("activation", self.activation == "silu_clamped", self.gated, "gated: true"),
+            ("gated", self.gated, self.activation != "none", "an activation"),
+            ("encoder", self.encoder, self.causal, "causal: true, as the other fields describe the decoder"),
+            ("encoder", self.encoder, not (is_grouped or self.latent), "neither grouped nor latent attention"),
+            ("encoder", self.encoder, self.parallel == "none" and not self.patches, "no parallel blocks or patches"),
+            ("latent", self.latent, self.rope, "rope, with its dims"),
+            ("latent", self.latent, not (is_grouped or self.qk_norm), "no kv_heads and no qk_norm"),
+            ("patches", self.patches, not (self.causal or self.embedding_width), "no causal or embedding_width"),
+        )
+        for field, is_used, is_met, need in needs:
+            if is_used and not is_met:
+                raise FieldError(f"needs {need}", field)
+
+    def _check_shards(self) -> None:
+        ranks, experts, encoder = self.tensor_parallel, self.experts, self.encoder
+        sizes = {"heads": self.heads, "ffn": self.ffn_width}
+        if experts:
+            sizes |= {"experts.ffn": experts.ffn or 0, "experts.shared_ffn": experts.shared_ffn or 0}
+        if encoder:
+            sizes |= {"encoder.heads": encoder.heads or 0, "encoder.ffn": encoder.ffn or 0}
+        for field, size in sizes.items():
+            if size % ranks:
+                raise FieldError(f"({ranks}) must divide {field} ({size})", "tensor_parallel")
+        if self.kv_heads and self.kv_heads % ranks and ranks % self.kv_heads:
+            raise FieldError(f"({ranks}) must divide kv_heads ({self.kv_heads}), or be a multiple", "tensor_parallel")
