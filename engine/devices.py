@@ -25,7 +25,8 @@ class Device(Protocol):
 
     def environment(self) -> dict[str, Any]: ...
 
-    def plan(self, graph: Graph, backend: str, fusion: str) -> Plan: ...
+    def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress) -> Plan:
+        """For `best`, that takes the times of every backend's steps."""
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
         """Burst times."""

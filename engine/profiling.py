@@ -29,6 +29,14 @@ from engine.workload.values import choice, parse_dtype
 
 Names = str | Sequence[str] | None
 
+_DEFAULT_STRATEGIES = (
+    ("cublas", "none"),
+    ("cublaslt", "framework"),
+    ("cublaslt", "epilogues"),
+    ("hgemm", "epilogues"),
+    ("best", "full"),
+)
+
 
 def profile(
     workload: Workload | str | os.PathLike[str],
@@ -59,10 +67,12 @@ class Selection:
 
     @classmethod
     def parse(cls, backend: Names, fusion: Names, dtype: Names) -> "Selection":
-        backends = parse_names("backend", backend, choice(*BACKENDS)) or tuple(BACKENDS)
-        fusions = parse_names("fusion", fusion, choice(*FUSIONS))
-        strategies = product(backends, fusions) if fusions else ((b, BACKENDS[b].default_fusion) for b in backends)
-        return cls(tuple(strategies), parse_names("dtype", dtype, parse_dtype))
+        backends = parse_names("backend", backend, choice(*BACKENDS))
+        if fusions := parse_names("fusion", fusion, choice(*FUSIONS)):
+            strategies = tuple(product(backends or BACKENDS, fusions))
+        else:
+            strategies = tuple((name, BACKENDS[name].default_fusion) for name in backends) or _DEFAULT_STRATEGIES
+        return cls(strategies, parse_names("dtype", dtype, parse_dtype))
 
 
 def parse_names(option: str, names: Names, parse: Callable[[str], str]) -> tuple[str, ...]:
@@ -108,7 +118,7 @@ def _time_variants(
             try:
                 if reason := BACKENDS[backend].cannot_run(graph, device.capability):
                     raise MachineError(reason)
-                plan = device.plan(graph, backend, fusion)
+                plan = device.plan(graph, backend, fusion, progress)
                 yield _Run(typed, plan, device.time(plan, progress))
             except MachineError as error:
                 name = variant_id(graph, backend, fusion)
@@ -123,7 +133,8 @@ def _errors(runs: Sequence[_Run], device: Device, progress: Progress) -> Sequenc
 
 
 def _sustained(run: _Run, device: Device) -> _Run:
-    if not run.plan.graph.is_model or any(run.timing.steps[step].failure for step in run.plan.steps):
+    is_whole = run.plan.graph.is_model and not run.timing.summed_blocks
+    if not is_whole or any(run.timing.steps[step].failure for step in run.plan.steps):
         return run
     try:
         return replace(run, timing=replace(run.timing, sustained=device.sustain(run.plan)))

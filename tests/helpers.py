@@ -7,8 +7,10 @@ import numpy as np
 import engine
 from engine.dtypes import DTYPES
 from engine.graph.arrays import NUMPY
+from engine.graph.attention_ops import Softmax
 from engine.graph.graph import Builder, evaluate
-from engine.graph.ops import Im2col, LayerNorm, Pool, Softmax
+from engine.graph.ops import Norm
+from engine.graph.window_ops import Im2col, Pool
 from engine.models import decompose
 from engine.numerics.data import draw
 from engine.plan.fusion import make_plan
@@ -18,12 +20,37 @@ from engine.workload.schema import GemmList
 ROOT = Path(__file__).resolve().parent.parent
 HARD_SHAPES = ROOT / "tests" / "data" / "hard_shapes.csv"
 
+TINY = {"batch": 2, "seq_len": 13, "layers": 2, "hidden": 64, "heads": 4, "ffn": 96, "vocab": 101}
+LLAMA = TINY | {"mode": "prefill", "kv_heads": 2, "rope": {"theta": 100}, "norm": "rms", "bias": False, "gated": True,
+                "activation": "silu", "logits": "last"}  # fmt: skip
+DEEPSEEK = LLAMA | {"kv_heads": 4, "head_dim": 32, "rope": {"dims": 16}, "latent": {
+    "q_rank": 24, "kv_rank": 48, "value_dim": 16}, "experts": {
+    "count": 8, "top_k": 2, "ffn": 16, "shared_ffn": 16, "scoring": "sigmoid", "scale": 2.5, "dense_layers": [0]},
+}  # fmt: skip
+
 SMALL = {
     "encoder": ("bert", {"batch": 3, "seq_len": 10, "layers": 2, "hidden": 48, "heads": 4, "ffn": 72,
                          "task_head": "classifier", "classes": 5}),
     "decoder": ("gpt2", {"batch": 2, "seq_len": 13, "layers": 2, "hidden": 64, "heads": 2, "ffn": 96, "vocab": 101}),
     "last_token": ("gpt2", {"batch": 3, "seq_len": 8, "layers": 1, "hidden": 30, "heads": 3, "ffn": 50, "vocab": 33,
                             "logits": "last", "bias": False, "activation": "silu"}),
+    "grouped": ("gpt2", LLAMA | {"qk_norm": True, "window": 6, "window_pattern": [True, False]}),
+    "grouped_decode": ("gpt2", LLAMA | {"mode": "decode", "batch": 3, "window": 6, "window_pattern": [True, False]}),
+    "cached": ("gpt2", TINY | {"mode": "decode", "alibi": True, "heads": 6, "hidden": 48}),
+    "parallel": ("gpt2", TINY | {"mode": "prefill", "parallel": "own_norms", "kv_heads": 1, "rope": {"dims": 6},
+                                 "qk_norm": True, "embedding_width": 20}),
+    "sandwich": ("gpt2", LLAMA | {"norm_position": "both", "softcap": 0.02, "activation": "gelu_tanh"}),
+    "experts": ("gpt2", LLAMA | {"bias": True, "sinks": True, "activation": "silu_clamped", "experts": {
+        "count": 5, "top_k": 3, "ffn": 24, "router_bias": True, "shared_ffn": 16, "shared_gate": True,
+        "normalise": False}}),
+    "latent": ("gpt2", DEEPSEEK),
+    "latent_decode": ("gpt2", DEEPSEEK | {"mode": "decode"}),
+    "translator": ("gpt2", TINY | {"mode": "prefill", "relative_bias": {"buckets": 8, "max_distance": 12},
+                                   "seq_len": 16, "gated": True, "encoder": {"layers": 1, "seq_len": 24}}),
+    "listener": ("gpt2", TINY | {"alibi": True, "encoder": {"layers": 1, "seq_len": 9, "mel_bins": 5}}),
+    "listener_decode": ("gpt2", TINY | {"mode": "decode", "encoder": {"layers": 1, "seq_len": 9, "mel_bins": 5}}),
+    "vision": ("vit", {"batch": 3, "layers": 1, "hidden": 32, "heads": 2, "ffn": 40, "classes": 7,
+                       "head_activation": "tanh", "patches": {"image": [16, 12], "size": 4}}),
     "mlp": ("mlp", {"batch": 9, "widths": [20, 33, 16, 7], "activation": "gelu"}),
     "conv": ("resnet50", {"batch": 2, "image": [23, 19], "classes": 11, "layers": [
         {"out_channels": 8, "kernel": [5, 3], "stride": [2, 1], "padding": [2, 1]},
@@ -81,7 +108,7 @@ def norm_step(dtype, rows, cols):
         build.weight("g", (cols,), 0.3, 1.0),
         build.weight("b", (cols,), 0.3),
     )
-    build.add(LayerNorm, "norm", inputs, (rows, cols), eps=1e-5)
+    build.add(Norm, "norm", inputs, (rows, cols), eps=1e-5)
     return Step(tuple(build.ops))
 
 

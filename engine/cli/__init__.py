@@ -27,7 +27,12 @@ def _gemmscope() -> None:
 
 @app.command()
 def run(
-    workload: Annotated[str, typer.Argument(help="A YAML or CSV file, or bert, gpt2, mlp, resnet50 or gemm.")],
+    workload: Annotated[
+        str,
+        typer.Argument(
+            help="A YAML, CSV or config.json file, a model's folder, hf:org/name, or a bundled workload such as bert."
+        ),
+    ],
     device: Annotated[
         str,
         typer.Option(
@@ -35,8 +40,8 @@ def run(
             help="auto measures on a usable GPU, else predicts for h100. A profile's name or file always predicts.",
         ),
     ] = "auto",
-    backend: Annotated[list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm.")] = None,
-    fusion: Annotated[list[str] | None, typer.Option(metavar="A,B", help="none, epilogues.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm, best.")] = None,
+    fusion: Annotated[list[str] | None, typer.Option(metavar="A,B", help="none, framework, epilogues, full.")] = None,
     dtype: Annotated[list[str] | None, typer.Option(metavar="A,B", help="fp32, tf32, fp16, bf16.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a workload's field; repeatable.")

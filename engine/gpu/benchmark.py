@@ -1,7 +1,6 @@
 """Racing our HGEMM, or the ladder's rungs, against the vendor's best on a GPU."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from engine.bench.cases import Case
 from engine.bench.schema import Row, paired_ratio
@@ -16,8 +15,7 @@ from engine.gpu.race import Race
 from engine.gpu.rig import ROTATE_L2S, Rig
 from engine.gpu.timer import Captured, Sampled, Schedule, time_bursts
 from engine.gpu.vendor_sequences import vendor_sequences
-from engine.plan.backends import BACKENDS
-from engine.plan.tile_choice import HOPPER
+from engine.plan.backends import BACKENDS, HOPPER
 from engine.progress import Progress
 
 _ROUNDS = Schedule(bursts=7, burst_us=8_000)
@@ -95,8 +93,7 @@ class Benchmark:
         """The buffers, the vendor's fastest right way, and which of its ways were passed over."""
         step = case.step
         self._executor.require_sizes(step)
-        # An input that a model would have computed has no distribution of its own.
-        inputs = [self._executor.upload(replace(tensor, std=tensor.std or 1.0), case.seed) for tensor in step.inputs]
+        inputs = [self._executor.upload(tensor, case.seed) for tensor in step.inputs]
         rig = Rig(self._card, step, inputs, ROTATE_L2S * self._card.l2_bytes)
         ways = [vendor_sequences(self._card, self._executor, step.ops, name) for name in ("cublas", "cublaslt")]
         race = _raced(rig, [*ways[0], *ways[1]])

@@ -11,7 +11,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from engine.errors import MachineError
-from engine.gpu.launches import Argument, Launch, Operand, TensorMap
+from engine.gpu.launches import Addresses, Argument, Launch, Operand, TensorMap
 
 Pointers = Sequence[int]
 """The addresses of a step's inputs, then of its outputs. With its layout's offset, each is as aligned as that says."""
@@ -99,6 +99,8 @@ class Module:
 def _value(argument: Argument, pointers: Pointers) -> Any:
     if isinstance(argument, TensorMap):
         return _encoded(argument, address(pointers, argument.operand))
+    if isinstance(argument, Addresses):
+        return (ctypes.c_void_p * len(argument.operands))(*(address(pointers, each) for each in argument.operands))
     return ctypes.c_void_p(address(pointers, argument)) if isinstance(argument, Operand | None) else argument
 
 

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Sequence
 
 import cupy as cp
 
-from engine.dtypes import DType
+from engine.dtypes import FP32, DType
 from engine.errors import MachineError
 from engine.gpu.card import CUPY, Card
 from engine.gpu.cublas import Cublas
 from engine.gpu.cublaslt import CublasLt
+from engine.gpu.cudnn import Cudnn
 from engine.gpu.driver import Kernel
 from engine.gpu.own_kernels import OwnKernels
-from engine.graph.arrays import Array, blocks
+from engine.graph.arrays import BLOCK_ELEMENTS, Array, blocks
 from engine.graph.ops import Tensor
-from engine.numerics.data import draw_block
+from engine.numerics.data import draw, draw_block, generator
+from engine.plan.backends import CUDNN
 from engine.plan.steps import Step
 from engine.result.schema import Source
 from engine.workload.values import MAX_SIZE
@@ -41,15 +43,20 @@ class GpuExecutor:
 
     def __init__(self, card: Card) -> None:
         self.own = OwnKernels(card)
+        self.cudnn = Cudnn(card)
         self._vendors: dict[str | None, Cublas | CublasLt] = {"cublas": Cublas(card), "cublaslt": CublasLt(card)}
         self._candidates: dict[Step, list[Kernel]] = {}
+        self._normal: Array | None = None
         self.chosen: dict[Step, Kernel] = {}
 
     def candidates(self, step: Step) -> list[Kernel]:
         if step not in self._candidates:
             gemm, vendor = step.gemm, self._vendors.get(step.backend)
             self.require_sizes(step)
-            self._candidates[step] = vendor.candidates(step, gemm) if vendor and gemm else self.own.candidates(step)
+            if vendor and gemm:
+                self._candidates[step] = vendor.candidates(step, gemm)
+            else:
+                self._candidates[step] = (self.cudnn if step.backend == CUDNN else self.own).candidates(step)
         return self._candidates[step]
 
     def require_sizes(self, step: Step) -> None:
@@ -74,11 +81,30 @@ class GpuExecutor:
             array[part] = self.store(cp.asarray(draw_block(tensor, seed, part)), tensor.dtype)
         return array.reshape(tensor.shape)
 
+    def upload_quickly(self, tensor: Tensor, seed: int) -> Array:
+        """Every block is the same normal values from another start. It suits timing, where drawing billions of
+        weights on the host would take longer than all else, and is not what the error pass sees."""
+        if tensor.table or tensor.size < BLOCK_ELEMENTS // 16:
+            return self.upload(tensor, seed)
+        if self._normal is None:
+            self._normal = cp.asarray(draw(Tensor("normal", (2 * BLOCK_ELEMENTS,), FP32, std=1.0), seed))
+        array, random = cp.empty(tensor.size, tensor.dtype.storage), generator(tensor, seed)
+        for part in blocks(tensor.size):
+            values = self._normal[random.integers(BLOCK_ELEMENTS) :][: part.stop - part.start]
+            array[part] = self.store(values * tensor.std + tensor.mean, tensor.dtype)
+        return array.reshape(tensor.shape)
+
     def run(self, step: Step, inputs: Sequence[Array]) -> list[Array]:
+        """The inputs stay as they are: a cache is updated in a copy."""
         outputs = new_outputs(step)
+        for place, source in step.overwrites.items() if not step.in_place else ():
+            cp.copyto(outputs[place], inputs[source])
         self.kernel(step).launch(pointers(inputs, outputs))
         return outputs
 
     def close(self) -> None:
-        for library in (self.own, *self._vendors.values()):
+        self._normal = None
+        self._candidates.clear()  # cuDNN's graphs must go before its handle
+        self.chosen.clear()
+        for library in (self.own, self.cudnn, *self._vendors.values()):
             library.close()

@@ -19,6 +19,7 @@ class ForwardPass:
         self._memory = cp.empty(self._arena.nbytes, cp.uint8)
         addresses = {name: array.data.ptr for name, array in sources.items()}
         addresses |= {name: self._memory.data.ptr + offset for name, offset in self._arena.offsets.items()}
+        addresses |= {name: addresses[source] for name, source in self._arena.updated.items()}
         self._calls = [
             (step, executor.kernel(step), [addresses[tensor.name] for tensor in (*step.inputs, *step.outputs)])
             for step in plan.steps

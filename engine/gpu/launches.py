@@ -4,7 +4,7 @@ from ctypes import Array, c_float, c_int, c_longlong, c_uint
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self, TypeAlias
 
-from engine.graph.ops import Bias, Gemm, Layout, Residual
+from engine.graph.ops import Bias, Gemm, Layout, Residual, Tensor
 from engine.plan.steps import Step
 
 Define = int | bool | str
@@ -40,6 +40,12 @@ class Operand(NamedTuple):
     offset: int = 0
 
 
+class Addresses(NamedTuple):
+    """A struct of pointers."""
+
+    operands: tuple[Operand | None, ...]
+
+
 class TensorMap(NamedTuple):
     """A batch of 16-bit matrices as TMA sees it. Without an operand, an argument that the kernel does not use."""
 
@@ -50,7 +56,7 @@ class TensorMap(NamedTuple):
     """The lines that one copy moves, and their elements. The swizzle is as wide as a line."""
 
 
-Argument: TypeAlias = "Operand | TensorMap | c_int | c_longlong | c_float | Array[c_uint] | None"
+Argument: TypeAlias = "Operand | Addresses | TensorMap | c_int | c_longlong | c_float | Array[c_uint] | None"
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,16 +93,28 @@ def step_launch(
     /,
     **defines: Define,
 ) -> Launch:
-    source = KernelSource(path, tuple({"DTYPE": step.dtype.stored_as, "THREADS": threads, **defines}.items()))
-    return Launch(source, blocks, threads, arguments, shared)
+    common: dict[str, Define] = {"DTYPE": step.dtype.stored_as, "THREADS": threads, "EARLY": step.starts_early}
+    source = KernelSource(path, tuple((common | defines).items()))
+    return Launch(source, blocks, threads, arguments, shared, starts_early=step.starts_early)
+
+
+def operand_of(step: Step, tensor: Tensor | None) -> Operand | None:
+    """None unless the step reads it from memory or stores it."""
+    names = [each.name for each in (*step.inputs, *step.outputs)]
+    return Operand(names.index(tensor.name)) if tensor and tensor.name in names else None
 
 
 def epilogue_operands(step: Step) -> tuple[Operand | None, Operand | None]:
     """The bias and the residual, which follow the head's operands in the order of their ops."""
     extras = [type(op) for op in step.ops if isinstance(op, Bias | Residual)]
-    first = len(step.inputs) - len(extras)
+    first = 2 if step.gemm else 1
     bias, residual = (Operand(first + extras.index(kind)) if kind in extras else None for kind in (Bias, Residual))
     return bias, residual
+
+
+def run_length(step: Step, *sizes: int) -> int:
+    """The elements that a thread moves at once: a vector, if that divides all the sizes."""
+    return 1 if any(size % step.dtype.per_vector for size in sizes) else step.dtype.per_vector
 
 
 def gemm_operands(step: Step, gemm: Gemm) -> tuple[Operand, Operand, Operand]:

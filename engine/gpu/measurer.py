@@ -1,5 +1,6 @@
 """Measuring plans on a GPU."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,30 +12,32 @@ from engine.bench.schema import Row
 from engine.dtypes import TF32
 from engine.errors import MachineError, first_line
 from engine.gpu.benchmark import Benchmark
-from engine.gpu.card import CUPY, Card, short_name
+from engine.gpu.card import Card, short_name
 from engine.gpu.ceilings import Ceilings
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.forward import ForwardPass
-from engine.gpu.rig import ROTATE_L2S
-from engine.gpu.step_timing import time_step
+from engine.gpu.step_walk import SCRATCH_BYTES, StepWalk
 from engine.gpu.timer import WHOLE_MODEL, Captured, time_bursts, time_sustained
 from engine.graph.arrays import Array
 from engine.graph.graph import Graph
-from engine.numerics.error_pass import PlanErrors, count_non_finite, error_pass
+from engine.numerics.error_pass import PlanErrors, error_pass
 from engine.numerics.sampling import GPU_BUDGET
+from engine.plan.backends import CUDNN
+from engine.plan.blocks import Block, distinct_blocks
 from engine.plan.fusion import make_plan
-from engine.plan.memory import footprint, measuring_footprint
-from engine.plan.steps import Plan, Site, Step
-from engine.progress import Progress
+from engine.plan.memory import measuring_footprint
+from engine.plan.rules import Target
+from engine.plan.steps import Plan, Step
+from engine.progress import Progress, silent
 from engine.result.timing import PlanTiming, Timing
 from engine.units import size_text
 from engine.workload.schema import Workload
 
-_SCRATCH_BYTES = 1536 << 20  # the checks' float64 blocks, the rotated weights, and the libraries' code
+_SLOW_TO_DRAW = 1 << 28  # elements; the host takes about a second for each billion, with many cores
 
 
 class Measurer:
-    """A `Device`. Equal steps are measured once, whichever layer or variant they are in."""
+    """A `Device`."""
 
     def __init__(self, index: int) -> None:
         try:
@@ -45,37 +48,58 @@ class Measurer:
             raise MachineError(first_line(error)) from None
         self.capability = self.card.capability
         self.ceilings = Ceilings(self.card, self.executor)
-        self._timings: dict[Step, Timing] = {}
+        self._walk = StepWalk(self.card, self.executor)
         self._resident: tuple[Graph, dict[str, Array]] | None = None
 
     def environment(self) -> dict[str, Any]:
-        return self.card.describe()
+        return self.card.describe() | {"cudnn": self.executor.cudnn.version}
 
-    def plan(self, graph: Graph, backend: str, fusion: str) -> Plan:
-        def veto(step: Step) -> str | None:
-            return None if self.executor.candidates(step) else "cuBLASLt has no kernel for this shape with it"
-
+    def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         with self.card.active():
-            plan = make_plan(graph, backend, fusion)
-            self._require_memory(plan)
-            return make_plan(graph, backend, fusion, veto) if backend == "cublaslt" else plan
+            self._blocks(make_plan(graph, backend, fusion, Target(self.capability)))  # before a library is asked
+            target = Target(self.capability, self._veto)
+            plan = make_plan(graph, backend, fusion, target)
+            if backend != "best":
+                return plan
+            with nvtx.annotate(f"rivals: {plan.id}"):
+                for block in self._blocks(plan):
+                    if any(step not in self._walk.timings for step in block.plan.distinct_steps):
+                        self._walk.time(block.plan, self.sources(block.plan.graph), progress)
+            return make_plan(graph, backend, fusion, target, self._cost_us)
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
+        non_finite: dict[str, tuple[int, int]] = {}
         with self.card.active():
             with nvtx.annotate("roofline ceilings"):
                 roofline = self.ceilings.roofline(plan.graph.dtypes)
-            self.executor.own.prepare(plan.distinct_steps, progress)
-            with nvtx.annotate(f"steps alone: {plan.id}"):
-                non_finite = self._time_steps(plan, progress)
-            if not plan.graph.is_model:
-                self._annotate_list(plan)
-            whole = self._time_whole(plan) if plan.graph.is_model else None
-        timings = {step: self._timings[step] for step in plan.distinct_steps}
+            blocks, passes = self._blocks(plan), []
+            for block in blocks:
+                with nvtx.annotate(f"steps alone: {plan.id}"):
+                    non_finite |= self._walk.time(block.plan, self.sources(block.plan.graph), progress)
+                if plan.graph.is_model:
+                    passes.append((self._time_whole(block.plan), block.count))
+                else:
+                    self._walk.annotate_list(plan)
+            convolutions = {}
+            with nvtx.annotate("cuDNN convolutions"):
+                for done, op in enumerate(plan.graph.convolutions):
+                    progress("Timing cuDNN's convolutions", done, len(plan.graph.convolutions))
+                    convolutions[op.name] = self._walk.time_convolution(op, plan.graph.seed)
         notes: tuple[str, ...] = ()
         if TF32 in plan.graph.dtypes and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
             notes = ("NVIDIA_TF32_OVERRIDE=0 is set, so the libraries ran these tf32 GEMMs in fp32.",)
-        device = short_name(self.card.name)
-        return PlanTiming("measured", device, roofline, timings, whole, non_finite=non_finite, notes=notes)
+        return PlanTiming(
+            source="measured",
+            device=short_name(self.card.name),
+            memory_bytes=self.card.memory_bytes,
+            roofline=roofline,
+            steps={step: self._walk.timings[step] for step in plan.distinct_steps},
+            whole=Timing.sum(passes) if passes else None,
+            summed_blocks=None if blocks[0].plan is plan else len(blocks),
+            convolutions=convolutions,
+            non_finite=non_finite,
+            notes=notes,
+        )
 
     def sustain(self, plan: Plan) -> Timing:
         with self.card.active(), nvtx.annotate(f"sustained load: {plan.id}"):
@@ -86,6 +110,8 @@ class Measurer:
 
     def errors(self, runs: Sequence[tuple[Workload, Plan]], progress: Progress) -> list[PlanErrors]:
         with self.card.active(), nvtx.annotate("error pass"):
+            if self.card.free_bytes() < self.card.memory_bytes / 2:
+                self._resident = None
             return error_pass(runs, self.executor, GPU_BUDGET, progress)
 
     def benchmark(self, cases: Sequence[Case], ladder: bool, progress: Progress) -> list[Row]:
@@ -98,65 +124,48 @@ class Measurer:
             self.card.release_cached_memory()
 
     def forward_pass(self, plan: Plan) -> ForwardPass:
-        return ForwardPass(plan, self.executor, self._sources(plan.graph))
+        return ForwardPass(plan, self.executor, self.sources(plan.graph))
 
-    def _require_memory(self, plan: Plan) -> None:
-        held = sum(array.nbytes for array in self._resident[1].values()) if self._resident else 0
-        needed, free = measuring_footprint(plan) + _SCRATCH_BYTES, self.card.free_bytes() + held
-        if needed > free:
-            raise MachineError(
-                f"measuring it needs {size_text(needed)} of GPU memory, and {self.card.name} has {size_text(free)} "
-                "free; make it smaller with --set, or predict it with --device h100"
-            )
-
-    def _sources(self, graph: Graph) -> dict[str, Array]:
+    def sources(self, graph: Graph) -> dict[str, Array]:
         """A model's input and weights, kept on the GPU for the variants that share its graph."""
+        if not graph.is_model:
+            return {}
         if self._resident is None or self._resident[0] is not graph:
             self._resident = None
-            arrays = {name: self.executor.upload(tensor, graph.seed) for name, tensor in graph.sources.items()}
-            self._resident = graph, arrays
+            is_large = sum(tensor.size for tensor in graph.sources.values()) > _SLOW_TO_DRAW
+            upload = self.executor.upload_quickly if is_large else self.executor.upload
+            self._resident = graph, {name: upload(tensor, graph.seed) for name, tensor in graph.sources.items()}
         return self._resident[1]
 
-    def _time_steps(self, plan: Plan, progress: Progress) -> dict[str, tuple[int, int]]:
-        """A real pass, which stops at each new step to measure it on the data that reaches it.
+    def _veto(self, step: Step) -> str | None:
+        if step.backend == "hgemm" or self.executor.candidates(step):
+            return None
+        if step.backend == CUDNN:
+            return self.executor.cudnn.reasons[step]
+        return "cuBLASLt has no kernel for this shape with it"
 
-        Returns the NaNs and Infs in each planned step's output.
-        """
-        rotate_bytes = ROTATE_L2S * self.card.l2_bytes
-        values: dict[str, Array] = {}
-        non_finite: dict[str, tuple[int, int]] = {}
-        if plan.graph.is_model:
-            rotate_bytes = min(rotate_bytes, footprint(plan))  # a model that fits L2 keeps its weights there
-            values |= self._sources(plan.graph)
-        for done, site in enumerate(plan.sites):
-            progress(f"Timing {plan.id}", done, len(plan.sites))
-            if not plan.graph.is_model:
-                values |= self._site_sources(plan.graph, site)
-            for stage in site.stages:
-                if stage is site.steps or any(step not in self._timings for step in stage):
-                    non_finite |= {step.name: self._visit(step, values, rotate_bytes) for step in stage}
-            for name in site.last_uses:
-                values.pop(name, None)  # a fused step's inner results never existed
-        return non_finite
+    def _cost_us(self, step: Step) -> float:
+        """A wrong kernel of ours is a fault to show, and not one for `best` to work around."""
+        timing = self._walk.timings[step]
+        if timing.time_us is None:
+            return -1e30 if timing.failure and step.backend in (None, "hgemm") else math.inf
+        return timing.time_us
 
-    def _visit(self, step: Step, values: dict[str, Array], rotate_bytes: int) -> tuple[int, int]:
-        with nvtx.annotate(step.name):
-            if step not in self._timings:
-                inputs, candidates = [values[tensor.name] for tensor in step.inputs], self.executor.candidates(step)
-                kernel, timing = time_step(self.card, step, candidates, inputs, rotate_bytes)
-                self.executor.chosen[step], self._timings[step] = kernel, timing
-                if step.backend == "hgemm" and len(candidates) > 1 and not timing.failure:
-                    self.executor.own.remember(step, kernel.name)
-            self._advance(step, values)
-            return count_non_finite(CUPY, [values[tensor.name] for tensor in step.outputs])
-
-    def _advance(self, step: Step, values: dict[str, Array]) -> None:
-        outputs = self.executor.run(step, [values[tensor.name] for tensor in step.inputs])
-        values.update({tensor.name: array for tensor, array in zip(step.outputs, outputs, strict=True)})
-
-    def _site_sources(self, graph: Graph, site: Site) -> dict[str, Array]:
-        tensors = (tensor for op in site.ops for tensor in op.inputs if tensor.name in graph.sources)
-        return {tensor.name: self.executor.upload(tensor, graph.seed) for tensor in tensors}
+    def _blocks(self, plan: Plan) -> list[Block]:
+        """The whole plan if the GPU has room for it, and otherwise its distinct blocks."""
+        held = sum(array.nbytes for array in self._resident[1].values()) if self._resident else 0
+        needed, free = measuring_footprint(plan) + SCRATCH_BYTES, self.card.free_bytes() + held
+        blocks = [Block(plan, 1)]
+        if needed > free and plan.graph.is_model:
+            blocks = distinct_blocks(plan)
+            needed = max(measuring_footprint(block.plan) for block in blocks) + SCRATCH_BYTES
+        if needed > free:
+            least = ", even a block at a time" if plan.graph.is_model else ""
+            raise MachineError(
+                f"measuring it needs {size_text(needed)} of GPU memory{least}, and {self.card.name} has "
+                f"{size_text(free)} free; make it smaller with --set, or predict it with --device h100"
+            )
+        return blocks
 
     def _time_whole(self, plan: Plan) -> Timing:
         forward = self.forward_pass(plan)
@@ -164,18 +173,7 @@ class Measurer:
         with nvtx.annotate(f"graph replays: {plan.id}"):
             graph = Captured(self.card, forward.enqueue)
             kernels = len(graph.contents()[0])
-            if any(self._timings[step].failure for step in plan.steps):
+            if any(self._walk.timings[step].failure for step in plan.steps):
                 return Timing(None, kernels)
             (sampled,) = time_bursts([graph], WHOLE_MODEL)
         return Timing(sampled.median_us, kernels, sampled.spread_us, sampled.clocks)
-
-    def _annotate_list(self, plan: Plan) -> None:
-        """A list has no pass to time, and need not fit in memory at once: its rows run under ranges one by one."""
-        with nvtx.annotate(plan.id):
-            for site in plan.sites:
-                values = self._site_sources(plan.graph, site)
-                with nvtx.annotate(site.ops[0].layer):
-                    for step in site.steps:
-                        with nvtx.annotate(step.name):
-                            self._advance(step, values)
-            self.card.stream.synchronize()

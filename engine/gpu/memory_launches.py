@@ -1,8 +1,10 @@
 """The kernel, grid and arguments of each step that is no GEMM. Nothing here needs CUDA."""
 
 import math
+from collections.abc import Sequence
 from ctypes import c_float, c_int, c_longlong
 
+from engine.gpu.heads_launches import combine_launch, embed_launch, heads_launch, route_launch
 from engine.gpu.launches import (
     Argument,
     Define,
@@ -11,9 +13,14 @@ from engine.gpu.launches import (
     Operand,
     epilogue_defines,
     epilogue_operands,
+    operand_of,
+    run_length,
     step_launch,
 )
-from engine.graph.ops import Im2col, LayerNorm, Pointwise, Pool, Sliding, Softmax
+from engine.graph.attention_ops import Embed, Heads, Softmax
+from engine.graph.expert_ops import Combine, Route
+from engine.graph.ops import Bias, Norm, Pointwise
+from engine.graph.window_ops import Im2col, Pool, Sliding
 from engine.plan.steps import Step
 
 _THREADS = 256
@@ -27,15 +34,23 @@ def copy_launch(vectors: int) -> Launch:
 
 def memory_launch(step: Step) -> Launch:
     """The launch of any step but a GEMM."""
-    match op := step.ops[0]:
+    match op := step.ops[-1]:
         case Pointwise() if step.epilogue.halves > 1:
             return _gate(step)
         case Pointwise():
             return _pointwise(step)
         case Softmax():
-            return _rows("softmax", step, CAUSAL=op.causal)
-        case LayerNorm():
-            return _rows("layer_norm", step, c_float(op.eps))
+            return _softmax(step, op)
+        case Norm():
+            return _norm(step, op)
+        case Heads():
+            return heads_launch(step)
+        case Embed():
+            return embed_launch(step, op)
+        case Route():
+            return route_launch(step, op)
+        case Combine():
+            return combine_launch(step, op)
         case Im2col():
             return _im2col_staged(step, op) or _im2col_gather(step, op)
         case Pool():
@@ -43,8 +58,12 @@ def memory_launch(step: Step) -> Launch:
     raise TypeError(f"no kernel runs {type(op).__name__}")
 
 
+def _bias_length(step: Step) -> int:
+    return next((op.inputs[1].size for op in step.ops if isinstance(op, Bias)), step.ops[0].inputs[0].shape[-1])
+
+
 def _pointwise(step: Step) -> Launch:
-    size, cols, vector, per_thread = step.outputs[0].size, step.outputs[0].shape[-1], step.dtype.per_vector, 2
+    size, cols, vector, per_thread = step.outputs[0].size, _bias_length(step), step.dtype.per_vector, 2
     arguments = (Operand(0), *epilogue_operands(step), Operand(len(step.inputs)), c_longlong(size), c_int(cols))
     return step_launch(
         "pointwise", step, math.ceil(size / (_THREADS * per_thread * vector)), _THREADS, arguments,
@@ -54,21 +73,47 @@ def _pointwise(step: Step) -> Launch:
 
 def _gate(step: Step) -> Launch:
     size, cols = step.outputs[0].size, step.outputs[0].shape[-1]
-    arguments = (Operand(0), *epilogue_operands(step), Operand(len(step.inputs)), c_longlong(size), c_int(cols))
-    run = _run_length(step, cols)
+    sizes = (c_longlong(size), c_int(cols), c_int(_bias_length(step) // (2 * cols)))
+    arguments = (Operand(0), *epilogue_operands(step), Operand(len(step.inputs)), *sizes)
+    run = run_length(step, cols)
     return step_launch(
         "gate", step, math.ceil(size / (_THREADS * run)), _THREADS, arguments, RUN=run, **epilogue_defines(step)
     )
 
 
-def _rows(name: str, step: Step, *constants: c_float, **defines: Define) -> Launch:
+def _softmax(step: Step, op: Softmax) -> Launch:
+    last = len(op.inputs)
+    operands = (Operand(0), Operand(1) if op.biased else None, Operand(last - 1) if op.sinks else None, Operand(last))
+    constants = (c_int(op.output.shape[1]), c_int(op.heads), c_int(op.window or 0), c_float(op.softcap or 0))
+    return _rows(
+        "softmax", step, operands, constants, CAUSAL=op.causal, WINDOWED=bool(op.window), CAPPED=bool(op.softcap),
+        ALIBI=op.alibi, BIASED=op.biased, SINKS=op.sinks,
+    )  # fmt: skip
+
+
+def _norm(step: Step, op: Norm) -> Launch:
+    tensors = (
+        op.inputs[1],
+        op.inputs[2] if op.is_centred else None,
+        op.inputs[0] if step.keeps_sum else None,
+        op.output,
+    )
+    operands = (Operand(0), *epilogue_operands(step), *(operand_of(step, tensor) for tensor in tensors))
+    return _rows(
+        "norm", step, operands, (c_float(op.eps),),
+        CENTRED=op.is_centred, BIAS=step.epilogue.bias, SUMS=bool(step.epilogue.residual), KEEPS_SUM=step.keeps_sum,
+    )  # fmt: skip
+
+
+def _rows(
+    name: str, step: Step, operands: Sequence[Argument], constants: Sequence[Argument], **defines: Define
+) -> Launch:
     """As few lanes to a row as hold it in four vectors each: fewer lanes reduce faster, and more vectors spill."""
     cols, vector = step.outputs[0].shape[-1], step.dtype.per_vector
     rows, is_ragged = step.outputs[0].size // cols, cols % vector != 0
     vectors = math.ceil((cols + (vector - 1) * is_ragged) / vector)
     lanes = min(1024, max(4, 1 << (math.ceil(vectors / 4) - 1).bit_length()))
     threads = lanes if lanes > 32 else 128
-    operands = [Operand(place) for place in range(len(step.inputs) + 1)]
     arguments: tuple[Argument, ...] = (*operands, c_longlong(rows), c_int(cols), *constants)
     return step_launch(
         name, step, math.ceil(rows * lanes / threads), threads, arguments,
@@ -86,12 +131,8 @@ def _geometry(op: Sliding) -> dict[str, Define]:
     return defines
 
 
-def _run_length(step: Step, channels: int) -> int:
-    return step.dtype.per_vector if channels % step.dtype.per_vector == 0 else 1
-
-
 def _im2col_gather(step: Step, op: Im2col) -> Launch:
-    run, per_thread = _run_length(step, op.inputs[0].shape[3] // op.groups), 4
+    run, per_thread = run_length(step, op.inputs[0].shape[3] // op.groups), 4
     runs = op.output.size // run
     return step_launch(
         "im2col_gather", step, math.ceil(runs / (_THREADS * per_thread)), _THREADS,
@@ -104,7 +145,7 @@ def _im2col_staged(step: Step, op: Im2col) -> Launch | None:
     channels, (images, height, width, columns), window = op.inputs[0].shape[3], op.output.shape, op.window
     patch_width = _STAGED_PATCH_BYTES // (window.kernel[0] * channels * step.dtype.itemsize)
     most_pixels = (patch_width - window.span[1]) // window.stride[1] + 1
-    if _run_length(step, channels // op.groups) > 1 or most_pixels < step.dtype.per_vector:
+    if run_length(step, channels // op.groups) > 1 or most_pixels < step.dtype.per_vector:
         return None
     segments = math.ceil(width / most_pixels)
     ways = max(1, 160 // columns)
@@ -115,7 +156,7 @@ def _im2col_staged(step: Step, op: Im2col) -> Launch | None:
 
 
 def _pool(step: Step, op: Pool) -> Launch:
-    run = _run_length(step, op.output.shape[3])
+    run = run_length(step, op.output.shape[3])
     runs, ways = op.output.size // run, min(_THREADS // 2, 1 << (op.window.taps // 16).bit_length())
     return step_launch(
         "pool", step, math.ceil(runs * ways / _THREADS), _THREADS, (Operand(0), Operand(1), c_longlong(runs)),

@@ -19,15 +19,15 @@ _MAX_GRAPH_US = 4000.0
 
 
 class Rig:
-    """Successive calls read different copies of the weights, `rotate_bytes` in all, so that they come from memory as
-    they do in a model. Activations stay where they are, in L2 if they fit, as they would after their producer."""
+    """Successive calls read different copies of the weights and the KV cache, `rotate_bytes` in all, so that they come
+    from memory as in a model. Activations stay where they are, in L2 if they fit, as after their producer."""
 
     def __init__(self, card: Card, step: Step, inputs: Sequence[Array], rotate_bytes: int) -> None:
         self.card, self.step, self.inputs, self._rotate_bytes = card, step, inputs, rotate_bytes
         self._outputs = new_outputs(step)
         self._pointers = pointers(inputs, self._outputs)
-        if step.in_place:
-            self._pointers[0] = self._outputs[0].data.ptr
+        for place, source in step.overwrites.items():
+            self._pointers[source] = self._outputs[place].data.ptr
         self._calls: list[list[int]] = []
         self._copies: list[Array] = []
 
@@ -35,8 +35,8 @@ class Rig:
         """The result of one call into NaN, or in place over a copy of the input."""
         for array in self._outputs:
             poison(array)
-        if self.step.in_place:
-            cp.copyto(self._outputs[0], self.inputs[0])
+        for place, source in self.step.overwrites.items():
+            cp.copyto(self._outputs[place], self.inputs[source])
         kernel.launch(self._pointers)
         return self._outputs
 
@@ -47,7 +47,8 @@ class Rig:
         probe = self.once(kernel)
         probe.replay()
         call_us = min(probe.burst(samples=2, replays=1, lead_in=True)[0])
-        weights = {place: array for place, array in enumerate(self.inputs) if self.step.inputs[place].is_weight}
+        cold = (place for place, tensor in enumerate(self.step.inputs) if tensor.is_cold)
+        weights = {place: self.inputs[place] for place in cold if place not in self.step.overwrites.values()}
         weight_bytes = sum(aligned(array.nbytes) for array in weights.values())
         wanted = math.ceil(self._rotate_bytes / weight_bytes) if weights else 1
         # Weights too small to outgrow L2 within these limits are also too small for their bandwidth to matter.

@@ -9,6 +9,7 @@ from engine.gpu.race import Race
 from engine.gpu.rig import Rig
 from engine.gpu.timer import ONE_STEP, time_bursts
 from engine.graph.arrays import Array
+from engine.plan.backends import CUDNN
 from engine.plan.steps import Step
 from engine.result.schema import Candidate, Tuning
 from engine.result.timing import Timing
@@ -32,7 +33,7 @@ def time_step(
         (final,) = time_bursts([race.graphs[chosen]], ONE_STEP)
         timing = replace(timing, time_us=final.median_us, spread_us=final.spread_us, clocks=final.clocks)
         times = {chosen: final.median_us} | times  # a lone candidate ran no race
-    if step.backend in ("cublaslt", "hgemm"):
+    if step.backend in ("cublaslt", "hgemm", CUDNN):
         listed = [
             Candidate(name=kernel.name, time_us=times.get(index), failure=race.failures.get(index))
             for index, kernel in enumerate(candidates)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -44,27 +45,17 @@ class Sampled:
     """Each burst's median, in order."""
 
 
-class Captured:
-    """A CUDA graph, on the current stream, of `calls` repetitions of some work. Times are for one repetition."""
+class Replayed(ABC):
+    """Work on the current stream that can be replayed and timed: `calls` repetitions. Times are for one of them."""
 
-    def __init__(self, card: Card, enqueue: Callable[[], None], calls: int = 1) -> None:
+    def __init__(self, card: Card, calls: int = 1) -> None:
         self._card, self._calls, self._stream = card, calls, cp.cuda.get_current_stream()
-        self._stream.begin_capture()
-        try:
-            enqueue()
-        finally:
-            self._graph: Any = self._stream.end_capture()
 
-    def contents(self) -> tuple[tuple[str, ...], int]:
-        """The kernels' names, and the number of other nodes."""
-        return graph_contents(self._graph.graph)
-
-    def replay(self) -> None:
-        self._graph.launch(self._stream)
+    @abstractmethod
+    def replay(self) -> None: ...
 
     def estimate_us(self) -> float:
-        """One replay of the whole graph, roughly: the host's launch is in it."""
-        self._graph.upload(self._stream)
+        """One whole replay, roughly: the host's launch is in it."""
         return self.burst(samples=1, replays=1, lead_in=False)[0][0] * self._calls
 
     def burst(self, samples: int, replays: int, lead_in: bool) -> Burst:
@@ -80,7 +71,30 @@ class Captured:
         return [1e3 * cp.cuda.get_elapsed_time(*pair) / (replays * self._calls) for pair in pairwise(events)], clocks
 
 
-def time_bursts(contenders: Sequence[Captured], schedule: Schedule) -> list[Sampled]:
+class Captured(Replayed):
+    """A CUDA graph of what `enqueue` launches."""
+
+    def __init__(self, card: Card, enqueue: Callable[[], None], calls: int = 1) -> None:
+        super().__init__(card, calls)
+        self._stream.begin_capture()
+        try:
+            enqueue()
+        finally:
+            self._graph: Any = self._stream.end_capture()
+
+    def contents(self) -> tuple[tuple[str, ...], int]:
+        """The kernels' names, and the number of other nodes."""
+        return graph_contents(self._graph.graph)
+
+    def replay(self) -> None:
+        self._graph.launch(self._stream)
+
+    def estimate_us(self) -> float:
+        self._graph.upload(self._stream)
+        return super().estimate_us()
+
+
+def time_bursts(contenders: Sequence[Replayed], schedule: Schedule) -> list[Sampled]:
     """The contenders take turns, so that a drift in temperature falls on all alike."""
     estimates = [_rested(graph.estimate_us) for graph in contenders]
     bursts: list[list[Burst]] = [[] for _ in contenders]

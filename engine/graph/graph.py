@@ -1,16 +1,32 @@
 """Ops in the order they run, and the builder that model families write them with."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from engine.dtypes import DType
 from engine.graph.arrays import Array, ArrayLibrary
-from engine.graph.ops import Activation, Bias, Gemm, Layout, Op, Residual, Tensor
+from engine.graph.ops import GATES, Activation, Bias, Gemm, Layout, Norm, Op, Residual, Tensor
+from engine.graph.window import Window
+from engine.graph.window_ops import Convolution, Im2col
 
 # Real initialisations zero the biases and set gains to one, which would hide a kernel that drops them.
 SMALL_PARAMETER_STD = 0.02
+
+
+@dataclass
+class Deployment:
+    """What serving a transformer involves, beyond the graph's ops."""
+
+    tokens: int | None = None
+    """That one pass takes in."""
+    cache_bytes: int = 0
+    idle_weight_bytes: int = 0
+    """Of the weights that no op reads: the token embedding, the experts that are not hit, an encoder that has run."""
+    all_reduces: int = 0
+    all_reduce_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +38,9 @@ class Graph:
     """False for a list of GEMMs, whose layers are independent and never run as one pass."""
     counts: Mapping[str, int] = field(default_factory=dict)
     """The calls of a layer, where there is more than one."""
+    deployment: Deployment = field(default_factory=Deployment)
+    convolutions: tuple[Convolution, ...] = ()
+    """Each as one op, named after the GEMM that computes it here."""
 
     @cached_property
     def sources(self) -> dict[str, Tensor]:
@@ -55,18 +74,31 @@ class Builder:
         self.dtype = dtype
         self.layer = ""
         self.ops: list[Op] = []
+        self.convolutions: list[Convolution] = []
+        self.deployment = Deployment()
 
     def _name(self, name: str) -> str:
         return ".".join(part for part in (self.layer, name.strip(".")) if part)
 
-    def input(self, name: str, shape: tuple[int, ...], std: float) -> Tensor:
-        return Tensor(self._name(name), shape, self.dtype, std=std)
+    def graph(self, seed: int, *notes: str) -> Graph:
+        return Graph(tuple(self.ops), seed, notes, deployment=self.deployment, convolutions=tuple(self.convolutions))
+
+    def input(self, name: str, shape: tuple[int, ...], std: float, cache: Literal["past"] | None = None) -> Tensor:
+        return Tensor(self._name(name), shape, self.dtype, std=std, cache=cache)
 
     def weight(self, name: str, shape: tuple[int, ...], std: float, mean: float = 0.0) -> Tensor:
         return Tensor(self._name(name), shape, self.dtype, is_weight=True, mean=mean, std=std)
 
-    def add(self, op: type[Op], name: str, inputs: tuple[Tensor, ...], shape: tuple[int, ...], **fields: Any) -> Tensor:
-        output = Tensor(self._name(name), shape, self.dtype)
+    def add(
+        self,
+        op: type[Op],
+        name: str,
+        inputs: tuple[Tensor, ...],
+        shape: tuple[int, ...],
+        cache: Literal["new", "past"] | None = None,
+        **fields: Any,
+    ) -> Tensor:
+        output = Tensor(self._name(name), shape, self.dtype, cache=cache)
         self.ops.append(op(name=output.name, layer=self.layer, inputs=inputs, output=output, **fields))
         return output
 
@@ -76,16 +108,44 @@ class Builder:
         shape = (*x.shape[:-1], n) if rows is None else (len(rows), n)
         rows = range(x.size // k) if rows is None else rows
         w = self.weight(f"{name}.weight", (n, k), std)
-        layouts = {"x": Layout(k, offset=rows.start * k), "w": Layout(k), "y": Layout(n)}
+        layouts: dict[str, Any] = {"x": Layout(k, offset=rows.start * k), "w": Layout(k), "y": Layout(n)}
         y = self.add(Gemm, name, (x, w), shape, m=rows.stop - rows.start, n=n, k=k, **layouts)
         return self.bias(name, y) if bias else y
 
-    def bias(self, site: str, x: Tensor) -> Tensor:
-        vector = self.weight(f"{site}.bias.weight", x.shape[-1:], SMALL_PARAMETER_STD)
+    def convolution(
+        self, name: str, x: Tensor, channels: int, window: Window, gain: float, groups: int = 1, bias: bool = True
+    ) -> Tensor:
+        """im2col, and a batch of GEMMs in which each group reads and writes its own columns."""
+        pixels, columns = (x.shape[0], *window.positions(x.shape[1], x.shape[2])), x
+        if not window.is_identity:
+            shape = (*pixels, window.taps * x.shape[3])
+            columns = self.add(Im2col, f"{name}.im2col", (x,), shape, window=window, groups=groups)
+        n, k = channels // groups, columns.shape[3] // groups
+        w = self.weight(f"{name}.weight", (channels, k), gain / math.sqrt(k))
+        batched = int(groups > 1)
+        y = self.add(
+            Gemm, name, (columns, w), (*pixels, channels),
+            m=math.prod(pixels), n=n, k=k, batch=groups,
+            x=Layout(groups * k, batched * k), w=Layout(k, batched * n * k), y=Layout(channels, batched * n),
+        )  # fmt: skip
+        self.convolutions.append(
+            Convolution(name=y.name, layer=self.layer, inputs=(x, w), output=y, window=window, groups=groups)
+        )
+        return self.bias(name, y) if bias else y
+
+    def norm_weights(self, name: str, width: int, norm: str) -> tuple[Tensor, ...]:
+        gain = self.weight(f"{name}.gain", (width,), SMALL_PARAMETER_STD, mean=1.0)
+        return (gain, self.weight(f"{name}.shift", (width,), SMALL_PARAMETER_STD)) if norm == "layer" else (gain,)
+
+    def norm(self, name: str, x: Tensor, norm: str, eps: float) -> Tensor:
+        return self.add(Norm, name, (x, *self.norm_weights(name, x.shape[-1], norm)), x.shape, eps=eps)
+
+    def bias(self, site: str, x: Tensor, axes: int = 1) -> Tensor:
+        vector = self.weight(f"{site}.bias.weight", x.shape[-axes:], SMALL_PARAMETER_STD)
         return self.add(Bias, f"{site}.bias", (x, vector), x.shape)
 
     def activation(self, name: str, x: Tensor, function: str) -> Tensor:
-        shape = (*x.shape[:-1], x.shape[-1] // 2) if function == "swiglu" else x.shape
+        shape = (*x.shape[:-1], x.shape[-1] // 2) if function in GATES else x.shape
         return x if function == "none" else self.add(Activation, name, (x,), shape, function=function)
 
     def residual(self, name: str, x: Tensor, skipped: Tensor) -> Tensor:

@@ -6,24 +6,51 @@ what lets one measurement serve twelve layers. Look tensors up by `name`, never 
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, Self
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from engine.dtypes import DType
 from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, blocks
-from engine.graph.window import Window
+
+GATES = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "geglu_tanh": "gelu_tanh",
+    "reglu": "relu",
+    "swiglu_clamped": "silu_clamped",
+}
+"""Each gated activation, and what it applies to its gate."""
+
+_CLAMP, _CLAMPED_SLOPE = 7.0, 1.702  # gpt-oss's
+
+
+class Table(Protocol):
+    def at(self, indices: NDArray[np.int64], random: np.random.Generator) -> NDArray[Any]:
+        """The flattened tensor's values there. `random` starts the same at every call."""
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """A contiguous row-major array. Inputs and weights are drawn from a normal distribution."""
+    """A contiguous row-major array. Inputs and weights are drawn from a normal distribution, or from a `table`."""
 
     name: str = field(compare=False)
     shape: tuple[int, ...]
     dtype: DType
     is_weight: bool = False
     mean: float = field(default=0.0, compare=False)
-    std: float = field(default=0.0, compare=False)
+    std: float = field(default=1.0, compare=False)
+    """An op's output is drawn too, with these defaults, where a step or a block runs without those before it."""
+    cache: Literal["new", "past"] | None = None
+    """Part of the KV cache, which outlives the pass: one that this pass fills, or one that holds earlier tokens."""
+    table: Table | None = field(default=None, compare=False)
+
+    @property
+    def is_cold(self) -> bool:
+        """No recent kernel touched it, so it comes from memory and not from L2."""
+        return self.is_weight or self.cache == "past"
 
     @property
     def size(self) -> int:
@@ -55,6 +82,15 @@ class Op(ABC):
     def elements_read(self) -> tuple[int, ...]:
         """The least that it must read of each input."""
         return tuple(tensor.size for tensor in self.inputs)
+
+    @property
+    def elements_written(self) -> int:
+        return self.output.size
+
+    @property
+    def overwritten(self) -> int | None:
+        """The input that it updates where it lies, and writes only part of."""
+        return None
 
     @abstractmethod
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
@@ -107,8 +143,8 @@ class Gemm(Op):
 
     @property
     def bias_batch_stride(self) -> int:
-        """A bias runs along the output tensor's last axis, so the groups of a convolution each have their own part."""
-        return self.y.batch_stride % self.output.shape[-1]
+        """A bias runs along a whole row, so the groups or experts that share one each have their own part."""
+        return self.y.batch_stride % self.y.ld
 
     @property
     def stored_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -153,8 +189,11 @@ class Pointwise(Op):
     """An op on each element of its first input."""
 
     kind = "pointwise"
-    rule: ClassVar[str]
-    """The fusion rule that moves it into a GEMM."""
+
+    @property
+    def rule(self) -> str:
+        """The fusion rule that moves it into a GEMM."""
+        return type(self).__name__.lower()
 
     @property
     def label(self) -> str:
@@ -163,7 +202,7 @@ class Pointwise(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class Bias(Pointwise):
-    rule = "bias"
+    """Along the last axis, or the last two for a batch of experts."""
 
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         return arrays[0] + arrays[1]
@@ -171,132 +210,73 @@ class Bias(Pointwise):
 
 @dataclass(frozen=True, kw_only=True)
 class Residual(Pointwise):
-    rule = "residual"
-
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         return arrays[0] + arrays[1]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(Pointwise):
-    """`swiglu` halves the last axis: its first half is the gate, and its second what the gate scales."""
+    """One of the `GATES` halves the last axis: its first half is the gate, and its second what the gate scales."""
 
-    rule = "activation"
     function: str
+
+    @property
+    def rule(self) -> str:
+        return "gate" if self.function in GATES else "activation"
 
     @property
     def label(self) -> str:
         return self.function
 
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        (x,) = arrays
-        match self.function:
-            case "relu":
-                return lib.xp.maximum(x, 0.0)
-            case "gelu":
-                return 0.5 * x * (1.0 + lib.erf(x * math.sqrt(0.5)))
-            case "gelu_tanh":
-                return 0.5 * x * (1.0 + lib.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-            case "silu":
-                return x / (1.0 + lib.xp.exp(-x))
-            case "swiglu":
-                gate, up = lib.xp.split(x, 2, axis=-1)
-                return gate / (1.0 + lib.xp.exp(-gate)) * up
-        raise ValueError(f"no activation is called {self.function}")
+        if self.function not in GATES:
+            return _activated(lib, self.function, arrays[0])
+        gate, up = lib.xp.split(arrays[0], 2, axis=-1)
+        if self.function == "swiglu_clamped":
+            up = lib.xp.clip(up, -_CLAMP, _CLAMP) + 1.0
+        return _activated(lib, GATES[self.function], gate) * up
+
+
+def _activated(lib: ArrayLibrary, function: str, x: Array) -> Array:
+    match function:
+        case "relu":
+            return lib.xp.maximum(x, 0.0)
+        case "tanh":
+            return lib.xp.tanh(x)
+        case "gelu":
+            return 0.5 * x * (1.0 + lib.erf(x * math.sqrt(0.5)))
+        case "gelu_tanh":
+            return 0.5 * x * (1.0 + lib.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        case "silu":
+            return x / (1.0 + lib.xp.exp(-x))
+        case "silu_clamped":
+            x = lib.xp.minimum(x, _CLAMP)
+            return x / (1.0 + lib.xp.exp(-_CLAMPED_SLOPE * x))
+    raise ValueError(f"no activation is called {function}")
+
+
+def normalised(lib: ArrayLibrary, x: Array, eps: float, gain: Array, shift: Array | None = None) -> Array:
+    """Layer norm along the last axis, or without a shift RMS norm."""
+    if shift is not None:
+        x = x - x.sum(axis=-1, keepdims=True) / x.shape[-1]
+    scaled = x / lib.xp.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + eps) * gain
+    return scaled if shift is None else scaled + shift
 
 
 @dataclass(frozen=True, kw_only=True)
-class Softmax(Op):
-    """Along the rows of [matrices, queries, keys]. Under `causal` a query sees no later key."""
-
-    kind = "softmax"
-    causal: bool
-    first_row: int = 0
-
-    def from_row(self, first_row: int) -> Self:
-        return replace(self, first_row=first_row)
-
-    def elements_read(self) -> tuple[int, ...]:
-        matrices, queries, _ = self.output.shape
-        return (matrices * queries * (queries + 1) // 2 if self.causal else self.output.size,)
-
-    def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        (scores,) = arrays
-        if self.causal:
-            keys = scores.shape[-1]
-            query = lib.xp.arange(self.first_row, self.first_row + scores.size // keys) % keys
-            scores = lib.xp.where(lib.xp.arange(keys) <= query.reshape(*scores.shape[:-1], 1), scores, -math.inf)
-        weights = lib.xp.exp(scores - scores.max(axis=-1, keepdims=True))
-        weights /= weights.sum(axis=-1, keepdims=True)
-        return weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerNorm(Op):
-    """Inputs: the activations, the gain and the shift."""
+class Norm(Op):
+    """Inputs: the activations, the gain, and for a layer norm the shift."""
 
     kind = "norm"
     eps: float
 
     @property
-    def label(self) -> str:
-        return "layer_norm"
-
-    def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        x, gain, shift = arrays
-        centred = x - x.sum(axis=-1, keepdims=True) / x.shape[-1]
-        variance = (centred * centred).sum(axis=-1, keepdims=True) / x.shape[-1]
-        return centred / lib.xp.sqrt(variance + self.eps) * gain + shift
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sliding(Op):
-    """An op on each position of a window over NHWC images."""
-
-    window: Window
-
-    def elements_read(self) -> tuple[int, ...]:
-        images, height, width, channels = self.inputs[0].shape
-        return (images * self.window.pixels_touched(height, width) * channels,)
-
-    def _patches(self, lib: ArrayLibrary, x: Array, fill: float) -> Array:
-        """A view as [images, out height, out width, kernel height, kernel width, channels]."""
-        images, height, width, channels = x.shape
-        top, left = self.window.padding
-        padded = lib.xp.full((images, height + 2 * top, width + 2 * left, channels), fill, x.dtype)
-        padded[:, top : top + height, left : left + width] = x
-        row = padded.shape[2] * channels
-        (stride_y, stride_x), (dilation_y, dilation_x) = self.window.stride, self.window.dilation
-        shape = (images, *self.output.shape[1:3], *self.window.kernel, channels)
-        strides = (padded.shape[1] * row, stride_y * row, stride_x * channels, dilation_y * row, dilation_x * channels)
-        return lib.strided(padded, 0, shape, (*strides, 1))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Im2col(Sliding):
-    """One row for each output pixel, ordered by group, kernel row, kernel column and channel of the group."""
-
-    kind = "im2col"
-    groups: int
-
-    def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        patches = self._patches(lib, arrays[0], 0.0)
-        grouped = patches.reshape(*patches.shape[:5], self.groups, -1).transpose(0, 1, 2, 5, 3, 4, 6)
-        return lib.xp.ascontiguousarray(grouped).reshape(-1, *self.output.shape[1:])
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pool(Sliding):
-    kind = "pool"
-    mode: Literal["max", "avg"]
+    def is_centred(self) -> bool:
+        return len(self.inputs) == 3
 
     @property
     def label(self) -> str:
-        return f"{self.mode}_pool"
+        return "layer_norm" if self.is_centred else "rms_norm"
 
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        if self.mode == "max":
-            pooled = self._patches(lib, arrays[0], -math.inf).max(axis=(3, 4))
-        else:
-            pooled = self._patches(lib, arrays[0], 0.0).sum(axis=(3, 4)) / self.window.taps
-        return lib.xp.ascontiguousarray(pooled)
+        return normalised(lib, arrays[0], self.eps, *arrays[1:])

@@ -1,5 +1,7 @@
 """Decomposing each kind of workload into a graph."""
 
+from dataclasses import replace
+
 from engine.graph.graph import Graph
 from engine.models.conv import conv_graph
 from engine.models.gemm_list import gemm_list_graph
@@ -10,6 +12,11 @@ from engine.workload.transformer import Transformer
 
 
 def decompose(workload: Workload) -> Graph:
+    graph = _graph(workload)
+    return replace(graph, notes=(*workload.notes, *graph.notes))
+
+
+def _graph(workload: Workload) -> Graph:
     match workload:
         case Transformer():
             return transformer_graph(workload)

@@ -1,86 +1,167 @@
-"""Encoder and decoder stacks.
-
-Activations are [position, sequence, hidden], flattened to rows, and the packed projection writes each head's Q, K
-and V side by side. Every (sequence, head) pair then lies one fixed stride from the next, which is all that a
-strided-batched GEMM can address, so attention needs no layout copy.
-"""
+"""Encoder and decoder stacks, with what feeds them and their head. Activations are rows of [position, sequence]."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from engine.dtypes import DTYPES
+from engine.graph.attention_ops import Embed
 from engine.graph.graph import SMALL_PARAMETER_STD, Builder, Graph
-from engine.graph.ops import Gemm, LayerNorm, Layout, Softmax, Tensor
-from engine.workload.transformer import Transformer
+from engine.graph.ops import Tensor
+from engine.graph.window import Window
+from engine.models.attention import cross_attention, self_attention
+from engine.models.feed_forward import dense, mixture
+from engine.models.latent_attention import latent_attention
+from engine.models.stack import WEIGHT_STD, Stack
+from engine.units import size_text
+from engine.workload.transformer import Encoder, Patches, Transformer
 
-WEIGHT_STD = 0.02  # BERT's and GPT-2's initialisation
+Sublayer = Callable[[Tensor], Tensor]
 
 
 def transformer_graph(model: Transformer) -> Graph:
     build = Builder(DTYPES[model.dtype])
-    pre_norm = model.norm_position == "pre"
-    # A post-norm stack is fed normalised embeddings, a pre-norm one the sum of a token's and a position's.
-    input_std = WEIGHT_STD * math.sqrt(2) if pre_norm else 1.0
-    x = build.input("input", (model.seq_len * model.batch, model.hidden), input_std * model.input_scale)
-    for index in range(model.layers):
-        build.layer = f"layer{index}"
-        x = _sublayer(build, model, "attn", x, _attention)
-        x = _sublayer(build, model, "mlp", x, _feed_forward)
-    if pre_norm:
+    stack, cross = Stack(build, model), None
+    if model.encoder:
+        encoded = _encode(build, model, model.encoder)
+        cross = partial(cross_attention, stack, encoded=encoded, keys=model.encoder.seq_len or model.length)
+    x = _blocks(stack, _patches(stack, model.patches) if model.patches else _hidden_states(stack), cross)
+    if model.embedding_width:
         build.layer = "final"
-        x = _norm(build, model, "norm", x)
-    build.layer = "head"
-    _task_head(build, model, x)
-    return Graph(tuple(build.ops), model.seed, notes=("The embedding lookup is left out: the input is hidden states.",))
+        x = stack.linear("project_out", x, model.embedding_width, bias=False)
+    _task_head(stack, x)
+    build.deployment.tokens = None if model.patches else stack.tokens
+    if model.vocab and not (model.task_head == "lm" and model.tied_head):
+        build.deployment.idle_weight_bytes += stack.share(model.vocab) * x.shape[-1] * build.dtype.itemsize
+    return build.graph(model.seed, *_notes(stack))
 
 
-def _sublayer(
-    build: Builder, model: Transformer, name: str, x: Tensor, body: Callable[[Builder, Transformer, Tensor], Tensor]
-) -> Tensor:
-    if model.norm_position == "pre":
-        return build.residual(f"{name}.residual", body(build, model, _norm(build, model, f"{name}.norm", x)), x)
-    return _norm(build, model, f"{name}.norm", build.residual(f"{name}.residual", body(build, model, x), x))
+def _notes(stack: Stack) -> Iterator[str]:
+    model, deployment = stack.model, stack.build.deployment
+    if not model.patches:
+        yield "The embedding lookup is left out: the input is hidden states."
+    if model.encoder and model.mode == "decode":
+        yield "The encoder does not run in a decoding step: its keys and values are in the cache."
+    if model.experts and set(range(model.layers)) - set(model.experts.dense_layers):
+        hit = min(model.experts.count, stack.tokens * model.experts.top_k)
+        yield (
+            f"Routing is balanced: the tokens are dealt evenly to {hit:,} of the {model.experts.count:,} experts, as "
+            "batched GEMMs. Choosing and sorting them is not timed, and real routing is less even."
+        )
+    if model.tensor_parallel > 1:
+        yield (
+            f"These are the shapes of one of {model.tensor_parallel} tensor-parallel ranks. Not timed: "
+            f"{deployment.all_reduces:,} all-reduces of {size_text(deployment.all_reduce_bytes)} in all"
+            f"{', and gathering the logits' * (model.task_head == 'lm')}."
+        )
 
 
-def _norm(build: Builder, model: Transformer, name: str, x: Tensor) -> Tensor:
-    gain = build.weight(f"{name}.gain", (model.hidden,), SMALL_PARAMETER_STD, mean=1.0)
-    shift = build.weight(f"{name}.shift", (model.hidden,), SMALL_PARAMETER_STD)
-    return build.add(LayerNorm, name, (x, gain, shift), x.shape, eps=model.norm_eps)
+def _encode(build: Builder, model: Transformer, encoder: Encoder) -> Tensor | None:
+    sizes = encoder.model_dump(exclude={"mel_bins"}, exclude_none=True)
+    unlike_decoder = {"mode": "forward", "causal": False, "window": None, "alibi": False}
+    stack = Stack(
+        Builder(build.dtype) if model.mode == "decode" else build,
+        model.model_copy(update=sizes | unlike_decoder),
+        "encoder.",
+    )
+    encoded = _blocks(stack, _audio(stack, encoder.mel_bins) if encoder.mel_bins else _hidden_states(stack), None)
+    if stack.build is build:
+        return encoded
+    weights = (tensor.nbytes for tensor in stack.build.graph(model.seed).sources.values() if tensor.is_weight)
+    build.deployment.idle_weight_bytes += sum(weights) + stack.build.deployment.idle_weight_bytes
+    return None
 
 
-def _closing_std(model: Transformer) -> float:
-    """GPT-2 shrinks the projections that feed a pre-norm residual stream, so that it does not grow with depth."""
-    return WEIGHT_STD / math.sqrt(2 * model.layers) if model.norm_position == "pre" else WEIGHT_STD
+def _hidden_states(stack: Stack) -> Tensor:
+    """A post-norm stack is fed normalised embeddings, a pre-norm one the sum of a token's and a position's."""
+    build, model = stack.build, stack.model
+    std = WEIGHT_STD * math.sqrt(2) if model.norm_position == "pre" else 1.0
+    build.layer = ""
+    x = build.input(
+        f"{stack.prefix}input", (stack.tokens, model.embedding_width or model.hidden), std * model.input_scale
+    )
+    build.layer = f"{stack.prefix}embed"
+    return stack.linear("project_in", x, model.hidden, bias=False) if model.embedding_width else x
 
 
-def _attention(build: Builder, model: Transformer, x: Tensor) -> Tensor:
-    length, head_dim, pairs = model.seq_len, model.hidden // model.heads, model.batch * model.heads
-    qkv = build.linear("attn.qkv", x, 3 * model.hidden, WEIGHT_STD, bias=model.bias)
-    q, k, v = (Layout(pairs * 3 * head_dim, 3 * head_dim, offset=part * head_dim) for part in range(3))
-    square, merged = Layout(length, length * length), Layout(pairs * head_dim, head_dim)
-    scores = build.add(
-        Gemm, "attn.scores", (qkv, qkv), (pairs, length, length),
-        m=length, n=length, k=head_dim, batch=pairs, alpha=head_dim**-0.5, x=q, w=k, y=square,
-    )  # fmt: skip
-    weights = build.add(Softmax, "attn.softmax", (scores,), scores.shape, causal=model.causal)
-    context = build.add(
-        Gemm, "attn.context", (weights, qkv), x.shape,
-        m=length, n=head_dim, k=length, batch=pairs, trans_w=True, x=square, w=v, y=merged,
-    )  # fmt: skip
-    return build.linear("attn.out", context, model.hidden, _closing_std(model), bias=model.bias)
+def _patches(stack: Stack, patches: Patches) -> Tensor:
+    build, model = stack.build, stack.model
+    images = build.input("input", (model.batch, *patches.image, patches.channels), model.input_scale)
+    build.layer = "embed"
+    features = build.convolution("patches", images, model.hidden, Window(patches.size, patches.size), gain=1.0)
+    return _positioned(stack, features, build.weight("class_token", (model.hidden,), SMALL_PARAMETER_STD))
 
 
-def _feed_forward(build: Builder, model: Transformer, x: Tensor) -> Tensor:
-    up = build.linear("mlp.up", x, model.ffn or 4 * model.hidden, WEIGHT_STD, bias=model.bias)
-    activated = build.activation("mlp.act", up, model.activation)
-    return build.linear("mlp.down", activated, model.hidden, _closing_std(model), bias=model.bias)
+def _audio(stack: Stack, mel_bins: int) -> Tensor:
+    build, model = stack.build, stack.model
+    x = build.input("encoder.input", (model.batch, 1, 2 * model.length, mel_bins), model.input_scale)
+    build.layer = "encoder.embed"
+    for stride in (1, 2):
+        x = build.convolution(f"conv{stride}", x, model.hidden, Window((1, 3), (1, stride), (0, 1)), math.sqrt(2))
+        x = build.activation(f"conv{stride}.act", x, "gelu")
+    return _positioned(stack, x)
 
 
-def _task_head(build: Builder, model: Transformer, x: Tensor) -> None:
-    tokens = x.shape[0]
-    first_tokens, last_tokens = range(model.batch), range(tokens - model.batch, tokens)
-    if model.task_head == "lm" and model.vocab:
-        build.linear("lm", x, model.vocab, WEIGHT_STD, bias=False, rows=last_tokens if model.logits == "last" else None)
-    if model.task_head == "classifier" and model.classes:
-        rows = last_tokens if model.causal else first_tokens
-        build.linear("classifier", x, model.classes, WEIGHT_STD, bias=model.bias, rows=rows)
+def _positioned(stack: Stack, features: Tensor, *class_token: Tensor) -> Tensor:
+    model = stack.model
+    positions = stack.build.weight("positions.weight", (model.length, model.hidden), SMALL_PARAMETER_STD)
+    return stack.build.add(Embed, "positions", (features, positions, *class_token), (stack.tokens, model.hidden))
+
+
+def _blocks(stack: Stack, x: Tensor, cross: Sublayer | None) -> Tensor:
+    build, model = stack.build, stack.model
+    for index in range(model.layers):
+        build.layer = f"{stack.prefix}layer{index}"
+        window = model.window if model.window_pattern[index % len(model.window_pattern)] else None
+        attention: Sublayer = partial(latent_attention if model.latent else self_attention, stack, window=window)
+        mlp: Sublayer = partial(dense, stack)
+        if model.experts and index not in model.experts.dense_layers:
+            mlp = partial(mixture, stack, experts=model.experts)
+        if model.parallel != "none":
+            x = _side_by_side(stack, x, attention, mlp)
+            continue
+        for name, body in (("attn", attention), ("cross", cross), ("mlp", mlp)):
+            x = _sublayer(stack, name, x, body) if body else x
+    build.layer = f"{stack.prefix}final"
+    return x if model.norm_position == "post" else stack.norm("norm", x)
+
+
+def _sublayer(stack: Stack, name: str, x: Tensor, body: Sublayer) -> Tensor:
+    position = stack.model.norm_position
+    y = body(x if position == "post" else stack.norm(f"{name}.norm", x))
+    _all_reduce(stack, y)
+    y = stack.build.residual(f"{name}.residual", stack.norm(f"{name}.out_norm", y) if position == "both" else y, x)
+    return stack.norm(f"{name}.norm", y) if position == "post" else y
+
+
+def _side_by_side(stack: Stack, x: Tensor, attention: Sublayer, mlp: Sublayer) -> Tensor:
+    normalised = stack.norm("attn.norm", x)
+    mlp_input = stack.norm("mlp.norm", x) if stack.model.parallel == "own_norms" else normalised
+    attended = stack.build.residual("attn.residual", attention(normalised), x)
+    _all_reduce(stack, x)  # one serves both halves
+    return stack.build.residual("mlp.residual", mlp(mlp_input), attended)
+
+
+def _all_reduce(stack: Stack, partial_sums: Tensor) -> None:
+    if stack.model.tensor_parallel > 1:
+        stack.build.deployment.all_reduces += 1
+        stack.build.deployment.all_reduce_bytes += partial_sums.nbytes
+
+
+def _task_head(stack: Stack, x: Tensor) -> None:
+    build, model = stack.build, stack.model
+    build.layer, is_lm = "head", model.task_head == "lm"
+    outputs = stack.share(model.vocab or 0) if is_lm else model.classes
+    if model.task_head == "none" or not outputs:
+        return
+    rows: range | None = (
+        range(stack.tokens - model.batch, stack.tokens) if is_lm or model.causal else range(model.batch)
+    )
+    if is_lm and model.logits == "all":
+        rows = None
+    if model.head_activation:
+        x = build.linear("dense", x, x.shape[-1], WEIGHT_STD, bias=model.bias, rows=rows)
+        x, rows = build.activation("act", x, model.head_activation), None
+        x = stack.norm("norm", x) if is_lm else x
+    has_bias = model.bias and not is_lm if model.head_bias is None else model.head_bias
+    build.linear(model.task_head, x, outputs, WEIGHT_STD, bias=has_bias, rows=rows)

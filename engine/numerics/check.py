@@ -11,8 +11,12 @@ import ml_dtypes
 
 from engine.dtypes import TF32
 from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, blocks
+from engine.graph.attention_ops import Embed, Heads
+from engine.graph.expert_ops import Combine, Route
 from engine.graph.graph import evaluate
-from engine.graph.ops import Bias, Gemm, Residual, Sliding
+from engine.graph.ops import Bias, Gemm, Residual
+from engine.graph.window_ops import Convolution, Sliding
+from engine.plan.attention import Attention
 from engine.plan.steps import Step
 
 _FP32_ROUNDOFF = 2.0**-24
@@ -25,12 +29,15 @@ Block = tuple[Array, Array, float]
 
 def error_bound(step: Step) -> float:
     """The relative L2 error that rounding can explain, with fp32 accumulation."""
-    roundoff = 2.0**-step.dtype.operand_bits
+    roundoff, first = 2.0**-step.dtype.operand_bits, step.ops[0]
+    depth = sum(op.k for op in step.ops if isinstance(op, Gemm)) + (
+        first.depth if isinstance(first, Convolution) else 0
+    )
     if step.dtype == TF32:
-        roundoff = 2 * roundoff if step.gemm else _FP32_ROUNDOFF  # a GEMM rounds both operands, others nothing
-    accumulation = 4 * _FP32_ROUNDOFF * math.sqrt(step.gemm.k) if step.gemm else 0.0
-    if step.gemm and step.dtype.operand_bits < 24:
-        accumulation += _FP32_ROUNDOFF * step.gemm.k / 8  # tensor cores truncate, so their error grows with k itself
+        roundoff = 2 * roundoff if depth else _FP32_ROUNDOFF  # a GEMM rounds both operands, others nothing
+    accumulation = 4 * _FP32_ROUNDOFF * math.sqrt(depth)
+    if step.dtype.operand_bits < 24:
+        accumulation += _FP32_ROUNDOFF * depth / 8  # tensor cores truncate, so their error grows with k itself
     return 2 * roundoff + accumulation + _FUNCTION_ERROR
 
 
@@ -39,8 +46,7 @@ def check(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Seque
     xp, bound = lib.xp, error_bound(step)
     limits = ml_dtypes.finfo(step.dtype.storage)  # type: ignore[no-untyped-call, unused-ignore]
     largest, smallest = float(limits.max) * (1 - bound), float(limits.smallest_subnormal)
-    parts = _gemm_blocks(lib, step, step.gemm, inputs, outputs[0]) if step.gemm else _slices(lib, step, inputs, outputs)
-    for stored, reference, sum_size in parts:
+    for stored, reference, sum_size in _blocks(lib, step, inputs, outputs):
         miss = stored.astype(xp.float64) - reference
         if not float(abs(reference).max()) <= largest:
             in_range = abs(reference) <= largest
@@ -61,22 +67,63 @@ def _rms(values: Array) -> float:
     return math.sqrt(float((values * values).sum()) / values.size)
 
 
+def _blocks(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Sequence[Array]) -> Iterator[Block]:
+    if step.gemm:
+        return _gemm_blocks(lib, step, step.gemm, inputs, outputs[0])
+    if step.softmax:
+        return _attention_blocks(lib, Attention.of(step.ops), inputs, outputs[0])
+    if isinstance(step.ops[0], Heads | Embed | Route | Combine):
+        return _whole_ops(lib, step, inputs, outputs)
+    return _slices(lib, step, inputs, outputs)
+
+
+def _whole_ops(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Sequence[Array]) -> Iterator[Block]:
+    """Ops that reorder rows, and are no larger than the tokens' rows. Of a cache, the new positions."""
+    arrays = {tensor.name: array for tensor, array in zip(step.inputs, inputs, strict=True)}
+    for op, output in zip(step.ops, outputs, strict=True):
+        operands = [arrays[tensor.name].astype(lib.xp.float64) for tensor in op.inputs if tensor.cache != "past"]
+        if isinstance(op, Heads):
+            yield op.written(output), op.fresh(lib, *operands), 0.0
+        else:
+            yield output, op.apply(lib, *operands), 0.0
+
+
 def _slices(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Sequence[Array]) -> Iterator[Block]:
-    """Runs of whole images under a window, and otherwise of rows."""
+    """Runs of whole images under a window, and otherwise of rows, which for experts span all that a bias does."""
+    axes = max((len(op.inputs[1].shape) for op in step.ops if isinstance(op, Bias)), default=1)
 
     def sliceable(array: Array) -> Array:
-        return array if isinstance(step.ops[0], Sliding) else array.reshape(-1, array.shape[-1])
+        return array if isinstance(step.ops[0], Sliding) else array.reshape(-1, *array.shape[-axes:])
 
     length = len(sliceable(outputs[0]))
-    widest = max(tensor.size for tensor in (*step.inputs, *step.outputs)) // length
+    widest = max(tensor.size for tensor in (*step.inputs, *(op.output for op in step.ops))) // length
+    if isinstance(step.ops[0], Convolution):
+        widest = max(widest, step.inputs[0].size // length * step.ops[0].window.taps)
     for part in blocks(length, BLOCK_ELEMENTS // widest):
         values = {
-            tensor.name: (array if tensor.is_weight else sliceable(array)[part]).astype(lib.xp.float64)
+            tensor.name: (array if tensor.is_weight or tensor.table else sliceable(array)[part]).astype(lib.xp.float64)
             for tensor, array in zip(step.inputs, inputs, strict=True)
         }
         evaluate(lib, [op.from_row(part.start) for op in step.ops], values)
         for tensor, array in zip(step.outputs, outputs, strict=True):
             yield sliceable(array)[part], values[tensor.name], 0.0
+
+
+def _attention_blocks(lib: ArrayLibrary, call: Attention, inputs: Sequence[Array], output: Array) -> Iterator[Block]:
+    """Whole heads of one sequence, or some of one head's queries."""
+    xp, extras = lib.xp, [array.astype(lib.xp.float64) for array in inputs[2:-1]]
+    q, k, v = (
+        part.view(lib, array) for part, array in ((call.q, inputs[0]), (call.k, inputs[1]), (call.v, inputs[-1]))
+    )
+    (sequences, heads, queries, width), keys = q.shape, k.shape[2]
+    rows = min(queries, max(1, BLOCK_ELEMENTS // keys))
+    together = BLOCK_ELEMENTS // (keys * max(rows, width)) if rows == queries else 1
+    for sequence, head, row in product(range(sequences), blocks(heads, together), blocks(queries, rows)):
+        kv_heads = xp.arange(head.start, head.stop) // call.group
+        keys_block, values = (part[sequence][kv_heads].astype(xp.float64) for part in (k, v))
+        scores = call.scale * (q[sequence, head, row].astype(xp.float64) @ keys_block.swapaxes(1, 2))
+        weights = call.softmax.from_row(head.start * queries + row.start).apply(lib, scores, *extras)
+        yield call.output.view(lib, output)[sequence, head, row], weights @ values, 0.0
 
 
 def _gemm_blocks(lib: ArrayLibrary, step: Step, gemm: Gemm, inputs: Sequence[Array], output: Array) -> Iterator[Block]:

@@ -2,6 +2,7 @@
 
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,18 +13,25 @@ from engine.graph.ops import Tensor
 _CHUNK = BLOCK_ELEMENTS // 32  # each has a generator of its own
 
 
-def draw(tensor: Tensor, seed: int) -> NDArray[np.float32]:
+def generator(tensor: Tensor, seed: int, chunk: int = 0) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(tensor.name.encode()), chunk])
+
+
+def draw(tensor: Tensor, seed: int) -> NDArray[np.floating[Any]]:
     """The same values for the same seed and tensor name, on any number of cores."""
     return draw_block(tensor, seed, slice(0, tensor.size)).reshape(tensor.shape)
 
 
-def draw_block(tensor: Tensor, seed: int, block: slice) -> NDArray[np.float32]:
-    """One of the flattened tensor's `blocks`."""
-    values = np.empty(block.stop - block.start, np.float32)
+def draw_block(tensor: Tensor, seed: int, block: slice) -> NDArray[np.floating[Any]]:
+    """One of the flattened tensor's `blocks`: in float32, or a table's in float64."""
+    values = np.empty(block.stop - block.start, np.float64 if tensor.table else np.float32)
 
     def fill(part: slice) -> None:
-        stream = [seed, zlib.crc32(tensor.name.encode()), (block.start + part.start) // _CHUNK]
-        np.random.default_rng(stream).standard_normal(dtype=np.float32, out=values[part])
+        first = block.start + part.start
+        if tensor.table:
+            values[part] = tensor.table.at(np.arange(first, block.start + part.stop), generator(tensor, seed))
+            return
+        generator(tensor, seed, first // _CHUNK).standard_normal(dtype=np.float32, out=values[part])
         values[part] *= tensor.std
         values[part] += tensor.mean
 

@@ -41,5 +41,9 @@ class Emulator:
             operands = (_rounded(operand, round_to_tf32) for operand in inputs[:2])
             values[step.gemm.output.name] = step.gemm.apply(NUMPY, *operands)
             ops = ops[1:]
+        if step.softmax:  # the weights are the second product's operand, so they are rounded too
+            evaluate(NUMPY, ops[:2], values)
+            values[step.softmax.output.name] = self.store(values[step.softmax.output.name], step.dtype)
+            ops = ops[2:]
         evaluate(NUMPY, ops, values)
         return [self.store(values[tensor.name], tensor.dtype) for tensor in step.outputs]

@@ -5,7 +5,7 @@ All variants walk the graph together, so the reference is computed once and only
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from engine.dtypes import DType
 from engine.graph.arrays import Array, ArrayLibrary, blocks
 from engine.graph.graph import Graph, evaluate
+from engine.graph.ops import Activation, Op
 from engine.models import decompose
 from engine.numerics.data import draw
 from engine.numerics.sampling import Budget, sample, sampled_sizes
@@ -83,11 +84,26 @@ def _identity(plan: Plan, index: int) -> object:
 
 
 def _fused_alike(plan: Plan, graph: Graph) -> Plan:
-    """The sample's plan, which leaves unfused whatever the library refused at full size."""
-    fused_ops = {site.steps[0].name: len(site.steps[0].ops) for site in plan.sites}
-    return make_plan(
-        graph, plan.backend, plan.fusion, lambda step: "refused" if len(step.ops) > fused_ops[step.name] else None
-    )
+    """The sample's plan, with the steps that the libraries allowed and the timing chose at full size.
+
+    A sample can have other ops, since experts' rows divide differently. Their sites are planned afresh.
+    """
+    chosen = {tuple(op.name for op in site.ops): site.steps for site in plan.sites}
+    sample_plan = make_plan(graph, plan.backend, plan.fusion)
+    sites = []
+    for site in sample_plan.sites:
+        ops = {op.name: op for op in site.ops}
+        steps = tuple(
+            replace(step, ops=tuple(_resized(op, ops[op.name]) for op in step.ops))
+            for step in chosen.get(tuple(ops), site.steps)
+        )
+        sites.append(replace(site, steps=steps))
+    return replace(sample_plan, sites=tuple(sites))
+
+
+def _resized(op: Op, sampled: Op) -> Op:
+    """A substituted activation stays substituted."""
+    return replace(op, inputs=sampled.inputs, output=sampled.output) if isinstance(op, Activation) else sampled
 
 
 def _affordable(plan: Plan, budget: Budget) -> Iterator[int]:
@@ -110,8 +126,8 @@ def _affordable(plan: Plan, budget: Budget) -> Iterator[int]:
 
 
 def _coverage(workload: Workload, sampled: Workload, plan: Plan, sites: list[int], source: Source) -> ErrorCoverage:
-    layers = {site.ops[0].layer for site in plan.sites}
-    left_out = {plan.sites[index].ops[0].layer for index in set(range(len(plan.sites))) - set(sites)}
+    layers = {op.layer for op in plan.graph.ops}
+    left_out = {op.layer for index in set(range(len(plan.sites))) - set(sites) for op in plan.sites[index].ops}
     sizes = sampled_sizes(workload, sampled)
     if sampled == workload:
         extent = "the whole workload"
@@ -151,17 +167,26 @@ class _Walk:
 
         errors = []
         rounded: dict[str, Array] = {}
+        alone: dict[tuple[str, Step], float | None] = {}
         for index, (site, forward) in enumerate(zip(sites, self._forward, strict=True)):
             if site.steps[0].dtype != sites[index - 1].steps[0].dtype:
                 rounded.clear()
-            errors.append([self._step_error(step, forward, rounded) for step in site.steps])
+                alone.clear()
+            errors.append([self._step_error(step, forward, rounded, alone) for step in site.steps])
             for name in site.last_uses:
                 forward.pop(name, None)
         for name in sites[0].last_uses:
             del reference[name]
         return errors
 
-    def _step_error(self, step: Step, forward: dict[str, Array], rounded: dict[str, Array]) -> StepError:
+    def _step_error(
+        self,
+        step: Step,
+        forward: dict[str, Array],
+        rounded: dict[str, Array],
+        alone: dict[tuple[str, Step], float | None],
+    ) -> StepError:
+        """`alone` holds the errors of steps that an earlier variant had too. An emulation knows no backends."""
         executor = self._executor
         for tensor in step.inputs:
             if tensor.name not in rounded:
@@ -170,11 +195,13 @@ class _Walk:
         real = [forward.get(tensor.name, array) for tensor, array in zip(step.inputs, ideal, strict=True)]
         expected = [self._reference[tensor.name] for tensor in step.outputs]
 
-        outputs = executor.run(step, ideal)
-        error = accumulated = relative_error(outputs, expected)
-        if any(tensor.name in forward for tensor in step.inputs):
-            outputs = executor.run(step, real)
-            accumulated = relative_error(outputs, expected)
+        outputs = executor.run(step, real)
+        accumulated = relative_error(outputs, expected)
+        key = step.name, step if executor.source == "measured" else Step(step.ops, keeps_sum=step.keeps_sum)
+        if key not in alone:
+            is_first = not any(tensor.name in forward for tensor in step.inputs)
+            alone[key] = accumulated if is_first else relative_error(executor.run(step, ideal), expected)
+        error = alone[key]
         forward.update({tensor.name: array for tensor, array in zip(step.outputs, outputs, strict=True)})
         counts = count_non_finite(executor.lib, outputs) if accumulated is None else (0, 0)
         return StepError(error, accumulated, *counts)

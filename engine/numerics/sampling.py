@@ -48,15 +48,33 @@ def sample(workload: Workload, budget: Budget) -> Workload:
 
 def _halved(model: Transformer | Mlp | ConvNet) -> Transformer | Mlp | ConvNet | None:
     """None once it is the least that a sample may be."""
-    least_batch = 1 if isinstance(model, ConvNet) else math.ceil(MIN_TOKENS / getattr(model, "seq_len", 1))
+    if isinstance(model, Transformer):
+        return _halved_transformer(model)
+    least_batch = 1 if isinstance(model, ConvNet) else MIN_TOKENS
     if model.batch > least_batch:
         return model.model_copy(update={"batch": max(least_batch, model.batch // 2)})
-    if isinstance(model, Transformer) and model.seq_len > (least_length := math.ceil(MIN_TOKENS / model.batch)):
-        return model.model_copy(update={"seq_len": max(least_length, model.seq_len // 2)})
     if isinstance(model, ConvNet) and max(model.image) > _MIN_IMAGE:
         image = [min(side, max(_MIN_IMAGE, max(model.image) // 2)) for side in model.image]
         with suppress(ValidationError):  # a kernel would be larger than what is left
             return ConvNet.model_validate(model.model_dump(exclude_none=True) | {"image": image})
+    return None
+
+
+def _halved_transformer(model: Transformer) -> Transformer | None:
+    def halved(size: int, least: int) -> int:
+        return max(least, size // 2)
+
+    new_tokens = 1 if model.mode == "decode" else model.length
+    if model.batch > (least := 1 if model.patches else math.ceil(MIN_TOKENS / new_tokens)):
+        return model.model_copy(update={"batch": halved(model.batch, least)})
+    if model.encoder and (model.encoder.seq_len or 0) > MIN_TOKENS:
+        encoder = model.encoder.model_copy(update={"seq_len": halved(model.encoder.seq_len or 0, MIN_TOKENS)})
+        return model.model_copy(update={"encoder": encoder})
+    if model.seq_len and model.seq_len > (least := math.ceil(MIN_TOKENS / model.batch)):
+        return model.model_copy(update={"seq_len": halved(model.seq_len, least)})
+    if model.patches and max(model.patches.image) > (least := max(_MIN_IMAGE, *model.patches.size)):
+        image = tuple(min(side, halved(max(model.patches.image), least)) for side in model.patches.image)
+        return model.model_copy(update={"patches": model.patches.model_copy(update={"image": image})})
     return None
 
 
@@ -85,7 +103,9 @@ def sampled_sizes(workload: Workload, sampled: Workload) -> dict[str, int]:
     """The fields that the sample cut, with their new values."""
 
     def sizes(model: Workload) -> dict[str, int]:
-        image = dict(zip(("height", "width"), getattr(model, "image", ()), strict=False))
-        return {field: getattr(model, field, 0) for field in ("batch", "seq_len", "vocab")} | image
+        sides = getattr(getattr(model, "patches", None) or model, "image", ())
+        found = {field: getattr(model, field, 0) for field in ("batch", "seq_len", "vocab")}
+        found["encoder.seq_len"] = getattr(getattr(model, "encoder", None), "seq_len", 0)
+        return found | dict(zip(("height", "width"), sides, strict=False))
 
     return {field: size for field, size in sizes(sampled).items() if size != sizes(workload)[field]}

@@ -1,9 +1,16 @@
 """What each backend can run and fuse, as data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from engine.dtypes import DType
 from engine.graph.graph import Graph
+from engine.graph.ops import GATES
+
+HOPPER = 90
+CUDNN = "cudnn"
+"""Runs fused attention under every backend, and the convolutions that im2col is compared with."""
 
 
 @dataclass(frozen=True)
@@ -18,15 +25,22 @@ class Backend:
     activations: Mapping[str, str] = field(default_factory=dict)
     """For each activation that it fuses, the function that it really computes."""
 
+    @cached_property
+    def exact(self) -> "Backend":
+        """Without the activations for which it computes another."""
+        return replace(self, activations={name: real for name, real in self.activations.items() if name == real})
+
     def cannot_run(self, graph: Graph, capability: int) -> str | None:
         """Why it cannot run the graph on a GPU of this compute capability, if it cannot."""
+        return next(filter(None, (self.lacks(dtype, capability) for dtype in graph.dtypes)), None)
+
+    def lacks(self, dtype: DType, capability: int) -> str | None:
         if capability < self.min_capability:
             return f"{self.name} needs sm_{self.min_capability} or later, and this GPU is sm_{capability}"
-        for dtype in graph.dtypes:
-            if dtype.name not in self.dtypes:
-                return f"{self.name} runs {' and '.join(self.dtypes)}, not {dtype.name}"
-            if capability < dtype.min_capability:
-                return f"{dtype.name} needs sm_{dtype.min_capability} or later, and this GPU is sm_{capability}"
+        if dtype.name not in self.dtypes:
+            return f"{self.name} runs {' and '.join(self.dtypes)}, not {dtype.name}"
+        if capability < dtype.min_capability:
+            return f"{dtype.name} needs sm_{dtype.min_capability} or later, and this GPU is sm_{capability}"
         return None
 
 
@@ -52,7 +66,15 @@ BACKENDS = {
             min_capability=80,
             default_fusion="epilogues",
             epilogue_orders=(("bias", "residual", "activation"), ("bias", "activation", "residual")),
-            activations={function: function for function in ("relu", "gelu", "gelu_tanh", "silu", "swiglu")},
+            activations={function: function for function in ("relu", "gelu", "gelu_tanh", "silu", "tanh", *GATES)},
         ),
+        Backend("best", "the fastest backend", _ALL_DTYPES, min_capability=75, default_fusion="full"),
     )
 }
+
+
+def members(name: str, dtype: DType, capability: int) -> list[Backend]:
+    """Who may run a backend's GEMMs, the ablest last. `best` never wins by computing another activation."""
+    if name != "best":
+        return [BACKENDS[name]]
+    return [each.exact for each in BACKENDS.values() if each.name != name and not each.lacks(dtype, capability)]

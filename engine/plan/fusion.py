@@ -1,100 +1,87 @@
-"""The fusion rules, and the order in which they apply.
+"""The fusion sets, and the plan that one gives: at each site, its rules one at a time, each on top of those before."""
 
-At each site the pointwise ops join the GEMM one at a time, in the order they are computed, under the rules `bias`,
-`activation` and `residual`. The first that the backend cannot take ends that. The rule `pointwise` then merges the
-ops left over into one kernel.
-"""
-
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 
 from engine.graph.graph import Graph
-from engine.graph.ops import Activation, Gemm, Op, Pointwise
-from engine.plan.backends import BACKENDS, Backend
-from engine.plan.steps import Plan, Rewrite, Site, Step
+from engine.graph.ops import Pointwise
+from engine.plan.backends import BACKENDS, Backend, members
+from engine.plan.rules import ANY_HOPPER, Arrangement, Target, absorb, arrange, has_residual_norm, refusal, rules_for
+from engine.plan.sites import Chain, chains, count_readers, is_attention, last_uses
+from engine.plan.steps import Plan, Rewrite, Site, Stage, Step
 
-FUSIONS = ("none", "epilogues")
+_FRAMEWORK = ("bias", "attention")
+_EPILOGUES = ("bias", "activation", "gate", "residual", "pointwise")
 
-Veto = Callable[[Step], str | None]
-"""Asks the real library about a fused step: its reason to refuse, or None."""
+FUSIONS: dict[str, tuple[str, ...]] = {
+    "none": (),
+    "framework": _FRAMEWORK,
+    "epilogues": _EPILOGUES,
+    "full": (*_EPILOGUES, "attention", "residual_norm", "rotary_cache", "early_start"),
+}
+
+Cost = Callable[[Step], float]
 
 
-def make_plan(graph: Graph, backend: str, fusion: str, veto: Veto | None = None) -> Plan:
-    chains = list(_chains(graph))
+def make_plan(graph: Graph, backend: str, fusion: str, target: Target = ANY_HOPPER, cost: Cost | None = None) -> Plan:
+    """Under `best` a site can run in several ways. They are all among its `stages`, and `cost` picks the cheapest."""
+    readers = count_readers(graph)
+    runs = list(chains(graph, readers))
     sites = []
-    for chain, last_uses in zip(chains, _last_uses(chains), strict=True):
-        steps = tuple(Step((op,), backend if isinstance(op, Gemm) else None) for op in chain)
-        rewrites = () if fusion == "none" else tuple(_fuse(steps, BACKENDS[backend], veto))
-        sites.append(Site(chain, rewrites[-1].after if rewrites else steps, rewrites, last_uses))
+    for ops, ending in zip(runs, last_uses(runs), strict=True):
+        keeps_sum = has_residual_norm(ops) and readers[ops[-2].output.name] > 1
+        backends = members(backend, ops[0].output.dtype, target.capability)
+        sites.append(_SitePlanner(ops, backends, target, keeps_sum, cost).site(FUSIONS[fusion], ending))
     return Plan(graph, backend, fusion, tuple(sites))
 
 
-def exact_heads(ops: tuple[Op, ...], backend: str) -> Iterator[Step]:
+def exact_heads(ops: Chain, backend: str) -> Iterator[Step]:
     """A site's GEMM alone, and then with each further op that the backend fuses without substituting another."""
     head = Step(ops[:1], backend)
     yield head
     for op in ops[1:]:
         assert isinstance(op, Pointwise)
-        fused = _absorb(head, op, BACKENDS[backend])
-        if _refusal(head, op, BACKENDS[backend]) or fused.ops[-1] != op:
+        if refusal(head, op, BACKENDS[backend].exact):
             return
-        yield (head := fused)
+        yield (head := absorb(head, op, BACKENDS[backend]))
 
 
-def _chains(graph: Graph) -> Iterator[tuple[Op, ...]]:
-    """Runs of a GEMM and the pointwise ops that are each the only reader of the result before."""
-    readers = Counter(tensor.name for op in graph.ops for tensor in op.inputs)
-    chain: tuple[Op, ...] = graph.ops[:1]
-    for op in graph.ops[1:]:
-        previous = chain[-1].output.name
-        follows = isinstance(op, Pointwise) and op.inputs[0].name == previous and readers[previous] == 1
-        if follows and isinstance(chain[0], Gemm):
-            chain = (*chain, op)
-        else:
-            yield chain
-            chain = (op,)
-    yield chain
+@dataclass
+class _SitePlanner:
+    ops: Chain
+    backends: Sequence[Backend]
+    target: Target
+    keeps_sum: bool
+    cost: Cost | None
+    stages: list[Stage] = field(default_factory=list)
 
+    def site(self, allowed: Collection[str], ending: frozenset[str]) -> Site:
+        wanted = [rule for rule in rules_for(self.ops) if rule in allowed]
+        steps, rewrites = self._cheapest([]).steps, []
+        for count, rule in enumerate(wanted, start=1):
+            after = self._cheapest(wanted[:count])
+            baselines = ("none",) if rule in _FRAMEWORK else ("none", "framework")
+            if after.steps != steps or rule in after.refusals:
+                rewrites.append(Rewrite(rule, steps, after.steps, after.refusals.get(rule), baselines))
+            steps = after.steps
+        if allowed and not wanted and is_attention(self.ops):  # a set without what a framework has loses against it
+            fused = self._cheapest(_FRAMEWORK).steps
+            rewrites += [Rewrite("attention", fused, steps, None, ("framework",))] * (fused != steps)
+        others = [stage for stage in self.stages if stage is not steps]
+        return Site(self.ops, steps, tuple(rewrites), ending, (*others, steps))
 
-def _last_uses(chains: list[tuple[Op, ...]]) -> list[frozenset[str]]:
-    last = {t.name: index for index, chain in enumerate(chains) for op in chain for t in (*op.inputs, op.output)}
-    by_chain = defaultdict(set)
-    for name, index in last.items():
-        by_chain[index].add(name)
-    return [frozenset(by_chain[index]) for index in range(len(chains))]
-
-
-def _fuse(steps: tuple[Step, ...], backend: Backend, veto: Veto | None) -> Iterator[Rewrite]:
-    blocker: Op | None = None
-    for op in [op for step in steps for op in step.ops if isinstance(op, Pointwise)]:
-        if blocker and backend.epilogue_orders:
-            yield Rewrite(op.rule, steps, steps, f"the {blocker.label} before it stays outside the GEMM")
-            continue
-        fused = _absorb(steps[0], op, backend)
-        refusal = _refusal(steps[0], op, backend) or (veto(fused) if veto else None)
-        after = steps if refusal else (fused, *steps[2:])
-        yield Rewrite(op.rule, steps, after, refusal)
-        steps, blocker = after, op if refusal else None
-    if len(steps) > 2:
-        yield Rewrite("pointwise", steps, (steps[0], Step(tuple(step.ops[0] for step in steps[1:]))))
-
-
-def _absorb(step: Step, op: Pointwise, backend: Backend) -> Step:
-    notes = step.notes
-    if isinstance(op, Activation) and backend.activations.get(op.function, op.function) != op.function:
-        substitute = backend.activations[op.function]
-        note = f"{substitute} stands in for {op.function} (erf), which {backend.title} lacks; the error includes that."
-        op, notes = replace(op, function=substitute), (*notes, note)
-    return Step((*step.ops, op), step.backend, notes)
-
-
-def _refusal(step: Step, op: Pointwise, backend: Backend) -> str | None:
-    if not backend.epilogue_orders:
-        return f"{backend.title} has no epilogues"
-    if isinstance(op, Activation) and op.function not in backend.activations:
-        return f"{backend.title} has no {op.function} epilogue"
-    rules = [earlier.rule for earlier in (*step.ops, op) if isinstance(earlier, Pointwise)]
-    if not any([rule for rule in order if rule in rules] == rules for order in backend.epilogue_orders):
-        return f"{backend.title} applies the {op.rule} before the {rules[-2]}, and this one comes after"
-    return None
+    def _cheapest(self, rules: Collection[str]) -> Arrangement:
+        ways = [arrange(self.ops, backend, rules, self.target, self.keeps_sum) for backend in self.backends]
+        if len(ways) > 1 and "residual_norm" in rules:  # the norm may be a better place for the residual than the GEMM
+            others = set(rules) - {"residual"}
+            ways += [arrange(self.ops, backend, others, self.target, self.keeps_sum) for backend in self.backends]
+        if len(ways) > 1 and is_attention(self.ops):  # each of its two GEMMs has its own fastest backend
+            choices = map(dict.fromkeys, zip(*(way.steps for way in ways), strict=True))
+            ways = [replace(ways[0], steps=steps) for steps in product(*choices)]
+        self.stages += [way.steps for way in ways]
+        cost = self.cost
+        chosen = min(ways, key=lambda way: sum(map(cost, way.steps))) if cost and len(ways) > 1 else ways[0]
+        ablest = ways[: len(self.backends)][-1].refusals  # what it can do, and was not chosen to, lost on time
+        lost = "the site is faster on a backend that cannot"
+        return Arrangement(chosen.steps, {rule: ablest.get(rule, lost) for rule in chosen.refusals})

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from engine.plan.steps import Plan, Site
+from engine.plan.steps import Plan, Site, Stage
 
 ALIGNMENT = 512  # what CuPy's allocator gives, so a step's kernel suits both
 
@@ -17,44 +17,87 @@ class Arena:
     """One allocation that holds every activation of a forward pass."""
 
     offsets: dict[str, int]
+    updated: dict[str, str]
+    """The caches that are changed where they lie, each with the input that it is."""
     nbytes: int
+    cache_bytes: int
+    """The part that holds the cache of a prompt."""
 
 
 def lay_out(plan: Plan) -> Arena:
     """Reuse the most recently freed buffer of the same size, as a framework's caching allocator does."""
     offsets: dict[str, int] = {}
+    updated: dict[str, str] = {}
     live: dict[str, int] = {}
     free: defaultdict[int, list[int]] = defaultdict(list)
-    end = 0
+    end = cache_bytes = 0
     for site in plan.sites:
         for step in site.steps:
-            for tensor in step.outputs:
+            for place, tensor in enumerate(step.outputs):
                 size = aligned(tensor.nbytes)
-                if step.in_place:
+                if tensor.cache == "past":
+                    updated[tensor.name] = step.inputs[step.overwrites[place]].name
+                    continue
+                if step.in_place and step.inputs[0].name in live:
                     offsets[tensor.name] = offsets[step.inputs[0].name]
                     del live[step.inputs[0].name]
-                elif free[size]:
+                elif free[size] and not tensor.cache:
                     offsets[tensor.name] = free[size].pop()
                 else:
                     offsets[tensor.name], end = end, end + size
-                live[tensor.name] = size
+                if tensor.cache:
+                    cache_bytes += size
+                else:
+                    live[tensor.name] = size
         for name in sorted(site.last_uses & live.keys()):
             free[live.pop(name)].append(offsets[name])
-    return Arena(offsets, end)
+    return Arena(offsets, updated, end, cache_bytes)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The bytes that serving a model takes, or running a list's largest GEMM."""
+
+    weights: int
+    cache: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.activations
+
+
+def needs(plan: Plan) -> Needs:
+    graph = plan.graph
+    if not graph.is_model:
+        return max((_site_needs(plan, site) for site in plan.sites), key=lambda found: found.total)
+    arena, sources = lay_out(plan), graph.sources.values()
+    return Needs(
+        weights=sum(tensor.nbytes for tensor in sources if tensor.is_weight) + graph.deployment.idle_weight_bytes,
+        cache=graph.deployment.cache_bytes,
+        activations=sum(tensor.nbytes for tensor in sources if not tensor.is_cold) + arena.nbytes - arena.cache_bytes,
+    )
 
 
 def footprint(plan: Plan) -> int:
-    """The bytes of inputs, weights and activations: of the whole model, or of a list's largest GEMM."""
-    if plan.graph.is_model:
-        return sum(tensor.nbytes for tensor in plan.graph.sources.values()) + lay_out(plan).nbytes
-    return max(_source_bytes(plan, site) + site.ops[0].output.nbytes for site in plan.sites)
+    """What a forward pass allocates, which leaves out the weights that it does not read."""
+    if not plan.graph.is_model:
+        return needs(plan).total
+    return sum(tensor.nbytes for tensor in plan.graph.sources.values()) + lay_out(plan).nbytes
+
+
+def stage_bytes(stage: Stage) -> int:
+    """While a stage is measured, each step's results are kept, beside one more being checked or timed."""
+    sizes = [sum(tensor.nbytes for tensor in step.outputs) for step in stage]
+    return sum(sizes) + max(sizes)
 
 
 def measuring_footprint(plan: Plan) -> int:
-    """While a site is measured, the results between its ops are kept too, beside one being checked or timed."""
-    spare = max((len(site.ops) if len(site.ops) > 1 else 0) * site.ops[0].output.nbytes for site in plan.sites)
-    return footprint(plan) + spare
+    """For the planned steps. A stage that they are only compared with is measured if there is room for it."""
+    return footprint(plan) + max(stage_bytes(site.steps) for site in plan.sites)
 
 
-def _source_bytes(plan: Plan, site: Site) -> int:
-    return sum(tensor.nbytes for op in site.ops for tensor in op.inputs if tensor.name in plan.graph.sources)
+def _site_needs(plan: Plan, site: Site) -> Needs:
+    sources = [tensor for op in site.ops for tensor in op.inputs if tensor.name in plan.graph.sources]
+    weights = sum(tensor.nbytes for tensor in sources if tensor.is_weight)
+    return Needs(weights, 0, sum(tensor.nbytes for tensor in sources) - weights + site.ops[0].output.nbytes)

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Literal, Self
 
 from engine.dtypes import DType
+from engine.graph.attention_ops import Softmax
 from engine.graph.graph import Graph
-from engine.graph.ops import Activation, Bias, Gemm, Layout, Op, Pointwise, Residual, Tensor
+from engine.graph.ops import GATES, Activation, Bias, Gemm, Layout, Norm, Op, Residual, Tensor
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Epilogue:
     @property
     def halves(self) -> int:
         """The columns that go into one of the output: two under a gate."""
-        return 2 if self.activation == "swiglu" else 1
+        return 2 if self.activation in GATES else 1
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,19 @@ class Step:
     ops: tuple[Op, ...]
     """What the kernel claims to compute: after a substitution, the substitute."""
     backend: str | None = None
-    """Who runs its GEMM. The other kernels are the same under every backend."""
+    """Who runs its GEMM, or its fused attention. The other kernels are the same under every backend."""
     notes: tuple[str, ...] = field(default=(), compare=False)
+    keeps_sum: bool = False
+    """A residual-plus-norm kernel also stores the sum, for the next residual."""
+    starts_early: bool = False
+    """A kernel between the GEMMs starts while the one before ends. hgemm's always do."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.ops, self.backend, self.keeps_sum, self.starts_early))
 
     @property
     def name(self) -> str:
@@ -55,7 +67,14 @@ class Step:
 
     @property
     def kind(self) -> str:
-        return self.ops[0].kind
+        if self.softmax:
+            return "attention"
+        return "norm" if isinstance(self.ops[-1], Norm) else self.ops[0].kind
+
+    @property
+    def softmax(self) -> Softmax | None:
+        """Of a fused attention step."""
+        return self.ops[1] if len(self.ops) > 1 and isinstance(self.ops[1], Softmax) else None
 
     @property
     def dtype(self) -> DType:
@@ -63,7 +82,7 @@ class Step:
 
     @property
     def gemm(self) -> Gemm | None:
-        return self.ops[0] if isinstance(self.ops[0], Gemm) else None
+        return self.ops[0] if isinstance(self.ops[0], Gemm) and not self.softmax else None
 
     @cached_property
     def epilogue(self) -> Epilogue:
@@ -85,7 +104,16 @@ class Step:
     @property
     def in_place(self) -> bool:
         """A pointwise kernel overwrites its first input, which halves what it asks of the cache. A gate cannot."""
-        return isinstance(self.ops[0], Pointwise) and self.epilogue.halves == 1
+        return self.kind == "pointwise" and self.epilogue.halves == 1
+
+    @cached_property
+    def overwrites(self) -> dict[int, int]:
+        """The outputs that lie where an input does, each by its place, with the input's."""
+        if self.in_place:
+            return {0: 0}
+        names = [tensor.name for tensor in self.inputs]
+        updates = ((place, op) for place, op in enumerate(self._stored) if op.overwritten is not None)
+        return {place: names.index(op.inputs[op.overwritten or 0].name) for place, op in updates}
 
     def reads(self) -> Iterator[tuple[Tensor, int]]:
         """Each operand that comes from memory, in the ops' order, with the least elements read of it."""
@@ -100,20 +128,33 @@ class Step:
         return tuple(tensor for tensor, _ in self.reads())
 
     @cached_property
+    def _stored(self) -> tuple[Op, ...]:
+        consumed = {tensor.name for op in self.ops[: -1 if self.keeps_sum else None] for tensor in op.inputs}
+        return tuple(op for op in self.ops if op.output.name not in consumed)
+
+    @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
-        """What reaches memory: the results that no op of the step consumes."""
-        consumed = {tensor.name for op in self.ops for tensor in op.inputs}
-        return tuple(op.output for op in self.ops if op.output.name not in consumed)
+        """What reaches memory: the results that no op of the step consumes, and a sum that is kept."""
+        return tuple(op.output for op in self._stored)
 
     @property
     def flops(self) -> int:
         return sum(op.flops for op in self.ops)
 
+    @property
+    def useful_flops(self) -> int:
+        """Fused attention skips what is masked. Batched GEMMs compute it all."""
+        return self.flops * self.softmax.visible // self.softmax.output.size if self.softmax else self.flops
+
     @cached_property
     def bytes(self) -> int:
         """The least traffic: each operand read once and each output written once."""
         read = sum(elements * tensor.dtype.itemsize for tensor, elements in self.reads())
-        return read + sum(tensor.nbytes for tensor in self.outputs)
+        return read + sum(op.elements_written for op in self._stored) * self.dtype.itemsize
+
+
+Stage = tuple[Step, ...]
+"""One way to run all of a site's ops."""
 
 
 @dataclass(frozen=True)
@@ -121,27 +162,26 @@ class Rewrite:
     """One rule tried at one site, with all of the site's steps before and after it."""
 
     rule: str
-    before: tuple[Step, ...]
-    after: tuple[Step, ...]
-    refusal: str | None = None
+    before: Stage
+    after: Stage
+    refusal: str | None
     """Why the rule did not apply."""
+    baselines: tuple[str, ...]
+    """The fusion sets against which it counts."""
 
 
 @dataclass(frozen=True)
 class Site:
-    """A GEMM with the pointwise ops that follow it, or any other op alone. Fusion never crosses sites."""
+    """A run of ops that fusion works within: see `sites.py`."""
 
     ops: tuple[Op, ...]
     """As the graph has them: the same under every fusion."""
-    steps: tuple[Step, ...]
+    steps: Stage
     rewrites: tuple[Rewrite, ...]
     last_uses: frozenset[str]
     """The tensors that nothing after this site reads."""
-
-    @property
-    def stages(self) -> tuple[tuple[Step, ...], ...]:
-        """The site's steps before each rule that applied, and last of all as they are planned."""
-        return (*(rewrite.before for rewrite in self.rewrites if rewrite.refusal is None), self.steps)
+    stages: tuple[Stage, ...]
+    """Every way that the rules compared, and last of all `steps`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from engine.graph.ops import Gemm
+from engine.plan.backends import HOPPER
 from engine.plan.mma_tiles import MMA_TILES, MmaTile
 from engine.plan.steps import Step
 from engine.plan.wgmma_tiles import WGMMA_TILES, WgmmaTile
 
 Tile = MmaTile | WgmmaTile
 
-HOPPER = 90
 _TMA_SHORTLIST, _OTHER_SHORTLIST = 10, 3
 
 # An H100's, with rates for a microsecond. The products' and memory's rates, the short-run loss and the large clusters'

@@ -3,30 +3,29 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
-from engine.graph.ops import Im2col
+from engine.graph.ops import Gemm
+from engine.graph.window_ops import Im2col
 from engine.numerics.error_pass import PlanErrors, StepError
-from engine.plan.memory import footprint
+from engine.plan.memory import needs
 from engine.plan.steps import Plan, Step, dtype_label
+from engine.result.savings import savings, unknown_baselines
 from engine.result.schema import (
+    AllReduce,
+    ConvolutionResult,
     ErrorCoverage,
     Figures,
     GemmShape,
     LayerResult,
-    Outcome,
+    Memory,
     Roofline,
-    Saving,
-    SiteCost,
     Status,
     StepResult,
     Variant,
 )
-from engine.result.timing import PlanTiming
-
-Number = TypeVar("Number", int, float)
-
-_SAME_WITHIN = 0.01  # of a site's time; a smaller difference does not repeat from run to run
+from engine.result.timing import PlanTiming, total
+from engine.units import size_text
 
 
 def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Variant:
@@ -40,6 +39,8 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Varia
     if whole := timing.whole:
         totals |= _rates(steps, whole.time_us, timing.roofline)
         totals |= {"kernels": whole.kernels, "spread_us": whole.spread_us, "clocks": whole.clocks}
+    memory, deployment = _memory(plan, timing), plan.graph.deployment
+    all_reduce = AllReduce(count=deployment.all_reduces, bytes=deployment.all_reduce_bytes)
     return Variant(
         id=plan.id,
         backend=plan.backend,
@@ -47,31 +48,27 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Varia
         dtype=dtype_label(plan.graph),
         device=timing.device,
         source=timing.source,
-        notes=[*plan.graph.notes, *timing.notes, *_wrong_baselines(plan, timing)],
+        notes=[*plan.graph.notes, *timing.notes, *_size_notes(memory, timing), *unknown_baselines(plan, timing)],
         steps_time_us=steps_time_us,
         sustained_time_us=timing.sustained.time_us if timing.sustained else None,
         sustained_clocks=timing.sustained.clocks if timing.sustained else None,
-        memory_bytes=footprint(plan),
+        summed_blocks=timing.summed_blocks,
+        tokens_per_s=1e6 * deployment.tokens / totals["time_us"] if deployment.tokens and totals["time_us"] else None,
+        memory_bytes=memory.total_bytes,
+        memory=memory,
+        all_reduce=all_reduce if all_reduce.count else None,
+        convolutions=list(_convolutions(plan, timing)),
         roofline=timing.roofline,
         error_coverage=errors.coverage if errors else ErrorCoverage(description="The error pass did not run."),
-        savings=list(_savings(plan, timing)),
+        savings=list(savings(plan, timing)),
         layers=list(_layers(steps, timing)),
         steps=steps,
         **totals,
     )
 
 
-def _wrong_baselines(plan: Plan, timing: PlanTiming) -> Iterator[str]:
-    """Wrong steps that are not the plan's own, and so have no entry to carry the reason."""
-    planned = set(plan.steps)
-    for step, timed in timing.steps.items():
-        if timed.failure and step not in planned:
-            ops = "+".join(op.label for op in step.ops)
-            yield f"{step.name} as {ops} is wrong, so the savings against it are unknown: {timed.failure}."
-
-
 def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepResult:
-    timed, gemm = timing.steps[step], step.gemm
+    timed = timing.steps[step]
     notes = list(step.notes)
     if step.name in timing.non_finite and not (error.nan_count or error.inf_count):
         error = replace(error, nan_count=timing.non_finite[step.name][0], inf_count=timing.non_finite[step.name][1])
@@ -81,7 +78,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         notes.append(f"The kernel's output is wrong, so it has no time: {timed.failure}.")
     elif timed.tuning:
         notes += [f"{c.name} was passed over: {c.failure}." for c in timed.tuning.candidates if c.failure]
-    compute_us, memory_us = _floors_us(step.flops, step.bytes, step.dtype.name, timing.roofline)
+    compute_us, memory_us = _floors_us(step.useful_flops, step.bytes, step.dtype.name, timing.roofline)
     return StepResult(
         name=step.name,
         layer=step.layer,
@@ -89,7 +86,8 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         dtype=step.dtype.name,
         ops=[op.label for op in step.ops],
         covers=[op.name for op in step.ops],
-        gemm=GemmShape(**{field: getattr(gemm, field) for field in GemmShape.model_fields}) if gemm else None,
+        backend=step.backend,
+        gemm=_shape(step.gemm),
         count=plan.graph.counts.get(step.layer, 1),
         source=timing.source,
         status=status,
@@ -100,13 +98,13 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         clocks=timed.clocks,
         tuning=timed.tuning,
         flops=step.flops,
-        useful_flops=step.flops,  # batched GEMMs compute the masked half too
+        useful_flops=step.useful_flops,
         bytes=step.bytes,
-        intensity=step.flops / step.bytes,
+        intensity=step.useful_flops / step.bytes,
         bound="compute" if compute_us > memory_us else "memory",
         buffer_bytes=step.outputs[0].nbytes if isinstance(step.ops[0], Im2col) else None,
         notes=notes,
-        **_per_time(step.flops, max(compute_us, memory_us), timed.time_us),
+        **_per_time(step.useful_flops, max(compute_us, memory_us), timed.time_us),
         **vars(error),
     )
 
@@ -134,15 +132,8 @@ def _rates(steps: Sequence[StepResult], time_us: float | None, roofline: Rooflin
     return _per_time(_weighted(steps, "useful_flops"), sum(map(floor_us, steps)), time_us)
 
 
-def _total(values: Iterable[Number | None]) -> Number | None:
-    """A sum with an unknown term is unknown."""
-    terms = list(values)
-    known = [term for term in terms if term is not None]
-    return sum(known) if len(known) == len(terms) else None
-
-
 def _weighted(steps: Sequence[StepResult], field: str) -> Any:
-    return _total(None if getattr(step, field) is None else getattr(step, field) * step.count for step in steps)
+    return total(None if getattr(step, field) is None else getattr(step, field) * step.count for step in steps)
 
 
 def _worst_status(parts: Iterable[Figures]) -> Status:
@@ -158,8 +149,8 @@ def _totals(steps: Sequence[StepResult], roofline: Roofline) -> dict[str, Any]:
         "clocks": min((step.clocks for step in steps if step.clocks), key=lambda c: c.sm_mhz, default=None),
         "intensity": totals["useful_flops"] / totals["bytes"],
         "error": max(errors) if len(errors) == len(steps) else None,
-        "nan_count": _total(step.nan_count for step in steps),
-        "inf_count": _total(step.inf_count for step in steps),
+        "nan_count": total(step.nan_count for step in steps),
+        "inf_count": total(step.inf_count for step in steps),
         "status": _worst_status(steps),
     }
 
@@ -171,39 +162,46 @@ def _layers(steps: Sequence[StepResult], timing: PlanTiming) -> Iterator[LayerRe
         yield LayerResult(name=name, source=timing.source, accumulated_error=members[-1].accumulated_error, **totals)
 
 
-def _savings(plan: Plan, timing: PlanTiming) -> Iterator[Saving]:
-    for site in plan.sites:
-        for rewrite in site.rewrites:
-            before, after = _site_cost(rewrite.before, timing), _site_cost(rewrite.after, timing)
-            yield Saving(
-                rule=rewrite.rule,
-                site=site.ops[0].name,
-                layer=site.ops[0].layer,
-                count=plan.graph.counts.get(site.ops[0].layer, 1),
-                source=timing.source,
-                outcome="not_fused" if rewrite.refusal else _outcome(before, after),
-                reason=rewrite.refusal,
-                before=before,
-                after=after,
-            )
-
-
-def _site_cost(steps: Sequence[Step], timing: PlanTiming) -> SiteCost:
-    timed = [timing.steps[step] for step in steps]
-    return SiteCost(
-        steps=[[op.label for op in step.ops] for step in steps],
-        time_us=_total(part.time_us for part in timed),
-        spread_us=_total(part.spread_us for part in timed),
-        kernels=sum(part.kernels for part in timed),
-        bytes=sum(step.bytes for step in steps),
-        status="wrong" if any(part.failure for part in timed) else "ok",
+def _memory(plan: Plan, timing: PlanTiming) -> Memory:
+    needed = needs(plan)
+    return Memory(
+        weights_bytes=needed.weights,
+        cache_bytes=needed.cache,
+        activations_bytes=needed.activations,
+        device_bytes=timing.memory_bytes,
+        fits=needed.total <= timing.memory_bytes,
     )
 
 
-def _outcome(before: SiteCost, after: SiteCost) -> Outcome:
-    if before.time_us is None or after.time_us is None:
-        return "unknown"
-    noise_us = max(_SAME_WITHIN * before.time_us, before.spread_us or 0, after.spread_us or 0)
-    if abs(before.time_us - after.time_us) <= noise_us:
-        return "same"
-    return "faster" if after.time_us < before.time_us else "slower"
+def _size_notes(memory: Memory, timing: PlanTiming) -> Iterator[str]:
+    if not memory.fits:
+        needed, available = size_text(memory.total_bytes), size_text(memory.device_bytes)
+        yield f"It does not fit: it needs {needed}, and {timing.device} has {available}."
+    if timing.summed_blocks:
+        yield (
+            f"Measured one distinct block at a time and summed, as the GPU had no room for the whole: each of the "
+            f"{timing.summed_blocks} was replayed alone on drawn inputs. There is no sustained time."
+        )
+
+
+def _convolutions(plan: Plan, timing: PlanTiming) -> Iterator[ConvolutionResult]:
+    """Both sides are the bare convolution, without its bias or activation."""
+    unfused = {site.ops[0].name: (site.rewrites[0].before if site.rewrites else site.steps)[0] for site in plan.sites}
+    for op in plan.graph.convolutions if timing.convolutions else ():
+        im2col, cudnn = unfused.get(f"{op.name}.im2col"), timing.convolutions[op.name]
+        yield ConvolutionResult(
+            site=op.name,
+            layer=op.layer,
+            kernel=list(op.window.kernel),
+            gemm=_shape(unfused[op.name].gemm),
+            source=timing.source,
+            im2col_us=timing.steps[im2col].time_us if im2col else 0.0,
+            gemm_us=timing.steps[unfused[op.name]].time_us,
+            cudnn_us=cudnn.time_us,
+            cudnn_kernels=None if cudnn.kernel_names is None else list(cudnn.kernel_names),
+            reason=cudnn.untimed or (cudnn.failure and f"cuDNN's output is wrong: {cudnn.failure}"),
+        )
+
+
+def _shape(gemm: Gemm | None) -> GemmShape | None:
+    return GemmShape(**{field: getattr(gemm, field) for field in GemmShape.model_fields}) if gemm else None

@@ -97,6 +97,7 @@ class StepResult(Figures, _Named):
     dtype: str | None = None
     ops: list[str] = Field(default_factory=list)
     covers: list[str] = Field(default_factory=list)
+    backend: str | None = None
     gemm: GemmShape | None = None
     count: int = 1
     source: Source
@@ -138,6 +139,39 @@ class Saving(Record):
     after: SiteCost
 
 
+class Memory(Record):
+    weights_bytes: int
+    cache_bytes: int
+    activations_bytes: int
+    device_bytes: int
+    fits: bool
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.cache_bytes + self.activations_bytes
+
+
+class AllReduce(Record):
+    """What the tensor-parallel ranks sum in one pass. It is in no time."""
+
+    count: int
+    bytes: int
+    timed: bool = False
+
+
+class ConvolutionResult(Record):
+    site: str
+    layer: str
+    kernel: list[int]
+    gemm: GemmShape | None = None
+    source: Source
+    im2col_us: float | None = None
+    gemm_us: float | None = None
+    cudnn_us: float | None = None
+    cudnn_kernels: list[str] | None = None
+    reason: str | None = None
+
+
 class _Identity(Record):
     id: str
     backend: str | None = None
@@ -157,10 +191,15 @@ class Variant(Figures, _Identity):
     steps_time_us: float | None = None
     sustained_time_us: float | None = None
     sustained_clocks: Clocks | None = None
+    summed_blocks: int | None = None
+    tokens_per_s: float | None = None
     memory_bytes: int | None = None
+    memory: Memory | None = None
+    all_reduce: AllReduce | None = None
     roofline: Roofline | None = None
     error_coverage: ErrorCoverage = Field(default_factory=ErrorCoverage)
     savings: list[Saving] = Field(default_factory=list)
+    convolutions: list[ConvolutionResult] = Field(default_factory=list)
     layers: list[LayerResult] = Field(default_factory=list)
     steps: list[StepResult] = Field(default_factory=list)
 

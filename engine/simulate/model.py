@@ -3,9 +3,10 @@
 import math
 
 from engine.graph.ops import Gemm
+from engine.plan.attention import Attention
+from engine.plan.backends import HOPPER
 from engine.plan.mma_tiles import MMA_TILES, TILE_K
 from engine.plan.steps import Step
-from engine.plan.tile_choice import HOPPER
 from engine.simulate.device import DeviceProfile
 
 # Rows, columns, and the main loop's speed relative to the best tile's.
@@ -17,20 +18,44 @@ _RAMP_US = 1.2  # filling a GEMM's pipeline and draining its last tile
 _EARLY_START_US = 0.8  # what our Hopper kernels overlap with the kernel before
 _TILE_OVERHEAD_K = 64  # a tile's prologue and stores cost as much as this much more k
 _ACTIVATION_K = {"gelu": 160, "gelu_tanh": 100, "silu": 100}  # likewise for its epilogue's function
+_ATTENTION_TILE = 128
+_ATTENTION_RAMP_US = 3.0
+_SOFTMAX_K = 60  # a score's exponential costs as much as this much more depth
 _OVERLAP = 4  # the p-norm that joins compute and memory time: they overlap, though not perfectly
 _L2_USABLE = 0.5
 
 
 def step_time_us(step: Step, device: DeviceProfile, clock_share: float = 1.0) -> float:
     memory_us = _memory_us(step, device)
+    if step.softmax:
+        compute_us = _attention_us(step, device) / clock_share
+        return device.launch_us + _ATTENTION_RAMP_US + _overlapped(compute_us, memory_us)
     if step.gemm is None:
-        return device.launch_us + memory_us
+        return device.launch_us - _EARLY_START_US * step.starts_early + memory_us
     compute_us = _compute_us(step, step.gemm, device) / clock_share
     fixed_us = device.launch_us + _RAMP_US
     if _runs_on_wgmma(step, device):
         fixed_us -= _EARLY_START_US
         memory_us += _unaligned_bytes(step, step.gemm) / device.bandwidth_gbs / 1e3
-    return fixed_us + math.pow(compute_us**_OVERLAP + memory_us**_OVERLAP, 1 / _OVERLAP)
+    return fixed_us + _overlapped(compute_us, memory_us)
+
+
+def _overlapped(compute_us: float, memory_us: float) -> float:
+    return math.pow(compute_us**_OVERLAP + memory_us**_OVERLAP, 1 / _OVERLAP)
+
+
+def _attention_us(step: Step, device: DeviceProfile) -> float:
+    """Tiles of queries walk the tiles of keys that the mask leaves. A group's heads share a tile in decoding."""
+    call = Attention.of(step.ops)
+    (sequences, heads, queries, width), keys = call.q.shape, call.k.shape[2]
+    if queries == 1:
+        return 0.0  # reading the cache is all that counts
+    tiles = sequences * heads * math.ceil(queries / _ATTENTION_TILE)
+    seen = min(keys, call.softmax.visible / (sequences * heads * queries) + _ATTENTION_TILE / 2 * call.is_masked)
+    busiest = max(1.0, tiles / device.sms) if call.is_masked else math.ceil(tiles / device.sms)
+    depth = width + call.v.shape[3] + _SOFTMAX_K
+    flops = 2 * busiest * _ATTENTION_TILE * (seen + _ATTENTION_TILE) * depth
+    return flops / (device.peak_tflops[step.dtype.name] * 1e6 / device.sms)
 
 
 def _runs_on_wgmma(step: Step, device: DeviceProfile) -> bool:
@@ -44,8 +69,8 @@ def _unaligned_bytes(step: Step, gemm: Gemm) -> int:
 
 
 def _memory_us(step: Step, device: DeviceProfile) -> float:
-    """Weights come from memory. Activations come from L2 while they fit it, and less of them as they outgrow it."""
-    weights = sum(tensor.nbytes for tensor in step.inputs if tensor.is_weight)
+    """Weights and cache come from memory. Activations come from L2 while they fit, and less as they outgrow it."""
+    weights = sum(elements * tensor.dtype.itemsize for tensor, elements in step.reads() if tensor.is_cold)
     activations = step.bytes - weights
     resident = activations - step.outputs[0].nbytes * step.in_place
     cached = min(1.0, max(0.0, 2 - resident / (_L2_USABLE * device.l2_mib * 2**20)))

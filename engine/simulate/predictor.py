@@ -1,6 +1,7 @@
 """Predicted times and emulated errors, in the form that a GPU gives measured ones."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 from engine.errors import MachineError
@@ -9,14 +10,13 @@ from engine.numerics.emulation import Emulator
 from engine.numerics.error_pass import PlanErrors, error_pass
 from engine.numerics.sampling import CPU_BUDGET
 from engine.plan.fusion import make_plan
-from engine.plan.memory import footprint
+from engine.plan.rules import Target
 from engine.plan.steps import Plan
-from engine.progress import Progress
+from engine.progress import Progress, silent
 from engine.result.schema import Roofline
 from engine.result.timing import PlanTiming, Timing
 from engine.simulate.device import DeviceProfile
 from engine.simulate.model import step_time_us
-from engine.units import size_text
 from engine.workload.schema import Workload
 
 
@@ -25,27 +25,26 @@ class Predictor:
         self._device = device
         self._notes: tuple[str, ...] = (why,) if why else ()
         self.capability = device.capability
+        self._time_us = cache(partial(step_time_us, device=device))
 
     def environment(self) -> dict[str, Any]:
         return {"profile": self._device.model_dump()}
 
-    def plan(self, graph: Graph, backend: str, fusion: str) -> Plan:
+    def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         for dtype in graph.dtypes:
             if dtype.name not in self._device.peak_tflops:
                 raise MachineError(f"the profile of {self._device.name} has no {dtype.name}")
-        return make_plan(graph, backend, fusion)
+        return make_plan(graph, backend, fusion, Target(self.capability), self._time_us)
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
-        device, notes = self._device, self._notes
-        needed, available = footprint(plan), device.memory_gib * 2**30
-        if needed > available:
-            notes += (f"It does not fit: it needs {size_text(needed)}, and {device.name} has {size_text(available)}.",)
+        device = self._device
         return PlanTiming(
             source="predicted",
             device=device.name,
+            memory_bytes=int(device.memory_gib * 2**30),
             roofline=Roofline(peak_tflops=device.peak_tflops, bandwidth_gbs=device.bandwidth_gbs, source="predicted"),
-            steps={step: Timing(step_time_us(step, device), kernels=1) for step in plan.distinct_steps},
-            notes=notes,
+            steps={step: Timing(self._time_us(step), kernels=1) for step in plan.distinct_steps},
+            notes=self._notes,
         )
 
     def sustain(self, plan: Plan) -> Timing:

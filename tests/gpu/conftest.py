@@ -45,14 +45,24 @@ def launch(executor):
     a stray write fails here."""
     import cupy as cp
 
-    def run(step, kernel, arrays):
-        (tensor,) = step.outputs
-        hosts = [*arrays, np.full(tensor.shape, np.nan, np.float32).astype(tensor.dtype.storage)]
+    def run_all(step, kernel, arrays):
+        results = [np.full(tensor.shape, np.nan, np.float32).astype(tensor.dtype.storage) for tensor in step.outputs]
+        for place, source in step.overwrites.items() if not step.in_place else ():
+            results[place] = arrays[source]
         fence = np.full(MARGIN, 0xFF, np.uint8)
-        buffers = [cp.asarray(np.concatenate([fence, host.reshape(-1).view(np.uint8), fence])) for host in hosts]
+        hosts = [np.concatenate([fence, host.reshape(-1).view(np.uint8), fence]) for host in (*arrays, *results)]
+        buffers = [cp.asarray(host) for host in hosts]
         kernel.launch([buffer.data.ptr + MARGIN for buffer in buffers])
-        written = buffers[-1].get()
-        assert (written[:MARGIN] == 0xFF).all() and (written[-MARGIN:] == 0xFF).all(), "wrote outside its output"
-        return written[MARGIN:-MARGIN].view(tensor.dtype.storage).reshape(tensor.shape)
+        outputs = []
+        for tensor, buffer in zip(step.outputs, buffers[len(arrays) :], strict=True):
+            written = buffer.get()
+            assert (written[:MARGIN] == 0xFF).all() and (written[-MARGIN:] == 0xFF).all(), "wrote outside its output"
+            outputs.append(written[MARGIN:-MARGIN].view(tensor.dtype.storage).reshape(tensor.shape))
+        return outputs
 
+    def run(step, kernel, arrays):
+        (output,) = run_all(step, kernel, arrays)
+        return output
+
+    run.all = run_all
     return run

@@ -12,9 +12,12 @@ from engine.gpu.hgemm_launches import hgemm_recipe, mma_launch
 from engine.gpu.ladder import RUNGS
 from engine.gpu.memory_launches import copy_launch, memory_launch
 from engine.graph.window import Window
+from engine.models import decompose
+from engine.plan.fusion import make_plan
 from engine.plan.mma_tiles import MMA_TILES
+from engine.plan.rules import Target
 from engine.plan.wgmma_tiles import WGMMA_TILES
-from tests.helpers import gemm_step, norm_step, pointwise_step, softmax_step, window_step
+from tests.helpers import gemm_step, norm_step, plan_of, pointwise_step, small, softmax_step, window_step
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -33,7 +36,7 @@ def build(launches, capability):
     return [compiled.log for compiled in built]
 
 
-def memory_launches(dtype):
+def memory_launches(dtype, capability):
     stem, three = Window((7, 7), (2, 2), (3, 3)), Window((3, 3), padding=(1, 1))
     steps = [
         pointwise_step(dtype, 8, 768, ["bias", "gelu", "residual"]),
@@ -50,13 +53,19 @@ def memory_launches(dtype):
         window_step(dtype, (1, 56, 56, 64), three, pool="max"),
         window_step(dtype, (1, 7, 7, 5), Window((7, 7)), pool="avg"),
     ]
-    return [memory_launch(step) for step in steps]
+    is_tried = capability == 90 and dtype == "bf16"
+    for name in ("experts", "latent_decode", "parallel", "translator", "sandwich") if is_tried else ():
+        plan = make_plan(decompose(small(name, dtype=dtype)), "cublas", "full", Target(capability))
+        steps += [step for step in plan.steps if step.backend is None]
+    steps += [step for step in plan_of(small("vision", dtype=dtype)).steps if step.ops[0].label == "add_positions"]
+    steps += [step for step in plan_of(small("latent", dtype=dtype)).steps if step.kind == "routing"]
+    return list({launch.source: launch for launch in map(memory_launch, steps)}.values())
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_memory_kernels(capability):
     dtypes = [name for name in ("fp32", "fp16", "bf16") if DTYPES[name].min_capability <= capability]
-    launches = [copy_launch(1), *(launch for dtype in dtypes for launch in memory_launches(dtype))]
+    launches = [copy_launch(1), *(launch for dtype in dtypes for launch in memory_launches(dtype, capability))]
     assert {launch.source.file for launch in launches} == {f.name for f in compiler.SOURCES.glob("*.cu")}
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
 

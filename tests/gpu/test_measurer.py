@@ -30,9 +30,10 @@ def test_the_timed_graph_computes_the_model(measurer, supported, name):
     expected = float64_values(graph)[graph.output.name]
     for backend, fusion in [
         ("cublas", "none"),
-        ("cublas", "epilogues"),
+        ("cublas", "full"),
+        ("cublaslt", "framework"),
         ("cublaslt", "epilogues"),
-        ("hgemm", "epilogues"),
+        ("hgemm", "full"),
     ]:
         supported("fp16", backend)
         plan = measurer.plan(graph, backend, fusion)
@@ -104,14 +105,17 @@ def test_two_runs_of_bert_agree(bert_twice):
 def test_hgemm_keeps_up_with_cublas_on_bert(supported, measurer, bert_twice):
     supported("fp16", "hgemm")
     kernel, slack = ("gemmscope_hgemm_wgmma", 1.08) if measurer.capability == 90 else ("gemmscope_hgemm_mma", 2)
-    vendor, _, ours = bert_twice[0]
-    plain = {saving.site: saving for saving in reversed(ours.savings)}  # each site's first rule starts unfused
+    vendor, ours = bert_twice[0][0], bert_twice[0][3]
+    plain = {saving.site: saving for saving in ours.savings if saving.rule == "bias"}  # it starts unfused
     our_steps, vendor_steps = ({step.name: step for step in variant.steps} for variant in (ours, vendor))
     for name, step in vendor_steps.items():
         if step.gemm and step.layer == "layer0":
             our_us = our_steps[name].time_us
             if name in plain:
-                pointwise_us = sum(vendor_steps[op].time_us for op in our_steps[name].covers[1:])
+                others = list(vendor_steps.values())[list(vendor_steps).index(name) :][
+                    1 : len(plain[name].before.steps)
+                ]
+                pointwise_us = sum(other.time_us for other in others)
                 our_us = plain[name].before.time_us - pointwise_us
             assert our_us <= slack * step.time_us, name
             assert our_steps[name].kernel_names == [kernel]
@@ -119,7 +123,7 @@ def test_hgemm_keeps_up_with_cublas_on_bert(supported, measurer, bert_twice):
 
 def test_a_second_run_takes_the_first_ones_tiles(supported, bert_twice):
     supported("fp16", "hgemm")
-    first, second = ([step.tuning for step in run[2].steps if step.gemm] for run in bert_twice)
+    first, second = ([step.tuning for step in run[3].steps if step.gemm] for run in bert_twice)
     assert all(len(tuning.candidates) > 1 for tuning in first)
     assert [[candidate.name for candidate in tuning.candidates] for tuning in second] == [
         [tuning.candidates[tuning.chosen].name] for tuning in first
@@ -130,12 +134,12 @@ def test_swiglu_runs_fused_and_unfused(supported):
     supported("fp16", "hgemm")
     workload = gemm_list(*({"m": 70, "n": n, "k": 96, "epilogue": "bias+swiglu+residual"} for n in (160, 74)))
     variants = engine.profile(workload, device="cuda").variants
-    assert [(variant.status, variant.kernels) for variant in variants] == [("ok", 8), ("ok", 4), ("ok", 2)]
-    assert all(1e-4 < variant.error < 1e-3 for variant in variants)
+    assert [(variant.status, variant.kernels) for variant in variants[:3]] == [("ok", n) for n in (8, 6, 4)]
+    assert variants[3].kernels == 2 and all(1e-4 < variant.error < 1e-3 for variant in variants)
 
 
 def test_cublaslt_records_its_race(bert_twice):
-    up = next(step for step in bert_twice[0][1].steps if step.name == "layer0.mlp.up")
+    up = next(step for step in bert_twice[0][2].steps if step.name == "layer0.mlp.up")
     times = [candidate.time_us for candidate in up.tuning.candidates]
     assert len(times) > 1 and times[up.tuning.chosen] == min(times) and up.tuning.first_time_us == times[0]
     assert up.ops == ["gemm", "bias", "gelu_tanh"] and "stands in for gelu" in up.notes[0]
@@ -204,6 +208,46 @@ def test_too_large_is_refused_before_allocating(run_cli, monkeypatch):
     monkeypatch.setattr("engine.gpu.executor.GpuExecutor.upload", lambda *_: pytest.fail("allocated"))
     status, _, err = run_cli("bert", "--set", "batch=100000")
     assert status == 3 and "TiB of GPU memory" in err and len(err.splitlines()) == 1
+
+
+def test_a_model_too_large_is_summed_from_its_blocks(monkeypatch):
+    from engine.gpu.step_walk import SCRATCH_BYTES
+
+    model = engine.load("llama3-8b-decode", layers=6, batch=4, seq_len=255, task_head="none")
+    options = {"device": "cuda", "backend": "cublas", "fusion": "full", "error": False}
+    (whole,) = engine.profile(model, **options).variants
+    monkeypatch.setattr("engine.gpu.card.Card.free_bytes", lambda self: SCRATCH_BYTES + (1 << 30))
+    (summed,) = engine.profile(model, **options).variants
+    assert whole.summed_blocks is None and summed.summed_blocks == 3  # the first and last layers' norms differ
+    assert summed.sustained_time_us is None and any("one distinct block at a time" in note for note in summed.notes)
+    assert summed.kernels == whole.kernels and summed.time_us == pytest.approx(whole.time_us, rel=0.05)
+
+
+def test_fused_attention_runs_where_its_baseline_does_not_fit(supported):
+    supported("bf16")
+    model = small("encoder", batch=1, seq_len=32768, hidden=2048, heads=128, layers=1)
+    result = engine.profile(model, device="cuda", backend="cublas", fusion="none,framework", error=False)
+    (variant,), (skipped,) = result.variants, result.skipped
+    (saving,) = (saving for saving in variant.savings if saving.rule == "attention")
+    assert skipped.fusion == "none" and variant.status == "ok" and saving.outcome == "unknown"
+    assert any("was not timed" in note for note in variant.notes)
+
+
+def test_best_takes_each_sites_fastest_backend(bert_twice):
+    *others, best = bert_twice[0]
+    assert best.steps_time_us < min(variant.steps_time_us for variant in others)
+    assert {step.backend for step in best.steps if step.kind == "attention"} == {"cudnn"}
+    assert not any(step.notes for step in best.steps)
+
+
+def test_convolutions_are_timed_on_cudnn_too():
+    (variant,) = engine.profile(small("conv"), device="cuda", backend="cublas", error=False).variants
+    steps = {step.name: step.time_us for step in variant.steps}
+    assert len(variant.convolutions) == 11
+    for convolution in variant.convolutions:
+        assert convolution.cudnn_us > 0 and convolution.cudnn_kernels, convolution.reason
+        assert convolution.gemm_us == steps[convolution.site]
+        assert convolution.im2col_us == steps.get(f"{convolution.site}.im2col", 0)
 
 
 def test_a_gpu_that_is_not_there(run_cli):

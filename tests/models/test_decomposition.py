@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import engine
-from engine.graph.ops import Gemm, Im2col
+from engine.graph.ops import Gemm
 from engine.graph.window import Window
+from engine.graph.window_ops import Im2col
 from engine.models import decompose
 from tests.helpers import float64_values, gemm_list, plan_of, small
 

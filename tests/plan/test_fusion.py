@@ -11,6 +11,7 @@ from engine.numerics.data import draw
 from engine.plan.backends import BACKENDS
 from engine.plan.fusion import FUSIONS, exact_heads, make_plan
 from engine.plan.memory import footprint, lay_out
+from engine.plan.rules import Target
 from tests.helpers import SMALL, distance, float64_values, gemm_list, gemm_step, plan_of, small
 
 
@@ -22,23 +23,31 @@ def labels(plan):
 @pytest.mark.parametrize(("backend", "fusion"), list(itertools.product(BACKENDS, FUSIONS)))
 def test_a_plan_run_in_its_arena_computes_the_graph(name, backend, fusion):
     graph = decompose(small(name))
-    plan, expected = make_plan(graph, backend, fusion), float64_values(graph)[graph.output.name]
+    plan, expected = make_plan(graph, backend, fusion), float64_values(graph)
     assert [op.name for step in plan.steps for op in step.ops] == [op.name for op in graph.ops]
 
     arena = lay_out(plan)
     memory = np.full(arena.nbytes // 2, np.nan)  # a float64 for each fp16 element
     tensors = {name: draw(tensor, graph.seed).astype(np.float64) for name, tensor in graph.sources.items()}
     for step in plan.steps:
-        (output,) = step.outputs
-        tensors[output.name] = memory[arena.offsets[output.name] // 2 :][: output.size].reshape(output.shape)
-        others = step.inputs[step.in_place :]
-        assert not any(np.shares_memory(tensors[output.name], tensors[tensor.name]) for tensor in others)
+        for place, output in enumerate(step.outputs):
+            if output.name in arena.updated:
+                tensors[output.name] = tensors[arena.updated[output.name]]
+            else:
+                tensors[output.name] = memory[arena.offsets[output.name] // 2 :][: output.size].reshape(output.shape)
+            others = [tensor for index, tensor in enumerate(step.inputs) if index != step.overwrites.get(place)]
+            others += step.outputs[:place]
+            assert not any(np.shares_memory(tensors[output.name], tensors[tensor.name]) for tensor in others)
         values = {tensor.name: tensors[tensor.name] for tensor in step.inputs}
         evaluate(NUMPY, step.ops, values)
-        tensors[output.name][...] = values[output.name]
+        for output in step.outputs:
+            tensors[output.name][...] = values[output.name]
 
-    miss = distance(tensors[graph.output.name], expected)
-    assert 0 < miss < 1e-3 if any(step.notes for step in plan.steps) else miss < 1e-14
+    miss = distance(tensors[graph.output.name], expected[graph.output.name])
+    is_substituted = any("stands in" in note for step in plan.steps for note in step.notes)
+    assert 0 < miss < 1e-3 if is_substituted else miss < 1e-14
+    for name in (op.name for op in graph.ops if op.output.cache):  # nothing later took a cache's memory
+        assert distance(tensors[name], expected[name]) < (1e-3 if is_substituted else 1e-14)
 
 
 def test_buffers_are_reused_from_layer_to_layer():
@@ -90,7 +99,8 @@ def test_resnets_residual_comes_before_its_activation_as_cublaslts_does():
 
 def test_the_library_can_veto_a_fusion():
     graph = decompose(small("mlp", widths=[4, 4, 4], activation="relu"))
-    plan = make_plan(graph, "cublaslt", "epilogues", lambda step: "no kernel" if step.epilogue.activation else None)
+    target = Target(90, lambda step: "no kernel" if step.epilogue.activation else None)
+    plan = make_plan(graph, "cublaslt", "epilogues", target)
     assert labels(plan) == ["gemm+bias", "relu", "gemm+bias"]
     assert plan.sites[0].rewrites[-1].refusal == "no kernel"
 

@@ -3,12 +3,12 @@
 #pragma once
 #include "element.cuh"
 
-enum class Activation { none, relu, gelu, gelu_tanh, silu, swiglu };
+enum class Activation { none, relu, gelu, gelu_tanh, silu, tanh, swiglu, geglu, geglu_tanh, reglu, swiglu_clamped };
 enum class Residual { none, before, after };  // the activation
 
 constexpr Activation kActivation = Activation::ACTIVATION;
 constexpr Residual kResidual = Residual::RESIDUAL;
-constexpr bool kGated = kActivation == Activation::swiglu;
+constexpr bool kGated = kActivation >= Activation::swiglu;
 
 __device__ inline float gelu(float x) {
   if constexpr (same_type<T, float>) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
@@ -23,18 +23,33 @@ __device__ inline float gelu(float x) {
 
 __device__ inline float silu(float x) { return x * fast_reciprocal(1.0f + fast_exp2(-kLog2e * x)); }
 
-// SwiGLU joins two values, so the caller applies it, and `activate` then has nothing left to do.
-__device__ inline float gated(float gate, float up) { return silu(gate) * up; }
+__device__ inline float relu(float x) { return x < 0.0f ? 0.0f : x; }  // fmaxf would hide a NaN
+
+// (1 + tanh u) / 2 is the sigmoid of 2u. The tanh instruction is only good to 11 bits.
+__device__ inline float gelu_tanh(float x) {
+  constexpr float scale = -2.0f * 0.7978845608f * kLog2e;
+  return x * fast_reciprocal(1.0f + fast_exp2(x * fmaf(x * x, scale * 0.044715f, scale)));
+}
+
+// A gate joins two values, so the caller applies it, and `activate` then has nothing left to do.
+__device__ inline float gated(float gate, float up) {
+  if constexpr (kActivation == Activation::geglu) return gelu(gate) * up;
+  if constexpr (kActivation == Activation::geglu_tanh) return gelu_tanh(gate) * up;
+  if constexpr (kActivation == Activation::reglu) return relu(gate) * up;
+  if constexpr (kActivation == Activation::swiglu_clamped) {
+    gate = gate > 7.0f ? 7.0f : gate;
+    up = up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up;
+    return gate * fast_reciprocal(1.0f + fast_exp2(-1.702f * kLog2e * gate)) * (up + 1.0f);
+  }
+  return silu(gate) * up;
+}
 
 __device__ inline float activate(float x) {
-  if constexpr (kActivation == Activation::relu) return x < 0.0f ? 0.0f : x;  // fmaxf would hide a NaN
+  if constexpr (kActivation == Activation::relu) return relu(x);
   if constexpr (kActivation == Activation::gelu) return gelu(x);
+  if constexpr (kActivation == Activation::gelu_tanh) return gelu_tanh(x);
   if constexpr (kActivation == Activation::silu) return silu(x);
-  if constexpr (kActivation == Activation::gelu_tanh) {
-    // (1 + tanh u) / 2 is the sigmoid of 2u. The tanh instruction is only good to 11 bits.
-    constexpr float scale = -2.0f * 0.7978845608f * kLog2e;
-    return x * fast_reciprocal(1.0f + fast_exp2(x * fmaf(x * x, scale * 0.044715f, scale)));
-  }
+  if constexpr (kActivation == Activation::tanh) return tanhf(x);
   return x;
 }
 

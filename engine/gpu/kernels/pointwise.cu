@@ -1,5 +1,6 @@
 // Bias, activation and residual over a flat tensor, in any combination. `y` may be `x`.
 // RAGGED: the bias's length is not a whole number of vectors, so a vector can straddle two rows.
+#include "early_start.cuh"
 #include "epilogue.cuh"
 
 __device__ inline void add_bias(float (&values)[VEC], const T* bias, u32 column, u32 cols) {
@@ -18,9 +19,9 @@ __device__ inline void add_bias(float (&values)[VEC], const T* bias, u32 column,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemmscope_pointwise(const T* x, const T* __restrict__ bias, const T* __restrict__ residual, T* y, i64 size,
-                        int cols) {
+    gemmscope_pointwise(const T* x, const T* __restrict__ bias, const T* residual, T* y, i64 size, int cols) {
   const i64 first = (i64(blockIdx.x) * PER_THREAD * THREADS + threadIdx.x) * VEC;
+  follow_earlier_kernels();
 
   // The last vector may reach past the tensor, but not past its allocation, which is a multiple of 16 bytes.
   Vector inputs[PER_THREAD], skipped[PER_THREAD] = {};

@@ -27,7 +27,7 @@ struct Row {
   }
 
   template <bool WHOLE = !RAGGED>
-  __device__ void load(const T* __restrict__ matrix, int count, float fill) {
+  __device__ void load(const T* matrix, int count, float fill) {
     Vector raw[PER_LANE] = {};
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i)
@@ -40,7 +40,7 @@ struct Row {
     }
   }
 
-  __device__ void store(T* __restrict__ matrix) const {
+  __device__ void store(T* matrix) const {
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
       T* target = matrix + index * cols + column(i);
@@ -61,6 +61,23 @@ struct Row {
     for (int i = 0; i < PER_LANE; ++i)
 #pragma unroll
       for (int j = 0; j < VEC; ++j) values[i][j] = visit(values[i][j], i, j);
+  }
+
+  // Replaces each value with visit(value, its column's element of `parameter`).
+  template <class Visit>
+  __device__ void update_with(const T* parameter, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      float terms[VEC];
+      if constexpr (RAGGED) {
+#pragma unroll
+        for (int j = 0; j < VEC; ++j) terms[j] = within(i, j, cols) ? to_float(parameter[column(i) + j]) : 0;
+      } else {
+        Vector::load(parameter + (column(i) < cols ? column(i) : 0)).unpack(terms);
+      }
+#pragma unroll
+      for (int j = 0; j < VEC; ++j) values[i][j] = visit(values[i][j], terms[j]);
+    }
   }
 
   // Combines term(value) over the whole row. Every thread of the row gets the result.

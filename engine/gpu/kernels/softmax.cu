@@ -1,15 +1,36 @@
-// Softmax along the rows of square score matrices. Under CAUSAL the masked scores are never read.
+// Softmax along the rows of [sequences x heads, queries, keys], whose queries are the last of the keys' positions.
+// Under CAUSAL the later keys' scores are never read. The other macros are the fields of the op `Softmax`.
 #include "row.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    gemmscope_softmax(const T* __restrict__ x, T* __restrict__ y, i64 rows, int cols) {
-  Row row(rows, cols);
-  const int visible = CAUSAL ? min(int(row.index % cols) + 1, row.cols) : row.cols;
-  row.load<!CAUSAL && !RAGGED>(x, visible, __int_as_float(0xff800000));  // minus infinity
+__device__ inline float alibi_slope(int head, int heads) {
+  const int whole = 1 << (31 - __clz(heads));
+  return exp2f(-8.0f * (head < whole ? head + 1.0f : head - whole + 0.5f) / whole);
+}
 
-  const float peak = row.reduce([](float a, float b) { return fmaxf(a, b); }, [](float v) { return v; });
+extern "C" __global__ void __launch_bounds__(THREADS)
+    gemmscope_softmax(const T* __restrict__ x, const T* __restrict__ bias, const T* __restrict__ sinks,
+                      T* __restrict__ y, i64 rows, int cols, int queries, int heads, int window, float softcap) {
+  const float nothing = __int_as_float(0xff800000);  // minus infinity
+  Row row(rows, cols);
+  const int query = row.index % queries, head = row.index / queries % heads, position = query + cols - queries;
+  const int visible = CAUSAL ? min(position + 1, row.cols) : row.cols;
+  row.load<!CAUSAL && !RAGGED>(x, visible, nothing);
+
+  if constexpr (WINDOWED || CAPPED || BIASED || ALIBI) {
+    const float slope = ALIBI ? alibi_slope(head, heads) : 0.0f;
+    row.update([&](float v, int i, int j) {
+      const int key = row.column(i) + j;
+      if (!row.within<false>(i, j, visible) || (WINDOWED && key <= position - window)) return nothing;
+      if constexpr (CAPPED) v = softcap * tanhf(v / softcap);
+      if constexpr (BIASED) v += to_float(bias[(i64(head) * queries + query) * cols + key]);
+      return ALIBI ? v - slope * (position - key) : v;
+    });
+  }
+
+  const float sink = SINKS ? to_float(sinks[head]) : nothing;
+  const float peak = fmaxf(sink, row.reduce([](float a, float b) { return fmaxf(a, b); }, [](float v) { return v; }));
   row.update([&](float v, int, int) { return fast_exp2((v - peak) * kLog2e); });
-  const float scale = 1.0f / row.sum([](float v) { return v; });
+  const float scale = 1.0f / (row.sum([](float v) { return v; }) + (SINKS ? fast_exp2((sink - peak) * kLog2e) : 0.0f));
   row.update([&](float v, int, int) { return v * scale; });
   row.store(y);
 }

@@ -1,0 +1,109 @@
+"""A real pass through a plan, which stops at each new step to measure it on the data that reaches it."""
+
+from collections.abc import Mapping
+
+import nvtx
+
+from engine.gpu.card import CUPY, Card
+from engine.gpu.executor import GpuExecutor
+from engine.gpu.rig import ROTATE_L2S
+from engine.gpu.step_timing import time_step
+from engine.graph.arrays import Array
+from engine.graph.graph import Graph
+from engine.graph.window_ops import Convolution
+from engine.numerics.error_pass import count_non_finite
+from engine.plan.backends import CUDNN
+from engine.plan.memory import footprint, stage_bytes
+from engine.plan.steps import Plan, Site, Stage, Step
+from engine.progress import Progress
+from engine.result.timing import Timing
+from engine.units import size_text
+
+SCRATCH_BYTES = 1536 << 20  # the checks' float64 blocks, the rotated weights, and the libraries' code
+
+Values = dict[str, Array]
+
+
+class StepWalk:
+    """Equal steps are measured once, whichever layer or variant they are in. Use it while the card is `active`."""
+
+    def __init__(self, card: Card, executor: GpuExecutor) -> None:
+        self._card, self._executor = card, executor
+        self.timings: dict[Step, Timing] = {}
+
+    def time(self, plan: Plan, sources: Mapping[str, Array], progress: Progress) -> dict[str, tuple[int, int]]:
+        """Returns the NaNs and Infs in each planned step's output. A list's `sources` are drawn row by row instead."""
+        self._executor.own.prepare([step for step in plan.distinct_steps if self._is_new(step)], progress)
+        rotate_bytes, values = ROTATE_L2S * self._card.l2_bytes, dict(sources)
+        non_finite: dict[str, tuple[int, int]] = {}
+        if plan.graph.is_model:
+            rotate_bytes = min(rotate_bytes, footprint(plan))  # a model that fits L2 keeps its weights there
+        for done, site in enumerate(plan.sites):
+            progress(f"Timing {plan.id}", done, len(plan.sites))
+            if not plan.graph.is_model:
+                values |= self._site_sources(plan.graph, site)
+            for stage in site.stages[:-1]:
+                if any(step not in self.timings for step in stage) and self._has_room(stage):
+                    own = dict(values)
+                    for step in stage:
+                        self._visit(step, own, rotate_bytes)
+                    del own
+            for step in site.steps:
+                self._visit(step, values, rotate_bytes)
+                if all(tensor.cache != "past" for tensor in step.outputs):  # the attention after it tells as much
+                    non_finite[step.name] = count_non_finite(CUPY, [values[tensor.name] for tensor in step.outputs])
+            for name in site.last_uses:
+                values.pop(name, None)  # a fused step's inner results never existed
+        return non_finite
+
+    def time_convolution(self, op: Convolution, seed: int) -> Timing:
+        """cuDNN's, on drawn data."""
+        step, executor = Step((op,), CUDNN), self._executor
+        if step not in self.timings and not executor.candidates(step):
+            self.timings[step] = Timing(None, 1, untimed=executor.cudnn.reasons[step])
+        if step not in self.timings:
+            values = {tensor.name: executor.upload_quickly(tensor, seed) for tensor in op.inputs}
+            self._visit(step, values, ROTATE_L2S * self._card.l2_bytes)
+        return self.timings[step]
+
+    def annotate_list(self, plan: Plan) -> None:
+        """A list has no pass to time, and need not fit in memory at once: its rows run under ranges one by one."""
+        with nvtx.annotate(plan.id):
+            for site in plan.sites:
+                values = self._site_sources(plan.graph, site)
+                with nvtx.annotate(site.ops[0].layer):
+                    for step in site.steps:
+                        with nvtx.annotate(step.name):
+                            self._advance(step, values)
+            self._card.stream.synchronize()
+
+    def _is_new(self, step: Step) -> bool:
+        return step not in self.timings or self.timings[step].untimed is not None
+
+    def _has_room(self, stage: Stage) -> bool:
+        """Fused attention can fit where the scores of its baseline do not."""
+        needed = stage_bytes(stage) + SCRATCH_BYTES
+        if needed < 2 * SCRATCH_BYTES or needed <= self._card.free_bytes():
+            return True
+        for step in stage:
+            self.timings.setdefault(step, Timing(None, 1, untimed=f"it needs {size_text(needed)} more of GPU memory"))
+        return False
+
+    def _visit(self, step: Step, values: Values, rotate_bytes: int) -> None:
+        executor = self._executor
+        with nvtx.annotate(step.name):
+            if self._is_new(step):
+                inputs, candidates = [values[tensor.name] for tensor in step.inputs], executor.candidates(step)
+                kernel, timing = time_step(self._card, step, candidates, inputs, rotate_bytes)
+                executor.chosen[step], self.timings[step] = kernel, timing
+                if step.backend == "hgemm" and len(candidates) > 1 and not timing.failure:
+                    executor.own.remember(step, kernel.name)
+            self._advance(step, values)
+
+    def _advance(self, step: Step, values: Values) -> None:
+        outputs = self._executor.run(step, [values[tensor.name] for tensor in step.inputs])
+        values.update({tensor.name: array for tensor, array in zip(step.outputs, outputs, strict=True)})
+
+    def _site_sources(self, graph: Graph, site: Site) -> Values:
+        tensors = (tensor for op in site.ops for tensor in op.inputs if tensor.name in graph.sources)
+        return {tensor.name: self._executor.upload(tensor, graph.seed) for tensor in tensors}

@@ -1,0 +1,68 @@
+"""What the builders of one stack of transformer blocks share."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from engine.graph.graph import Builder
+from engine.graph.ops import Table, Tensor
+from engine.workload.transformer import Transformer
+
+WEIGHT_STD = 0.02  # BERT's and GPT-2's initialisation
+
+
+@dataclass
+class Stack:
+    build: Builder
+    model: Transformer
+    """For an encoder, a copy with the encoder's own sizes."""
+    prefix: str = ""
+    _tables: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def queries(self) -> int:
+        """The tokens of each sequence that this pass takes in."""
+        return 1 if self.model.mode == "decode" else self.model.length
+
+    @property
+    def tokens(self) -> int:
+        return self.queries * self.model.batch
+
+    def share(self, size: int) -> int:
+        """One rank's. There is a whole head or row even where the ranks outnumber them."""
+        return math.ceil(size / self.model.tensor_parallel)
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        return self.build.norm(name, x, self.model.norm, self.model.norm_eps)
+
+    def linear(self, name: str, x: Tensor, n: int, bias: bool | None = None) -> Tensor:
+        return self.build.linear(name, x, n, WEIGHT_STD, bias=self.model.bias if bias is None else bias)
+
+    @property
+    def closing_std(self) -> float:
+        """GPT-2 shrinks the projections that feed a pre-norm residual stream, so that it does not grow with depth."""
+        return WEIGHT_STD / math.sqrt(2 * self.model.layers) if self.model.norm_position == "pre" else WEIGHT_STD
+
+    def closing(self, name: str, x: Tensor, bias: bool | None = None) -> Tensor:
+        """The projection back to the hidden size."""
+        has_bias = self.model.bias if bias is None else bias
+        return self.build.linear(name, x, self.model.hidden, self.closing_std, bias=has_bias)
+
+    def table(self, name: str, shape: tuple[int, ...], table: Table) -> Tensor:
+        """One for all of the stack's layers."""
+        return self._tables.setdefault(name, Tensor(self.prefix + name, shape, self.build.dtype, table=table))
+
+    def cache(self, window: int | None, elements: int) -> Literal["new", "past"] | None:
+        """Counts `elements` for each cached token, and says what the tensor that attention reads is to the cache.
+
+        A window keeps only its last tokens, so the keys of a longer prompt are ordinary activations.
+        """
+        if self.model.mode == "forward":
+            return None
+        kept = min(self.keys(window), window or math.inf)
+        self.build.deployment.cache_bytes += self.model.batch * int(kept) * elements * self.build.dtype.itemsize
+        return "past" if self.model.mode == "decode" else "new" if kept == self.queries else None
+
+    def keys(self, window: int | None) -> int:
+        positions = self.model.length + (self.model.mode == "decode")
+        return min(positions, window or positions) if self.model.mode == "decode" else positions

@@ -1,0 +1,113 @@
+"""The fusion rules: the steps that a site's ops become on one backend under a set of them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+
+from engine.graph.attention_ops import Heads
+from engine.graph.expert_ops import Combine, Route
+from engine.graph.ops import Activation, Gemm, Norm, Op, Pointwise, Residual
+from engine.plan.attention import Attention
+from engine.plan.backends import CUDNN, HOPPER, Backend
+from engine.plan.sites import Chain, is_attention
+from engine.plan.steps import Stage, Step
+
+Veto = Callable[[Step], str | None]
+"""Asks the real library about a fused step: its reason to refuse, or None."""
+
+_CAN_START_EARLY = (Pointwise, Norm, Heads, Route, Combine)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The GPU that a plan is for."""
+
+    capability: int
+    veto: Veto = lambda step: None
+
+
+ANY_HOPPER = Target(HOPPER)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    steps: Stage
+    refusals: dict[str, str] = field(default_factory=dict)
+    """By rule, why it was asked for and did not apply."""
+
+
+def rules_for(ops: Chain) -> list[str]:
+    """Those that can have an effect on these ops, in the order they apply."""
+    if is_attention(ops):
+        return ["attention"]
+    rules = [op.rule for op in ops if isinstance(op, Pointwise) and isinstance(ops[0], Gemm)]
+    rules += ["pointwise"] * (len(rules) > 1)
+    if len(ops) > 1:
+        rules += ["residual_norm"] * isinstance(ops[-1], Norm) + ["rotary_cache"] * isinstance(ops[-1], Heads)
+    return rules + ["early_start"] * isinstance(ops[-1], _CAN_START_EARLY)
+
+
+def arrange(ops: Chain, backend: Backend, rules: Collection[str], target: Target, keeps_sum: bool) -> Arrangement:
+    """`keeps_sum`: later ops read the residual's sum, so a kernel that goes on to normalise it must also store it."""
+    steps = [Step((op,), backend.name if isinstance(op, Gemm) else None) for op in ops]
+    if "attention" in rules and is_attention(ops):
+        return _attention(tuple(steps), target)
+    refusals = _into_gemm(steps, backend, rules, target) if isinstance(ops[0], Gemm) else {}
+    loose = [index for index, step in enumerate(steps) if isinstance(step.ops[0], Pointwise)]
+    if "pointwise" in rules and loose:
+        steps[loose[0] : loose[-1] + 1] = [Step(tuple(steps[index].ops[0] for index in loose))]
+    if "residual_norm" in rules and loose and isinstance(ops[-1], Norm) and not steps[-2].epilogue.activation:
+        steps[-2:] = [Step((*steps[-2].ops, ops[-1]), keeps_sum=keeps_sum)]
+    if "rotary_cache" in rules and isinstance(ops[0], Heads):
+        steps = [Step(ops)]
+    if "early_start" in rules and target.capability >= HOPPER:
+        steps = [replace(s, starts_early=True) if isinstance(s.ops[0], _CAN_START_EARLY) else s for s in steps]
+    return Arrangement(tuple(steps), refusals)
+
+
+def _attention(unfused: Stage, target: Target) -> Arrangement:
+    fused = Step(tuple(step.ops[0] for step in unfused), CUDNN)
+    refusal = Attention.of(fused.ops).refusal(target.capability) or target.veto(fused)
+    if not refusal:
+        return Arrangement((fused,))
+    noted = replace(unfused[0], notes=(f"Attention runs as batched GEMMs, because {refusal}.",))
+    return Arrangement((noted, *unfused[1:]), {"attention": refusal})
+
+
+def _into_gemm(steps: list[Step], backend: Backend, rules: Collection[str], target: Target) -> dict[str, str]:
+    """The pointwise ops join the GEMM in the order they are computed. The first that cannot ends that."""
+    refusals: dict[str, str] = {}
+    blocker: Op | None = None
+    for op in [step.ops[0] for step in steps[1:]]:
+        if not isinstance(op, Pointwise) or op.rule not in rules:
+            break
+        if blocker and backend.epilogue_orders:
+            refusals[op.rule] = f"the {blocker.label} before it stays outside the GEMM"
+        elif reason := refusal(steps[0], op, backend) or target.veto(absorb(steps[0], op, backend)):
+            refusals[op.rule], blocker = reason, op
+        else:
+            steps[:2] = [absorb(steps[0], op, backend)]
+    return refusals
+
+
+def absorb(step: Step, op: Pointwise, backend: Backend) -> Step:
+    notes = step.notes
+    if isinstance(op, Activation) and backend.activations.get(op.function, op.function) != op.function:
+        substitute = backend.activations[op.function]
+        note = f"{substitute} stands in for {op.function} (erf), which {backend.title} lacks; the error includes that."
+        op, notes = replace(op, function=substitute), (*notes, note)
+    return Step((*step.ops, op), step.backend, notes)
+
+
+def refusal(step: Step, op: Pointwise, backend: Backend) -> str | None:
+    if not backend.epilogue_orders:
+        return f"{backend.title} has no epilogues"
+    if isinstance(op, Activation) and op.function not in backend.activations:
+        return f"{backend.title} has no {op.function} epilogue"
+    parts = [type(earlier).__name__.lower() for earlier in (*step.ops[1:], op)]
+    if not any([part for part in order if part in parts] == parts for order in backend.epilogue_orders):
+        return f"{backend.title} applies the {parts[-1]} before the {parts[-2]}, and this one comes after"
+    return None
+
+
+def has_residual_norm(ops: Chain) -> bool:
+    return len(ops) > 1 and isinstance(ops[-2], Residual) and isinstance(ops[-1], Norm)

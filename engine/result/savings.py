@@ -1,0 +1,65 @@
+"""What each fusion rule saves at each site."""
+
+from collections.abc import Iterator
+
+from engine.plan.steps import Plan, Stage
+from engine.result.schema import Outcome, Saving, SiteCost
+from engine.result.timing import PlanTiming, total
+
+_SAME_WITHIN = 0.01  # of a site's time; a smaller difference does not repeat from run to run
+
+
+def savings(plan: Plan, timing: PlanTiming) -> Iterator[Saving]:
+    """Those against `none`, and then those against `framework`."""
+    costs: dict[Stage, SiteCost] = {}
+
+    def cost(stage: Stage) -> SiteCost:
+        return costs.get(stage) or costs.setdefault(stage, _site_cost(stage, timing))
+
+    for baseline in ("none", "framework"):
+        for site in plan.sites:
+            for rewrite in (rewrite for rewrite in site.rewrites if baseline in rewrite.baselines):
+                before, after = cost(rewrite.before), cost(rewrite.after)
+                yield Saving(
+                    rule=rewrite.rule,
+                    site=site.ops[0].name,
+                    layer=site.ops[0].layer,
+                    baseline=baseline,
+                    count=plan.graph.counts.get(site.ops[0].layer, 1),
+                    source=timing.source,
+                    outcome="not_fused" if rewrite.refusal else _outcome(before, after),
+                    reason=rewrite.refusal,
+                    before=before,
+                    after=after,
+                )
+
+
+def unknown_baselines(plan: Plan, timing: PlanTiming) -> Iterator[str]:
+    """Steps without a time that are not the plan's own, and so have no entry to carry the reason."""
+    planned = set(plan.steps)
+    for step, timed in timing.steps.items():
+        if timed.time_us is None and step not in planned:
+            ops, state = "+".join(op.label for op in step.ops), "is wrong" if timed.failure else "was not timed"
+            why = timed.failure or timed.untimed
+            yield f"{step.name} as {ops} {state}, so the savings against it are unknown: {why}."
+
+
+def _site_cost(steps: Stage, timing: PlanTiming) -> SiteCost:
+    timed = [timing.steps[step] for step in steps]
+    return SiteCost(
+        steps=[[op.label for op in step.ops] for step in steps],
+        time_us=total(part.time_us for part in timed),
+        spread_us=total(part.spread_us for part in timed),
+        kernels=sum(part.kernels for part in timed),
+        bytes=sum(step.bytes for step in steps),
+        status="wrong" if any(part.failure for part in timed) else "ok",
+    )
+
+
+def _outcome(before: SiteCost, after: SiteCost) -> Outcome:
+    if before.time_us is None or after.time_us is None:
+        return "unknown"
+    noise_us = max(_SAME_WITHIN * before.time_us, before.spread_us or 0, after.spread_us or 0)
+    if abs(before.time_us - after.time_us) <= noise_us:
+        return "same"
+    return "faster" if after.time_us < before.time_us else "slower"

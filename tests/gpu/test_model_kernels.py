@@ -1,0 +1,108 @@
+"""The steps of whole models that are no GEMMs: our kernels and cuDNN's, each alone on the data that reaches it."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import engine
+from engine.graph.arrays import NUMPY
+from engine.graph.graph import evaluate
+from engine.models import decompose
+from engine.numerics.check import check
+from engine.plan.backends import CUDNN
+from engine.plan.steps import Step
+from tests.gpu.oracle import TOLERANCE, operands
+from tests.helpers import LLAMA, SMALL, distance, float64_values, plan_of, small
+
+pytestmark = pytest.mark.gpu
+
+ONE_LAYER = {"layers": 1, "hidden": 256, "heads": 4, "ffn": 64, "task_head": "none"}
+ATTENTION = {
+    "encoder": ("encoder", {"seq_len": 197}),
+    "causal": ("decoder", {"seq_len": 300}),
+    "grouped": ("decoder", LLAMA | {"seq_len": 300, "head_dim": 128}),
+    "window": ("decoder", LLAMA | {"seq_len": 300, "window": 70}),
+    "one kv head": ("decoder", LLAMA | {"seq_len": 129, "kv_heads": 1, "head_dim": 80}),
+    "wide heads": ("decoder", LLAMA | {"seq_len": 140, "head_dim": 256}),
+    "grouped decode": ("decoder", LLAMA | {"mode": "decode", "seq_len": 512, "batch": 5}),
+    "decode": ("decoder", {"mode": "decode", "seq_len": 333}),
+    "alibi": ("decoder", {"seq_len": 200, "alibi": True, "head_dim": 32}),
+    "alibi decode": ("decoder", {"seq_len": 200, "alibi": True, "mode": "decode"}),
+    "latent": ("latent", {"seq_len": 150, "head_dim": 192, "rope": {"dims": 64},
+                          "latent": {"kv_rank": 64, "value_dim": 128}}),
+    "relative bias": ("translator", {"seq_len": 136, "encoder": {"layers": 1, "seq_len": 200}}),
+    "odd relative bias": ("translator", {"seq_len": 131, "encoder": {"layers": 1, "seq_len": 77}}),
+    "cross decode": ("translator", {"mode": "decode", "seq_len": 40, "encoder": {"layers": 1, "seq_len": 200}}),
+}  # fmt: skip
+
+
+def assert_right(launch, step, kernel, arrays, roundings=1):
+    values = {tensor.name: array.astype(np.float64) for tensor, array in zip(step.inputs, arrays, strict=True)}
+    evaluate(NUMPY, step.ops, values)
+    outputs = launch.all(step, kernel, arrays)
+    for tensor, output in zip(step.outputs, outputs, strict=True):
+        assert distance(output, values[tensor.name]) < roundings * TOLERANCE[step.dtype.name], (
+            tensor.name,
+            kernel.name,
+        )
+    assert check(NUMPY, step, arrays, outputs) is None
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+@pytest.mark.parametrize("name", SMALL)
+def test_our_kernels(measurer, executor, launch, supported, name, dtype):
+    supported(dtype)
+    graph = decompose(small(name, dtype=dtype))
+    values = float64_values(graph)
+    plans = [measurer.plan(graph, "cublas", fusion) for fusion in ("none", "full")]
+    steps = [step for step in dict.fromkeys(s for plan in plans for s in plan.steps) if step.backend is None]
+    executor.own.prepare(steps, lambda *_: None)
+    for step in steps:
+        arrays = [values[tensor.name].astype(tensor.dtype.storage) for tensor in step.inputs]
+        assert_right(launch, step, executor.kernel(step), arrays)
+
+
+@pytest.mark.parametrize("backend", ["cublas", "hgemm"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu", "silu_clamped"])
+def test_every_gate_on_values_that_reach_the_clamp(executor, launch, supported, backend, activation):
+    supported("fp16", backend)
+    plan = plan_of(small("experts", activation=activation, layers=1, seq_len=100), backend, "epilogues")
+    step = next(step for step in plan.steps if step.epilogue.halves == 2)
+    arrays = operands(step)
+    arrays[0] *= 40 if step.gemm else 6
+    for kernel in executor.candidates(step):
+        assert_right(launch, step, kernel, arrays)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("case", ATTENTION)
+def test_fused_attention(measurer, executor, launch, case, dtype):
+    if measurer.capability != 90:
+        pytest.skip("other GPUs' cuDNN takes fewer shapes")
+    name, fields = ATTENTION[case]
+    plan = measurer.plan(decompose(small(name, **fields | ONE_LAYER, dtype=dtype)), "cublas", "framework")
+    assert [note for step in plan.steps for note in step.notes] == []
+    fused = {step for step in plan.steps if step.kind == "attention"}
+    assert fused
+    for step in fused:
+        for kernel in executor.candidates(step):
+            assert_right(launch, step, kernel, operands(step), roundings=2)  # the weights, and the output
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_cudnns_convolutions(executor, launch, dtype):
+    for op in dict.fromkeys(decompose(small("conv", dtype=dtype)).convolutions):
+        step = Step((op,), CUDNN)
+        assert executor.candidates(step), executor.cudnn.reasons[step]
+        assert_right(launch, step, executor.kernel(step), operands(step))
+
+
+def test_without_cudnn_attention_is_batched_gemms_with_a_note(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cudnn", None)
+    monkeypatch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
+    (variant,) = engine.profile(small("vision"), device="cuda", backend="cublas", fusion="framework").variants
+    scores = next(step for step in variant.steps if step.name == "layer0.attn.scores")
+    assert variant.status == "ok" and variant.error < 3e-3
+    assert scores.ops == ["gemm"] and "batched GEMMs, because cuDNN is missing" in scores.notes[0]
+    assert variant.convolutions[0].cudnn_us is None and "cuDNN is missing" in variant.convolutions[0].reason
