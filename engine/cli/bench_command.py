@@ -16,22 +16,21 @@ from engine.files import bundled
 from engine.gpu import open_gpu
 from engine.plan.backends import BACKENDS
 from engine.profiling import parse_names, software
-from engine.workload.loading import locate, read
+from engine.workload.loading import read
 from engine.workload.values import parse_dtype, shown
 
 
 def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, style: str, out: Path | None) -> int:
     """Returns the exit status."""
     own_shapes = bundled("workloads") / ("ladder_shapes.csv" if ladder else "bench_shapes.csv")
-    source = own_shapes if shapes is None else locate(shapes)
-    workload, file_notices = read(source, {})
+    reading = read(own_shapes if shapes is None else shapes, {})
     every_dtype = BACKENDS["hgemm"].dtypes if shapes is None and not ladder else ()
-    cases = bench_cases(workload, parse_names("dtype", dtype, parse_dtype) or every_dtype, ladder)
+    cases = bench_cases(reading.workload, parse_names("dtype", dtype, parse_dtype) or every_dtype, ladder)
     if (index := cuda_index(device)) is None:
         raise InputError(f"device ({shown(device)}) must be cuda or cuda:N, since a benchmark is always measured")
     out = out or new_path("ladder" if ladder else "bench")
-    check_writable(out, inputs=[source])
-    for notice in file_notices:
+    check_writable(out, inputs=reading.files)
+    for notice in reading.notices:
         print(notice, file=sys.stderr)
 
     try:

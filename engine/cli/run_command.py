@@ -11,18 +11,18 @@ from engine.cli.progress import shown_progress
 from engine.cli.report import notices, print_report
 from engine.profiling import Selection, run_variants
 from engine.result.schema import Result
-from engine.workload.loading import locate, parse_setting, read
+from engine.workload.loading import parse_setting, read
 
 
 def run_workload(
     name: str, settings: Sequence[str], device: str, selection: Selection, error: bool, style: str, out: Path | None
 ) -> int:
     """Returns the exit status."""
-    source = locate(name)
-    workload, file_notices = read(source, dict(map(parse_setting, settings)))
+    reading = read(name, dict(map(parse_setting, settings)))
+    workload = reading.workload
     out = out or new_path(workload.name)
-    check_writable(out, inputs=[source, Path(device)])
-    for notice in file_notices:
+    check_writable(out, inputs=[*reading.files, Path(device)])
+    for notice in reading.notices:
         print(notice, file=sys.stderr)
 
     with shown_progress() as progress:

@@ -3,52 +3,99 @@
 import os
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from engine.errors import InputError, suggest
-from engine.files import bundled, read_text
+from engine.configs.json_file import parse_config
+from engine.configs.keys import Config
+from engine.configs.translate import translate
+from engine.errors import InputError
 from engine.workload.csv_file import read_csv
 from engine.workload.document import Document
 from engine.workload.fields import FieldError, FieldPath
 from engine.workload.schema import KINDS, LAYER_TYPES, Workload
+from engine.workload.sources import locate, locate_config
 from engine.workload.values import choice, keyword, shown
 from engine.workload.yaml_file import parse_value, read_yaml
 
-MAX_FILE_MIB = 32
+
+@dataclass(frozen=True)
+class Reading:
+    workload: Workload
+    notices: list[str]
+    """What its user should be told about the file."""
+    files: list[Path]
+    """All that was read, which a result must not replace."""
 
 
 def load(path: str | os.PathLike[str], /, **overrides: Any) -> Workload:
-    """Read a YAML or CSV workload, or a bundled one by name. Keywords override its fields.
+    """Read a workload. Keywords override its fields.
 
-    Raises `InputError` for anything wrong with it, and warns of the CSV columns that it ignores.
+    `path` is a YAML or CSV file, a bundled workload's name, a Hugging Face `config.json` or its folder, or
+    `hf:org/name`. Raises `InputError` for anything wrong with it, and warns of what it ignores.
     """
-    workload, notices = read(locate(path), overrides)
-    for notice in notices:
+    reading = read(path, overrides)
+    for notice in reading.notices:
         warnings.warn(notice, stacklevel=2)
-    return workload
+    return reading.workload
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
-    path = Path(name)
-    shipped = {file.stem: file for file in sorted(bundled("workloads").glob("*.yaml"))}
-    if str(name) in shipped and not os.path.isfile(path):  # noqa: PTH113 - Path raises on a name too long
-        return shipped[str(name)]
-    if not os.path.exists(path):  # noqa: PTH110
-        raise InputError(f"{name}: no such file or bundled workload; {suggest(path.stem, shipped)}")
-    return path
-
-
-def read(path: Path, overrides: Mapping[str, Any]) -> tuple[Workload, list[str]]:
-    """The workload, and what its user should be told about the file."""
-    reader = read_csv if path.suffix.lower() in (".csv", ".tsv") else read_yaml
-    document = reader(read_text(path, MAX_FILE_MIB), str(path))
-    document.fields.setdefault("name", "".join(filter(str.isprintable, path.stem))[:200].strip() or "workload")
+def read(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Reading:
+    document, config = _open(os.fspath(name))
+    translation = None
+    if config:
+        chosen = {keyword(key): value for key, value in (document.fields | dict(overrides)).items()}
+        translation = translate(config, keyword(chosen["task_head"]) if "task_head" in chosen else None)
+        document.fields, document.origins = _merged(translation.fields, document.fields), translation.origins
     for key, value in overrides.items():
         _override(document, key, value)
-    return _validate(document), document.notices
+    _drop_length_of_images(document, is_config=config is not None)
+    workload = _validate(document)
+    if translation:
+        workload = workload.model_copy(update={"notes": (*translation.notes_for(workload), *workload.notes)})
+    return Reading(workload, document.notices, document.files)
+
+
+def _open(name: str) -> tuple[Document, Config | None]:
+    """The fields that the user wrote, and the model's config that lies under them, if there is one."""
+    source = locate(name)
+    text = source.read()
+    if source.is_config(text):
+        return Document(source.label, {"name": source.name}, files=[source.path]), parse_config(text, source.label)
+    document = (read_csv if source.path.suffix.lower() in (".csv", ".tsv") else read_yaml)(text, source.label)
+    document.fields.setdefault("name", source.name)
+    document.files.append(source.path)
+    if "config" not in document.fields:
+        return document, None
+    named = document.fields.pop("config")
+    if not isinstance(named, str) or not named.strip():
+        raise document.error(("config",), f"({shown(named)}) must be a config.json, its folder, or hf:org/name")
+    try:
+        base = locate_config(named, source.path.parent)
+    except InputError as error:
+        raise document.error(("config",), str(error)) from None
+    document.files.append(base.path)
+    return document, parse_config(base.read(), base.label)
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: _merged(base.get(key), value) for key, value in over.items()}
+
+
+def _drop_length_of_images(document: Document, is_config: bool) -> None:
+    """So that one `--set seq_len=128` serves a whole folder of models."""
+    fields = document.fields
+    has_patches = isinstance(fields.get("patches"), dict)
+    is_asked = is_config or ("seq_len",) in document.overridden
+    if "seq_len" in fields and is_asked and (has_patches or (is_config and fields["kind"] == "conv")):
+        del fields["seq_len"]
+        field = "patches.image" if has_patches else "image"
+        document.notices.append(f"{document.source}: seq_len is ignored, as the input is an image; set {field} instead")
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
@@ -62,7 +109,7 @@ def parse_setting(setting: str) -> tuple[str, Any]:
 
 
 def _override(document: Document, key: str, value: Any) -> None:
-    """Set a field; dots lead into lists, as in `gemms.0.m`."""
+    """Set a field; dots lead into mappings and lists, as in `experts.top_k` and `gemms.0.m`."""
     parts = [keyword(part) for part in key.split(".")]
     holder: Any = document.fields
     path: FieldPath = ()
@@ -70,28 +117,32 @@ def _override(document: Document, key: str, value: Any) -> None:
         is_last = depth == len(parts)
         if isinstance(holder, list) and part in map(str, range(len(holder))):
             path = (*path, int(part))
-        elif isinstance(holder, dict) and (is_last or part in holder):
+        elif isinstance(holder, dict):
             path = (*path, part)
+            holder.setdefault(part, {})
         else:
             raise InputError(f"{document.source}: cannot set {shown(key)}: it has no {shown('.'.join(parts[:depth]))}")
         if is_last:
-            holder[path[-1]] = value
+            holder[path[-1]] = _merged(holder[part], value) if isinstance(holder, dict) else value
         holder = holder[path[-1]]
     document.overridden.add(path)
+    document.origins = {field: origin for field, origin in document.origins.items() if field[: len(path)] != path}
 
 
 def _validate(document: Document) -> Workload:
     fields = document.fields
     if "kind" not in fields:
-        raise document.error(("kind",), f"is missing; add a line `kind:` with one of {', '.join(KINDS)}")
+        raise document.error(("kind",), f"is missing; add a line `kind:` with one of {', '.join(KINDS)}, or `config:`")
     try:
         kind = choice(*KINDS)(fields["kind"])
     except ValueError as error:
         raise document.error(("kind",), str(error)) from None
     if kind == "gemm" and "batch" in fields:
         raise document.error(("batch",), "is for models; in a gemm list, give each row its own batch")
+    optional = [name for name, field in KINDS[kind].model_fields.items() if field.default is None]
+    unset = {name: None for name in optional if keyword(fields.get(name)) == "none" and name in fields}
     try:
-        return KINDS[kind].model_validate(fields | {"kind": kind})
+        return KINDS[kind].model_validate(fields | unset | {"kind": kind})
     except ValidationError as error:
         raise _explain(document, error.errors(include_url=False)[0]) from None
 

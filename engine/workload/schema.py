@@ -90,23 +90,33 @@ class MaxPool(_Sliding):
         return (*self._slide(image), image[2])
 
 
-class Bottleneck(Fields):
-    """A ResNet stage: `repeat` residual blocks of 1x1, 3x3 and 1x1 convolutions. The first block's 3x3 strides."""
+class Stage(Fields):
+    """A ResNet stage: `repeat` residual blocks, of which the first strides. A `basic` block is two 3x3 convolutions."""
 
     type: str
-    width: Size
     out_channels: Size
     stride: SizePair = (1, 1)
-    groups: Size = 1
     repeat: Depth = 1
+
+    def output(self, image: Image) -> Image:
+        return (*Window((3, 3), self.stride, (1, 1)).positions(*image[:2]), self.out_channels)
+
+
+class Bottleneck(Stage):
+    """Blocks of 1x1, 3x3 and 1x1 convolutions."""
+
+    width: Size
+    groups: Size = 1
+    stride_first: Flag = False
+    """The first 1x1 strides, as in the original ResNet, and not the 3x3."""
 
     def output(self, image: Image) -> Image:
         if self.width % self.groups:
             raise FieldError(f"({self.groups}) must divide width ({self.width})", "groups")
-        return (*Window((3, 3), self.stride, (1, 1)).positions(*image[:2]), self.out_channels)
+        return super().output(image)
 
 
-LAYER_TYPES = ("conv", "max_pool", "bottleneck")
+LAYER_TYPES = ("conv", "max_pool", "basic", "bottleneck")
 
 
 def _typed_layer(layer: Any) -> Any:
@@ -125,6 +135,7 @@ def _layer_tag(layer: Any) -> str:
 ConvLayer = Annotated[
     Annotated[Convolution, Tag("conv")]
     | Annotated[MaxPool, Tag("max_pool")]
+    | Annotated[Stage, Tag("basic")]
     | Annotated[Bottleneck, Tag("bottleneck")],
     Discriminator(_layer_tag),
     BeforeValidator(_typed_layer),
@@ -142,7 +153,7 @@ class ConvNet(WorkloadFields):
 
     @property
     def residual_blocks(self) -> int:
-        return sum(layer.repeat for layer in self.layers if isinstance(layer, Bottleneck))
+        return sum(layer.repeat for layer in self.layers if isinstance(layer, Stage))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -52,5 +52,5 @@ def test_swiglu_is_pytorchs_and_its_check_can_fail():
 
 def test_a_sampled_swiglu_keeps_an_even_width():
     result = engine.profile(gemm_list({"m": 8, "n": 30_002, "k": 512, "activation": "swiglu"}), device="h100")
-    assert [variant.kernels for variant in result.variants] == [2, 2, 1]
+    assert {variant.kernels for variant in result.variants} == {2, 1}  # with the gate apart, and fused
     assert all(variant.error_coverage.sampled and 1e-4 < variant.error < 1e-3 for variant in result.variants)

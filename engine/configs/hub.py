@@ -1,0 +1,42 @@
+"""`hf:org/name`: one model's config.json from the Hugging Face Hub, and nothing else of its repository."""
+
+from pathlib import Path
+
+from engine.errors import InputError, MachineError, first_line
+
+PREFIX = "hf:"
+CONFIG_FILE = "config.json"
+
+
+def repository(name: str) -> tuple[str, str | None]:
+    """The repository and the revision of `hf:org/name@revision`."""
+    repo, _, revision = name.removeprefix(PREFIX).strip().partition("@")
+    return repo, revision or None
+
+
+def download_config(name: str) -> Path:
+    """The file in huggingface_hub's cache, which also serves it when the Hub cannot be reached."""
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise MachineError(f"{name}: downloading needs huggingface_hub; pip install 'gemmscope[hf]'") from None
+    repo, revision = repository(name)
+    log_in = "log in with `hf auth login`, or give the path of its config.json"
+    try:
+        return Path(hf_hub_download(repo, CONFIG_FILE, revision=revision))
+    except errors.HFValidationError:
+        raise InputError(f"{name}: must be hf:org/name or hf:org/name@revision") from None
+    except errors.GatedRepoError:
+        raise InputError(f"{name}: is gated; accept its terms on the Hub and {log_in}") from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{name}: the repository has no such branch, tag or commit") from None
+    except errors.RemoteEntryNotFoundError:
+        raise InputError(f"{name}: has no {CONFIG_FILE}, so it is not a transformers model") from None
+    except Exception as error:  # the client lets through the errors of its HTTP library, which varies by version
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            wanted = "model or revision" if revision else "model"
+            raise InputError(f"{name}: no such {wanted}, or no access to it; check the name, {log_in}") from None
+        raise MachineError(
+            f"{name}: cannot be downloaded ({first_line(cause)}); check the network, or give the path of a config.json"
+        ) from None

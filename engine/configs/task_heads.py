@@ -1,0 +1,50 @@
+"""Which head a config's `architectures` names, and the parts that read each kind."""
+
+from engine.configs.blocks import activation
+from engine.configs.family import Fields, Part
+from engine.configs.keys import Config
+from engine.workload.values import shown
+
+_SUFFIXES = {
+    "lm": ("ForCausalLM", "ForMaskedLM", "ForConditionalGeneration", "LMHeadModel", "MTModel"),
+    "classifier": ("ForSequenceClassification", "ForImageClassification"),
+    "none": ("Model", "Backbone"),
+}
+
+
+def named_head(config: Config, available: tuple[str, ...]) -> str:
+    names = config.texts("architectures")
+    if not names:
+        config.note(f"The config names no architecture, so there is no head; set task_head to {available[0]} for one.")
+        return "none"
+    head = next((head for head, suffixes in _SUFFIXES.items() if names[0].endswith(suffixes)), None)
+    if head is None or head not in ("none", *available):
+        config.note(f"The task head of {shown(names[0])} is not modelled, and is left out.")
+        return "none"
+    return head
+
+
+def language_model(bias: bool = False) -> Part:
+    return lambda config: {"task_head": "lm", "head_bias": bias}
+
+
+def masked_language_model(dense_activation: str | None = None) -> Part:
+    """The dense layer has the blocks' activation unless the family fixes another."""
+    return lambda config: {
+        "task_head": "lm",
+        "logits": "last" if config.flag("is_decoder") else "all",
+        "head_bias": True,
+        "head_activation": dense_activation or activation(config),
+    }
+
+
+def classifier(bias: bool = True, dense_activation: str | None = None) -> Part:
+    return lambda config: class_count(config) | {"head_bias": bias, "head_activation": dense_activation}
+
+
+def class_count(config: Config) -> Fields:
+    if config.has("id2label") and not config.has("num_labels"):
+        classes = len(config.section("id2label").values)
+    else:
+        classes = config.size("num_labels", least=0)
+    return {"task_head": "classifier", "classes": classes} if classes else {}

@@ -1,0 +1,187 @@
+"""From a config's keys to a workload's fields: find the family, refuse what is not modelled, run its parts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from engine.configs.decoders import DECODERS
+from engine.configs.encoders import ENCODERS
+from engine.configs.family import Family, Fields
+from engine.configs.keys import Config
+from engine.configs.mixtures import MIXTURES
+from engine.configs.task_heads import named_head
+from engine.workload.fields import FieldPath
+from engine.workload.schema import Workload
+from engine.workload.transformer import Transformer
+from engine.workload.values import shown
+
+FAMILIES = ENCODERS | DECODERS | MIXTURES
+
+_ENCODER_TOKENS, _DECODER_TOKENS = 512, 2048
+_DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
+
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+# For a text section that does not name its own model_type.
+_TEXT_FAMILIES = {
+    "gemma3": "gemma3_text",
+    "paligemma": "gemma",
+    "llava": "llama",
+    "llava_next": "llama",
+    "idefics3": "llama",
+    "mistral3": "mistral",
+    "qwen2_audio": "qwen2",
+    "qwen2_vl": "qwen2_vl_text",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+}
+# What a multimodal config says for its text model. The head's keys are the wrapper's even where the section has them.
+_SHARED_KEYS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "auto_map")
+_HEAD_KEYS = ("architectures", "id2label", "num_labels")
+
+_UNMODELLED = {
+    "linear_num_value_heads": "linear attention",
+    "mamba_d_state": "state-space layers",
+    "state_size": "state-space layers",
+    "index_topk": "sparse attention with an indexer",
+    "attention_chunk_size": "chunked attention",
+    "add_cross_attention": "cross-attention to another model's states",
+    "cross_attention_layers": "cross-attention to another model's states",
+    "pruned_heads": "pruned heads",
+    "per_layer_config": "layers of different sizes",
+}
+_LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
+
+_EXTRA_TOKENS = "The layers for multi-token prediction are left out, as in transformers."
+_CAVEATS = {
+    "quantization_config": "The checkpoint is quantised; here its weights have the workload's dtype.",
+    "auto_map": "The repository's own code is never run; this is transformers' model of the family.",
+    "num_nextn_predict_layers": _EXTRA_TOKENS,
+    "num_mtp_layers": _EXTRA_TOKENS,
+    "vision_config": "Only the text model is run: the vision tower is left out.",
+    "audio_config": "Only the text model is run: the audio tower is left out.",
+}
+
+# The key behind each field that one of the workload's own rules can fault.
+_ORIGINS: dict[FieldPath, str] = {
+    ("hidden",): "hidden_size",
+    ("kv_heads",): "num_key_value_heads",
+    ("experts", "top_k"): "num_experts_per_tok",
+    ("experts", "shared_ffn"): "n_shared_experts",
+    ("relative_bias", "buckets"): "relative_attention_num_buckets",
+    ("patches", "size"): "patch_size",
+}
+
+
+@dataclass(frozen=True)
+class Translation:
+    fields: Fields
+    origins: dict[FieldPath, str]
+    """The file and key that a field came from, as an error about it should start."""
+    notes: tuple[str, ...]
+    max_positions: int | None
+
+    def notes_for(self, workload: Workload) -> tuple[str, ...]:
+        """With what can only be said once the overrides are in."""
+        if not isinstance(workload, Transformer) or not self.max_positions:
+            return self.notes
+        length = workload.length + (workload.mode == "decode")
+        if length <= self.max_positions:
+            return self.notes
+        return (*self.notes, f"{length:,} positions are more than the {self.max_positions:,} that the model has.")
+
+
+def translate(config: Config, task_head: str | None = None) -> Translation:
+    """`task_head` is the user's choice, if any, which decides the head's other fields too."""
+    _note_caveats(config, _CAVEATS)
+    config = _text_model(config)
+    _note_caveats(config, _CAVEATS)
+    _refuse_unmodelled(config)
+    family = _family(config)
+    config = replace(
+        config,
+        defaults={"num_labels": 2, **family.defaults},
+        spellings={"dtype": ("dtype", "torch_dtype"), "reserved_positions": (), **family.spellings},
+    )
+    _note_caveats(config, family.caveats)
+
+    fields = {**family.fixed, **{field: config.flag(key) for field, key in family.flags.items()}}
+    for part in family.parts:
+        fields |= part(config)
+    positions = _max_positions(config)
+    if family.defaults.get("vocab_size"):
+        fields |= _text_fields(config, fields, positions)
+    head = task_head or named_head(config, tuple(family.heads))
+    fields |= {"dtype": _dtype(config), "task_head": "none"}
+    if head in family.heads:
+        fields |= family.heads[head](config)
+    return Translation(
+        {field: value for field, value in fields.items() if value is not None},
+        {path: f"{config.source}: {config.name(key)}" for path, key in _ORIGINS.items() if path[0] in fields},
+        tuple(config.notes),
+        positions,
+    )
+
+
+def _text_model(config: Config) -> Config:
+    key = next((key for key in _TEXT_SECTIONS if config.has(key)), None)
+    if key is None:
+        return config
+    section = config.section(key)
+    if not (config.has("vision_config") or config.has("audio_config")):
+        config.note(f"Only the text model in {key} is run.")
+    implied = _TEXT_FAMILIES.get(config.text("model_type")) if config.has("model_type") else None
+    values = {name: config.get(name) for name in _SHARED_KEYS if config.has(name)}
+    values |= {"model_type": implied} if implied else {}
+    values |= {name: value for name, value in section.values.items() if value is not None or name not in values}
+    if config.texts("architectures"):
+        values |= {name: config.get(name) for name in _HEAD_KEYS if config.has(name)}
+    return replace(section, values=values)
+
+
+def _refuse_unmodelled(config: Config) -> None:
+    if others := [kind for kind in config.texts("layer_types") if kind not in _LAYER_TYPES]:
+        raise config.refusal("layer_types", f"{shown(others[0]).replace('_', ' ')} layers ({shown(others[0])})")
+    for key, feature in _UNMODELLED.items():
+        if config.get(key):
+            raise config.refusal(key, feature)
+
+
+def _family(config: Config) -> Family:
+    if not config.has("model_type"):
+        raise config.error("model_type", "must name the model's family, as a config saved by transformers does")
+    name = config.text("model_type")
+    if name not in FAMILIES:
+        # No "did you mean": the nearest name, such as qwen3 for qwen3_5, is a different model.
+        raise config.error("model_type", f"is not a family that is modelled; those are {', '.join(sorted(FAMILIES))}")
+    return FAMILIES[name]
+
+
+def _note_caveats(config: Config, caveats: Mapping[str, str]) -> None:
+    for key, note in caveats.items():
+        if config.get(key):
+            config.note(note)
+
+
+def _max_positions(config: Config) -> int | None:
+    """None for a family whose positions are relative, and so have no end."""
+    if not config.defaults.get("max_position_embeddings"):
+        return None
+    reserved = config.optional_size("reserved_positions") or 0
+    return config.size("max_position_embeddings", least=reserved + 1) - reserved
+
+
+def _text_fields(config: Config, fields: Fields, positions: int | None) -> Fields:
+    tokens = _DECODER_TOKENS if fields.get("causal") and "encoder" not in fields else _ENCODER_TOKENS
+    return {
+        "mode": "prefill" if fields.get("causal") else "forward",
+        "seq_len": min(tokens, positions or tokens),
+        "vocab": config.size("vocab_size"),
+        "tied_head": config.flag("tie_word_embeddings"),
+    }
+
+
+def _dtype(config: Config) -> str:
+    name = config.text("dtype").removeprefix("torch.") if config.has("dtype") else "float16"
+    if name not in _DTYPES:
+        config.note(f"The config's dtype is {shown(name)}; without a choice of dtype, it runs in fp16.")
+    return _DTYPES.get(name, "fp16")

@@ -1,0 +1,71 @@
+"""What a workload's name on the command line stands for: a file, a bundled workload, a model's folder, or the Hub."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.configs import hub
+from engine.errors import InputError, suggest
+from engine.files import bundled, read_text
+
+MAX_FILE_MIB = 32
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    label: str
+    """For messages."""
+    title: str
+
+    @property
+    def name(self) -> str:
+        """The workload's, unless it gives its own."""
+        return "".join(filter(str.isprintable, self.title))[:200].strip() or "workload"
+
+    def read(self) -> str:
+        return read_text(self.path, MAX_FILE_MIB)
+
+    def is_config(self, text: str) -> bool:
+        """JSON is YAML too, so a workload of ours may come in a .json file, and a config under any name."""
+        keys = set(re.findall(r'"(model_type|kind|config|format)"\s*:', text))
+        if "model_type" in keys and text.lstrip().startswith("{"):
+            return True
+        is_workload = bool(keys & {"kind", "config"}) and "format" not in keys
+        return self.path.suffix.lower() == ".json" and not is_workload
+
+
+def locate(name: str) -> Source:
+    shipped = {file.stem: file for file in sorted(bundled("workloads").glob("*.yaml"))}
+    # os.path, because Path raises on a name too long
+    if name in shipped and not os.path.isfile(name) and not os.path.isfile(Path(name, hub.CONFIG_FILE)):  # noqa: PTH113
+        return _file(shipped[name])
+    if name.startswith(hub.PREFIX) or os.path.exists(name):  # noqa: PTH110
+        return locate_config(name, Path())
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".yaml", ".yml", ".json", ".csv", ".tsv")):
+        raise InputError(f"{name}: no such file or folder; for a model on the Hugging Face Hub, write hf:{name}")
+    raise InputError(f"{name}: no such file or bundled workload; {suggest(Path(name).stem, shipped)}")
+
+
+def locate_config(name: str, folder: Path) -> Source:
+    """A relative path starts from `folder`."""
+    if name.startswith(hub.PREFIX):
+        return Source(hub.download_config(name), name, hub.repository(name)[0].rpartition("/")[2])
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 - Path raises on an unknown user
+    if os.path.isdir(path):  # noqa: PTH112
+        if not (path / hub.CONFIG_FILE).exists():
+            raise InputError(f"{path}: is a folder without a {hub.CONFIG_FILE}; give a model's folder, or a file")
+        return _file(path / hub.CONFIG_FILE)
+    if not os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"{path}: no such file or folder")
+    return _file(path)
+
+
+def _file(path: Path) -> Source:
+    if path.name != hub.CONFIG_FILE:
+        return Source(path, str(path), path.stem)
+    folder = path.parent.resolve()
+    if folder.parent.name == "snapshots":  # the Hub's cache: models--org--name/snapshots/commit
+        return Source(path, str(path), folder.parent.parent.name.rpartition("--")[2])
+    return Source(path, str(path), folder.name)
