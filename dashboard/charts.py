@@ -18,6 +18,7 @@ from dashboard.style import (
     short,
     titled,
 )
+from engine.analysis.summary import layer_order
 
 _QUANTITIES = {
     "time_us": ("time (µs)", "{:,.1f} µs"),
@@ -31,6 +32,7 @@ _SAVINGS = {
 }
 _FAILURES = {"overflow": ("overflow", "triangle-up", 0.98), "wrong": ("wrong kernel", "x", 0.93)}
 _MAX_TICKS = 30
+_LABEL_ROOM = 0.35  # of the longest bar
 
 
 def variant_bars(variants: pd.DataFrame, field: str, title: str) -> go.Figure:
@@ -42,12 +44,13 @@ def variant_bars(variants: pd.DataFrame, field: str, title: str) -> go.Figure:
         absences.get(status, "unknown") if isnan(value) else form.format(value)
         for value, status in zip(variants[field], variants["status"], strict=True)
     ]
+    summed = variants["summed_blocks"].notna() & (field == "time_us")
+    labels = [f"{label} (summed)" if mark else label for label, mark in zip(labels, summed, strict=True)]
+    span = _room_for_labels(variants[field], 0.8 if summed.any() else _LABEL_ROOM)
     marker = {"color": [each.colour for each in look], "pattern": _hatch([each.pattern for each in look])}
     figure = go.Figure(go.Bar(y=names, x=_values(variants[field]), orientation="h", marker=marker, hoverinfo="skip"))
     figure.add_trace(_end_labels(names, variants[field], labels))
-    figure.update_xaxes(
-        title=axis_title, range=_room_for_labels(variants[field]), exponentformat="e" if field == "error" else "none"
-    )
+    figure.update_xaxes(title=axis_title, range=span, exponentformat="e" if field == "error" else "none")
     figure.update_yaxes(categories(variants["variant"]), range=[len(names) - 0.5, -0.5])
     sources = variants["error_source" if field == "error" else "source"]
     return titled(figure, title, sources, 110 + 28 * len(names)).update_layout(showlegend=False)
@@ -178,9 +181,9 @@ def _end_labels(names: list[str], ends: "pd.Series[float]", labels: list[str]) -
     )
 
 
-def _room_for_labels(values: "pd.Series[float]") -> list[float]:
+def _room_for_labels(values: "pd.Series[float]", room: float = _LABEL_ROOM) -> list[float]:
     low, high = min(0, values.min()), max(0, values.max())
-    return [low, high + 0.35 * (high - low) or 1]
+    return [low, high + room * (high - low) or 1]
 
 
 def _layer_bars(rows: pd.DataFrame, field: str, name: str, marker: Mapping[str, object]) -> go.Bar:
@@ -197,7 +200,9 @@ def _layer_axes(figure: go.Figure, totals: pd.DataFrame, field: str, title: str,
     ]
     _mark(figure, list(map(plain, unknown["layer"])), tips, "part unknown, not drawn", "x", 0.97)
     figure.update_layout(
-        xaxis=categories(totals["layer"]),
+        xaxis=categories(
+            layer_order(list(rows["layer"].unique()) for _, rows in totals.groupby("variant", sort=False))
+        ),
         yaxis={"title": _QUANTITIES[field][0], "exponentformat": "none"},
         showlegend=True,
     )

@@ -8,6 +8,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 # Backends take Okabe and Ito's colours and kinds of step Paul Tol's muted ones; both suit colour-blind readers.
+# Attention's indigo is lighter than his, to show on the dark theme.
 BACKEND_COLOURS = {"cublas": "#E69F00", "cublaslt": "#0072B2", "hgemm": "#009E73", "best": "#CC79A7"}
 KIND_COLOURS = {
     "gemm": "#88CCEE",
@@ -16,6 +17,10 @@ KIND_COLOURS = {
     "norm": "#44AA99",
     "im2col": "#AA4499",
     "pool": "#999933",
+    "attention": "#6655BB",
+    "heads": "#117733",
+    "copy": "#BBBBBB",
+    "routing": "#882255",
 }
 OTHER_COLOUR = "#999999"
 ALARM_COLOUR = "#D55E00"

@@ -8,42 +8,48 @@ from dashboard import charts, widgets
 from dashboard.library import opened
 from engine.analysis.context import first_of
 from engine.analysis.savings import refusals, saved_by_rule, saved_by_site, saving_table, total_saved
+from engine.analysis.summary import BASELINES, baselines
 from engine.units import size_text
 
 MAX_SITES = 30
 
-fused = [variant for variant in opened().result.variants if variant.savings]
+fused = [variant for variant in opened().result.variants if baselines(variant)]
 if not fused:
     widgets.needs(
-        "This result has no fusion savings. They need a fused variant, and a GEMM that a bias, activation or "
-        "residual follows.",
-        "gemmscope run WORKLOAD --fusion epilogues",
+        "This result has no fusion savings. They need a fused variant, and ops that a rule can fuse.",
+        "gemmscope run WORKLOAD --fusion full",
     )
     st.stop()
 
-picker, *cells = st.columns([1.3, 1, 1, 1], gap="medium")
-with picker:
-    variant = widgets.choose_variant(fused)
-total = total_saved(variant)
+with st.container(horizontal=True):
+    # It opens on the variant that goes furthest beyond the framework.
+    variant = widgets.choose_variant(sorted(fused, key=lambda v: ("framework" not in baselines(v), v.fusion != "full")))
+    options = baselines(variant)
+    # With one key for all, a variant that has only `none` would leave that chosen for the next.
+    key = f"baseline_{options[0]}"
+    baseline = st.selectbox("Baseline", options, format_func=lambda b: f"{b}: {BASELINES[b]}", key=key, width=420)
+total = total_saved(variant, baseline)
 figures = {
     "time_us": ("Time", variant.source, "{:,.1f} µs".format),
     "kernels": ("Kernels", variant.source, "{:,.0f}".format),
     "bytes": ("Traffic", "computed", size_text),
 }
-for cell, (field, (name, source, form)) in zip(cells, figures.items(), strict=True):
+for cell, (field, (name, source, form)) in zip(st.columns(len(figures)), figures.items(), strict=True):
     net = total[field]
     cell.metric(f"{name} {'lost' if net < 0 else 'saved'}, {source}", "unknown" if isnan(net) else form(abs(net)))
 st.caption(
-    "Against the same backend's unfused steps. Each rule counts what it adds to the rules before it. "
+    f"Against the fusion set `{baseline}` on the same backend. Each rule counts what it adds to the rules before it. "
     "Gains go right, losses go left, and a label is the net of both."
 )
 
-widgets.chart(charts.savings_bars(saved_by_rule(variant), "By rule", variant.backend, variant.source), "rules")
-sites = saved_by_site(variant, MAX_SITES)
-widgets.chart(charts.savings_bars(sites.table, "By site", variant.backend, variant.source), "sites")
+rules = saved_by_rule(variant, baseline)
+widgets.chart(charts.savings_bars(rules, f"By rule, against {baseline}", variant.backend, variant.source), "rules")
+sites = saved_by_site(variant, baseline, MAX_SITES)
+title = f"By site, against {baseline}"
+widgets.chart(charts.savings_bars(sites.table, title, variant.backend, variant.source), "sites")
 widgets.say_if_cut(sites, "sites")
 
-if refused := refusals(variant):
+if refused := refusals(variant, baseline):
     st.subheader("Not fused", anchor=False)
     widgets.lines(
         [
@@ -52,7 +58,7 @@ if refused := refusals(variant):
         ]
     )
 
-savings = saving_table(variant, widgets.MAX_ROWS)
+savings = saving_table(variant, baseline, widgets.MAX_ROWS)
 if savings.total:
     st.subheader(f"Each rule at each site, {variant.source}", anchor=False)
     widgets.table(
@@ -68,4 +74,4 @@ if savings.total:
         },
     )
     widgets.say_if_cut(savings, "rows")
-    st.caption("`same`: the difference is within the timing noise. `unknown`: a kernel on one side is wrong.")
+    st.caption("`same`: the difference is within the timing noise. `unknown`: one side has no time.")

@@ -4,7 +4,9 @@ import streamlit as st
 
 from dashboard import charts, widgets
 from dashboard.library import opened
-from engine.analysis.breakdown import folded_step_table, layer_totals, totals
+from engine.analysis.breakdown import convolution_table, folded_step_table, layer_totals, totals
+from engine.analysis.convolutions import CONVOLUTION_NOTE, convolution_lines, fold_convolutions
+from engine.analysis.summary import borrows_backends
 
 variant = widgets.choose_variant(opened().result.variants)
 steps = opened().steps[opened().steps["variant"] == variant.id]
@@ -16,9 +18,9 @@ layers = layer_totals(steps, "time_us", widgets.MAX_LAYERS, "kind")
 widgets.chart(charts.layers_by_kind(layers.table, "time_us", "Time per layer"), "layers")
 widgets.say_if_cut(layers, "layers")
 if variant.time_us and variant.steps_time_us and variant.time_us != variant.steps_time_us:
+    whole = "its blocks, measured one at a time, to" if variant.summed_blocks else "the whole pass takes"
     st.caption(
-        f"Each step is timed alone. They sum to {variant.steps_time_us:,.1f} µs, "
-        f"and the whole pass takes {variant.time_us:,.1f} µs."
+        f"Each step is timed alone. They sum to {variant.steps_time_us:,.1f} µs, and {whole} {variant.time_us:,.1f} µs."
     )
 widgets.chart(charts.kind_bars(totals(steps, "time_us", "kind"), "time_us", "Time by kind of step"), "kinds")
 
@@ -30,6 +32,7 @@ widgets.table(
         "step": "step",
         **({} if variant.status == "ok" else {"status": "status"}),
         "ops": "ops",
+        **({"backend": "backend"} if borrows_backends(variant) else {}),
         "shape": "m x n x k",
         "calls": ("calls", "%,d"),
         "time_us": ("µs each", "%,.1f"),
@@ -46,3 +49,24 @@ st.caption(
     "Steps that do the same work in different layers share a row, under their common name or the first one's. "
     + widgets.ROOFLINE_NOTE
 )
+
+if variant.convolutions:
+    st.subheader(f"im2col + GEMM against cuDNN, {variant.convolutions[0].source}", anchor=False)
+    widgets.lines(convolution_lines(fold_convolutions(variant), "µs"))
+    convolutions = convolution_table(variant, widgets.MAX_ROWS)
+    widgets.table(
+        convolutions.table,
+        {
+            "site": "convolution",
+            "kernel": "kernel",
+            "shape": "m x n x k",
+            "verdict": "im2col",
+            "calls": ("calls", "%,d"),
+            "im2col_us": ("im2col µs", "%,.1f"),
+            "gemm_us": ("GEMM µs", "%,.1f"),
+            "cudnn_us": ("cuDNN µs", "%,.1f"),
+            "saved_us": ("µs saved in all", "%,.1f"),
+        },
+    )
+    widgets.say_if_cut(convolutions, "shapes")
+    st.caption(f"Equal convolutions share a row, under the first one's name. {CONVOLUTION_NOTE}")

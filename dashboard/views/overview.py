@@ -5,8 +5,8 @@ import streamlit as st
 
 from dashboard import charts, widgets
 from dashboard.library import opened
-from engine.analysis.breakdown import layer_totals, variant_table
-from engine.analysis.context import environment_fields, note_lines, plain_fields
+from engine.analysis.breakdown import layer_totals, memory_table, variant_table
+from engine.analysis.context import environment_fields, note_lines, workload_fields
 from engine.analysis.summary import has_wrong_kernel
 
 result, steps = opened().result, opened().steps
@@ -36,6 +36,8 @@ widgets.table(
         "variant": "variant",
         "source": "times are",
         "time_us": ("burst µs", "%,.1f"),
+        "summed_blocks": ("blocks summed", "%,d"),
+        "tokens_per_s": ("tokens/s", "%,.0f"),
         "spread_us": ("spread µs", "%,.1f"),
         "steps_time_us": ("steps' sum µs", "%,.1f"),
         "sustained_time_us": ("sustained µs", "%,.1f"),
@@ -47,6 +49,12 @@ widgets.table(
 )
 st.caption(f"The charts show burst times; sustained is under continuous load. {widgets.ROOFLINE_NOTE}")
 
+if result.workload.get("kind") != "gemm" and not (memory := memory_table(result.variants)).empty:
+    st.subheader("Memory, computed", anchor=False)
+    parts = {"weights": "weights", "cache": "cache", "activations": "activations", "total": "total", "device": "GPU"}
+    sizes = {part: (f"{heading} GiB", "%,.3f") for part, heading in parts.items()}
+    widgets.table(memory, {"variant": "variant", **sizes, "fits": "fits"})
+
 if result.skipped:
     st.subheader("Skipped variants", anchor=False)
     widgets.lines([f"{skipped.id}: {skipped.reason}" for skipped in result.skipped])
@@ -54,7 +62,7 @@ if notes := note_lines(result):
     st.subheader("Notes", anchor=False)
     widgets.lines(notes)
 
-sections = {"GPU and versions": environment_fields(result), "Workload": plain_fields(result.workload)}
+sections = {"GPU and versions": environment_fields(result), "Workload": workload_fields(result)}
 for column, (heading, fields) in zip(st.columns(2, gap="large"), sections.items(), strict=True):
     with column:
         st.subheader(heading, anchor=False)

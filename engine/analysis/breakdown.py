@@ -5,15 +5,20 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, shape_text
 from engine.result.schema import Variant
 
 _VARIANT_LABELS = ("backend", "source", "status")
 _VARIANT_FIGURES = (
     "time_us", "spread_us", "steps_time_us", "sustained_time_us", "kernels", "tflops", "roofline_share", "error",
+    "tokens_per_s", "summed_blocks",
 )  # fmt: skip
-_FOLDED_LABELS = ("step", "ops", "shape", "bound", "status")
+_FOLDED_LABELS = ("step", "ops", "backend", "shape", "bound", "status")
 _FOLDED_FIGURES = ("calls", "time_us", "spread_us", "total_us", "tflops", "roofline_share")
+_CONVOLUTION_LABELS = ("site", "kernel", "shape", "verdict")
+_CONVOLUTION_FIGURES = ("calls", "im2col_us", "gemm_us", "cudnn_us", "saved_us")
+_MEMORY_PARTS = ("weights", "cache", "activations", "total", "device")
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,20 @@ def variant_table(variants: Iterable[Variant]) -> pd.DataFrame:
     return table.astype(dict.fromkeys((*_VARIANT_FIGURES, "sm_mhz"), "float64"))
 
 
+def memory_table(variants: Iterable[Variant]) -> pd.DataFrame:
+    """In GiB, for the variants that say."""
+    rows = [
+        (
+            v.id,
+            *(getattr(v.memory, f"{part}_bytes") / 2**30 for part in _MEMORY_PARTS),
+            "yes" if v.memory.fits else "no",
+        )
+        for v in variants
+        if v.memory
+    ]
+    return pd.DataFrame(rows, columns=["variant", *_MEMORY_PARTS, "fits"])
+
+
 def totals(steps: pd.DataFrame, field: str, *by: str) -> pd.DataFrame:
     """A field of a `step_table`, summed over all calls as `value`, for each variant and each group of `by`."""
     weighted = steps.assign(value=steps[field].astype("float64") * steps["count"])
@@ -68,7 +87,8 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     """The steps that take longest, with equal ones folded. `share` is of the sum of all the variant's steps."""
     rows = [
         (
-            *(step.name, "+".join(step.first.ops), shape_text(step.first.gemm), step.first.bound, step.status),
+            *(step.name, "+".join(step.first.ops), step.first.backend, shape_text(step.first.gemm)),
+            *(step.first.bound, step.status),
             *(step.calls, step.first.time_us, step.first.spread_us, step.total_us),
             *(step.first.tflops or None, step.first.roofline_share),
         )
@@ -79,6 +99,14 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     table["share"] = table["total_us"] / table["total_us"].sum(skipna=False)
     table = table.sort_values("total_us", ascending=False, na_position="first", kind="stable")
     return Largest(table.head(limit), min(limit, len(table)), len(table))
+
+
+def convolution_table(variant: Variant, limit: int) -> Largest:
+    """The convolutions where the choice matters most, with equal ones folded, in the model's order."""
+    fields = [*_CONVOLUTION_LABELS, *_CONVOLUTION_FIGURES]
+    table = pd.DataFrame([[getattr(c, field) for field in fields] for c in fold_convolutions(variant)], columns=fields)
+    table = table.astype(dict.fromkeys(_CONVOLUTION_FIGURES, "float64"))
+    return largest(table, "site", table["saved_us"], limit)
 
 
 def kernel_name_table(variant: Variant) -> pd.DataFrame:

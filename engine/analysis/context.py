@@ -11,6 +11,7 @@ def headline(result: Result) -> str:
         f"predicted for {variant.device or 'an unnamed GPU'}"
         if variant.source == "predicted"
         else f"{variant.source} on {result.environment.get('gpu') or variant.device or 'an unnamed GPU'}"
+        + (" block by block and summed" if variant.summed_blocks else "")
         for variant in result.variants
     )
     return ", ".join([str(result.workload.get("name") or "unnamed workload"), *places])
@@ -21,10 +22,18 @@ def plain_fields(fields: dict[str, object]) -> dict[str, str]:
 
     def fits(value: object) -> bool:
         if isinstance(value, list):
-            return len(value) <= 16 and all(isinstance(item, int | float) for item in value)
+            return 0 < len(value) <= 16 and all(isinstance(item, int | float) for item in value)
         return isinstance(value, str | int | float)
 
     return {key: str(value) for key, value in fields.items() if fits(value)}
+
+
+def workload_fields(result: Result) -> dict[str, str]:
+    """A nested field has the name that `--set` takes, such as `experts.top_k`. The notes are among the variants'."""
+    fields: dict[str, object] = {}
+    for key, value in result.workload.items():
+        fields |= {f"{key}.{name}": inner for name, inner in value.items()} if isinstance(value, dict) else {key: value}
+    return plain_fields(fields)
 
 
 def environment_fields(result: Result) -> dict[str, str]:

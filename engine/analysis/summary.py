@@ -1,10 +1,14 @@
 """A variant's steps and savings, folded over its repeated layers."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from engine.result.schema import GemmShape, Outcome, Result, Saving, SiteCost, StepResult, Variant
+
+BASELINES = {"framework": "what PyTorch users do not already have", "none": "every op its own launch"}
+"""The fusion sets that a saving can be against."""
 
 
 def role(name: str, layer: str | None) -> str:
@@ -17,6 +21,16 @@ def shape_text(gemm: GemmShape | None) -> str:
     if gemm is None:
         return ""
     return f"{f'{gemm.batch} of ' if gemm.batch > 1 else ''}{gemm.m}x{gemm.n}x{gemm.k}"
+
+
+def layer_order(variants: Iterable[Sequence[str]]) -> list[str]:
+    """The names of several variants' layers. Fusion can empty a layer, so the longest list sets the order."""
+    return list(dict.fromkeys(name for names in sorted(variants, key=len, reverse=True) for name in names))
+
+
+def borrows_backends(variant: Variant) -> bool:
+    """Whether a step is run by another than the variant's own backend, as under `best`, or by cuDNN."""
+    return any(step.backend not in (None, variant.backend) for step in variant.steps)
 
 
 def has_wrong_kernel(result: Result) -> bool:
@@ -32,7 +46,7 @@ class FoldedStep:
     """The steps that do the same work in different layers."""
 
     name: str
-    """Their common role, or the step's full name if it stands alone."""
+    """Their common role; or the first one's full name, if it stands alone or another fold has that role too."""
     first: StepResult
     calls: int
     total_us: float | None
@@ -43,9 +57,9 @@ class FoldedStep:
 def fold_steps(variant: Variant) -> list[FoldedStep]:
     groups: defaultdict[object, list[StepResult]] = defaultdict(list)
     for step in variant.steps:
-        key = (role(step.name, step.layer), shape_text(step.gemm), tuple(step.ops), step.bytes, step.time_us)
-        groups[key].append(step)
-    roles = Counter(role(steps[0].name, steps[0].layer) for steps in groups.values())
+        work = (shape_text(step.gemm), tuple(step.ops), step.backend, step.bytes, step.time_us)
+        groups[role(step.name, step.layer), work].append(step)
+    roles = Counter(role(steps[0].name, steps[0].layer) for steps in groups.values() if len(steps) > 1)
     folded = []
     for steps in groups.values():
         first, calls = steps[0], sum(step.count for step in steps)
@@ -63,6 +77,17 @@ def fold_steps(variant: Variant) -> list[FoldedStep]:
     return folded
 
 
+def baselines(variant: Variant) -> list[str]:
+    """Those that it has savings against, `framework` first."""
+    present = {saving.baseline for saving in variant.savings}
+    return [baseline for baseline in BASELINES if baseline in present]
+
+
+def against(variant: Variant, baseline: str) -> list[Saving]:
+    """The baselines repeat each other's entries, so every sum or fold of savings starts here."""
+    return [saving for saving in variant.savings if saving.baseline == baseline]
+
+
 def difference(field: str, before: SiteCost, after: SiteCost, count: int) -> Any:
     """What a site saves of one figure over all its calls, or None if either side is unknown."""
     was, now = getattr(before, field), getattr(after, field)
@@ -78,12 +103,19 @@ class Saved:
     bytes: int | None
 
     @classmethod
-    def by(cls, savings: list[Saving]) -> Self:
+    def by(cls, savings: Sequence[Saving]) -> Self:
         def total(field: str) -> int | None:
             terms = [difference(field, s.before, s.after, s.count) for s in savings]
             return None if None in terms else sum(terms)
 
         return cls(total("time_us"), total("kernels"), total("bytes"))
+
+
+def totals_by_rule(savings: Iterable[Saving]) -> dict[str, Saved]:
+    groups: defaultdict[str, list[Saving]] = defaultdict(list)
+    for saving in savings:
+        groups[saving.rule].append(saving)
+    return {rule: Saved.by(group) for rule, group in groups.items()}
 
 
 @dataclass(frozen=True)
@@ -98,9 +130,9 @@ class FoldedSaving:
     saved: Saved
 
 
-def fold_savings(variant: Variant) -> list[FoldedSaving]:
+def fold_savings(savings: Iterable[Saving]) -> list[FoldedSaving]:
     groups: defaultdict[tuple[str, str, Outcome, str | None], list[Saving]] = defaultdict(list)
-    for saving in variant.savings:
+    for saving in savings:
         groups[role(saving.site, saving.layer), saving.rule, saving.outcome, saving.reason].append(saving)
     return [
         FoldedSaving(site if len(group) > 1 else group[0].site, rule, outcome, reason, len(group), Saved.by(group))
@@ -108,11 +140,11 @@ def fold_savings(variant: Variant) -> list[FoldedSaving]:
     ]
 
 
-def site_totals(variant: Variant) -> list[tuple[Saving, SiteCost]]:
-    """For each site, its first rule's entry, whose `before` is unfused, and its cost after the last rule."""
+def site_totals(savings: Iterable[Saving]) -> list[tuple[Saving, SiteCost]]:
+    """For each site, its first rule's entry, whose `before` is the baseline's, and its cost after the last rule."""
     first: dict[str, Saving] = {}
     last: dict[str, SiteCost] = {}
-    for saving in variant.savings:
+    for saving in savings:
         first.setdefault(saving.site, saving)
         last[saving.site] = saving.after
     return [(saving, last[site]) for site, saving in first.items()]

@@ -20,7 +20,7 @@ _FLOATS = ("time_us", "spread_us", "tflops", "intensity", "roofline_share", "err
 
 def step_table(variants: Iterable[Variant]) -> pd.DataFrame:
     """One row for each step of each variant. Lists are joined with `; `."""
-    columns = ["variant", *_VARIANT_COLUMNS, *_STEP_COLUMNS, *GemmShape.model_fields, *_LIST_COLUMNS]
+    columns = ["variant", *_VARIANT_COLUMNS, *_STEP_COLUMNS, *GemmShape.model_fields, *_LIST_COLUMNS, "step_backend"]
     table = pd.DataFrame([_row(variant, step) for variant in variants for step in variant.steps], columns=columns)
     return table.astype(dict.fromkeys(_NULLABLE_INTEGERS, "Int64") | dict.fromkeys(_FLOATS, "float64"))
 
@@ -32,6 +32,7 @@ def _row(variant: Variant, step: StepResult) -> list[Any]:
         *(getattr(step, column) for column in _STEP_COLUMNS),
         *(getattr(step.gemm, column, None) for column in GemmShape.model_fields),
         *("; ".join(getattr(step, column) or ()) for column in _LIST_COLUMNS),
+        step.backend,
     ]
 
 

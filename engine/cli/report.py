@@ -1,41 +1,35 @@
 """A result as terminal tables. Long ones show their largest rows and say how many more the saved file has."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 
 from rich.console import Console
 
 from engine.analysis.context import headline, step_notes, variant_notes
-from engine.analysis.summary import Saved, fold_savings, fold_steps, shape_text, tuning_gain_us
-from engine.cli.table import Row, number, print_table
-from engine.result.schema import Figures, Result, Variant
-from engine.units import size_text
+from engine.analysis.convolutions import CONVOLUTION_NOTE, convolution_lines, fastest_at_convolutions, fold_convolutions
+from engine.analysis.summary import borrows_backends, fold_steps, layer_order, shape_text, tuning_gain_us
+from engine.cli.savings_report import print_rule_savings, print_site_savings
+from engine.cli.table import MAX_ROWS, Row, largest, number, print_side_by_side, print_table, size
+from engine.result.schema import Figures, LayerResult, Result, Variant
 
-MAX_ROWS = 20
-_OUTCOMES = {
-    "faster": "faster",
-    "slower": "SLOWER",
-    "same": "no change",
-    "not_fused": "not fused",
-    "unknown": "unknown",
-}
-
+_MAX_CONVOLUTIONS = 30  # ResNet-50 has 23 shapes
 _RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
-_DISPENSABLE = ("FLOP/B", "MHz", "source", "roofline", "spread", "share", "steps' sum", "TFLOP/s", "calls")
+_DISPENSABLE = ("FLOP/B", "MHz", "source", "roofline", "spread", "steps' sum", "kernels", "TFLOP/s", "share", "calls")
 """The columns that a narrow terminal loses, in order. Each table's title repeats the source."""
 
 
 def print_report(result: Result, console: Console) -> None:
     for variant in result.variants:
         _print_steps(variant, console)
-        if variant.savings:
-            _print_savings(variant, console)
+        print_site_savings(variant, console)
     _print_layers(result.variants, console)
+    for variant in fastest_at_convolutions(result.variants):
+        _print_convolutions(variant, console)
+    if result.workload.get("kind") != "gemm":
+        _print_memory(result.variants, console)
+    print_rule_savings(result.variants, console)
     _print_variants(result, console)
     _print_notes(result, console)
-
-
-def _size(nbytes: int | None) -> str:
-    return "-" if nbytes is None else size_text(nbytes)
 
 
 def _time(time_us: float | None, status: str) -> str:
@@ -57,22 +51,31 @@ def _rates(figures: Figures) -> Row:
 def _print_table(
     console: Console, title: str, headers: Row, rows: Sequence[Row], text_columns: int, total: int
 ) -> None:
+    """A column with nothing in it is left out."""
+    filled = [index for index in range(len(headers)) if any(row[index] not in ("", "-") for row in rows)]
+    headers, *rows = ([row[index] for index in filled] for row in (headers, *rows))
+    text_columns = sum(index < text_columns for index in filled)
     print_table(console, title, headers, rows, text_columns, _DISPENSABLE, total - len(rows))
 
 
-def _largest(sizes: Iterable[float | None]) -> list[int]:
-    """The indices of the rows to show, in their own order. A row without a figure is a failure, so it stays."""
-    ranked = sorted(enumerate(sizes), key=lambda row: float("inf") if row[1] is None else abs(row[1]), reverse=True)
-    return sorted(index for index, _ in ranked[:MAX_ROWS])
+def _ops(ops: Sequence[str], width: int) -> str:
+    """Broken between ops, where the terminal would break it within a word."""
+    lines = [""]
+    for op in ops:
+        if lines[-1] and len(lines[-1]) + len(op) > width:
+            lines.append("")
+        lines[-1] += f"{op}+"
+    return "\n".join(lines).removesuffix("+")
 
 
 def _print_steps(variant: Variant, console: Console) -> None:
-    folded = fold_steps(variant)
+    folded, names_backends = fold_steps(variant), borrows_backends(variant)
     rows = [
         (
             step.name,
-            "+".join(step.first.ops),
-            shape_text(step.first.gemm) or (_size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),
+            _ops(step.first.ops, console.width // 5),
+            (step.first.backend or "") if names_backends else "",
+            shape_text(step.first.gemm) or (size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),
             f"{step.calls:,}",
             _time(step.first.time_us, step.status),
             number(step.total_us and variant.steps_time_us and step.total_us / variant.steps_time_us, ".0%"),
@@ -80,55 +83,71 @@ def _print_steps(variant: Variant, console: Console) -> None:
             *_rates(step.first),
             _error(step.worst_error, step.status),
         )
-        for step in (folded[index] for index in _largest(step.total_us for step in folded))
+        for step in (folded[index] for index in largest(step.total_us for step in folded))
     ]
-    headers = ("step", "ops", "MxNxK or buffer", "calls", "us each", "share", "kernels", *_RATE_HEADERS, "own error")
-    _print_table(console, f"Steps of {variant.id}, {variant.source}", headers, rows, 3, len(folded))
-
-
-def _print_savings(variant: Variant, console: Console) -> None:
-    def row(site: str, rule: str, outcome: str, sites: int, saved: Saved) -> Row:
-        return (
-            site,
-            rule,
-            outcome,
-            f"{sites:,}",
-            number(saved.time_us),
-            number(saved.kernels, ",d"),
-            _size(saved.bytes),
-        )
-
-    folded = fold_savings(variant)
-    # Losses and refusals are what a reader would not guess, so they are the last to be cut.
-    shown = _largest(s.saved.time_us if s.outcome in ("faster", "same") else None for s in folded)
-    savings = [folded[index] for index in shown]
-    rows = [row(s.site, s.rule, _OUTCOMES[s.outcome], s.sites, s.saved) for s in savings]
-    rows.append(row("all", "", "", len({saving.site for saving in variant.savings}), Saved.by(variant.savings)))
-    title = f"Fusion savings of {variant.id} against its own unfused steps, {variant.source}"
-    headers = ("site", "rule", "outcome", "sites", "us saved", "kernels saved", "traffic saved")
-    _print_table(console, title, headers, rows, 3, len(folded) + 1)
-    reasons = dict.fromkeys(f"{s.site}: the {s.rule} did not fuse, because {s.reason}." for s in savings if s.reason)
-    if reasons:
-        console.print(*reasons, sep="\n", end="\n\n", soft_wrap=True)
+    labels = ("step", "ops", "backend", "MxNxK or buffer")
+    headers = (*labels, "calls", "us each", "share", "kernels", *_RATE_HEADERS, "own error")
+    _print_table(console, f"Steps of {variant.id}, {variant.source}", headers, rows, len(labels), len(folded))
 
 
 def _print_layers(variants: Sequence[Variant], console: Console) -> None:
-    for start in range(0, len(variants), 3):
-        group = variants[start : start + 3]
-        layers = list(zip(*(variant.layers for variant in group), strict=True))
-        rows = [
-            (
-                same[0].name,
-                *(
-                    f"{_time(layer.time_us, layer.status)} {layer.kernels:>3} "
-                    f"{_error(layer.accumulated_error, layer.status):>7}"
-                    for layer in same
-                ),
-            )
-            for same in (layers[index] for index in _largest(same[0].time_us for same in layers))
-        ]
-        title = f"Layers: us, kernels and accumulated error, {group[0].source}"
-        _print_table(console, title, ("layer", *(variant.id for variant in group)), rows, 1, len(layers))
+    by_name = [{layer.name: layer for layer in variant.layers} for variant in variants]
+    has_errors = any(
+        layer.accumulated_error is not None or layer.status == "overflow" for v in variants for layer in v.layers
+    )
+
+    def cell(layer: LayerResult | None) -> str:
+        if layer is None:
+            return ""
+        error = f" {_error(layer.accumulated_error, layer.status):>7}" if has_errors else ""
+        return f"{_time(layer.time_us, layer.status)} {number(layer.kernels, 'd'):>3}{error}"
+
+    def cells(name: str) -> Row:
+        return [cell(layers.get(name)) for layers in by_name]
+
+    def longest_us(run: list[str]) -> float:
+        return len(run) * max(layers[run[0]].time_us or float("inf") for layers in by_name if run[0] in layers)
+
+    runs = [list(run) for _, run in groupby(layer_order(list(layers) for layers in by_name), key=cells)]
+    shown = [runs[index] for index in largest(map(longest_us, runs))]
+    names = [f"{run[0]} to {run[-1]}" if run[1:] else run[0] for run in shown]
+    columns = {v.id: [cell(layers.get(run[0])) for run in shown] for v, layers in zip(variants, by_name, strict=True)}
+    figures = "us, kernels and accumulated error" if has_errors else "us and kernels"
+    title = f"Each layer: {figures}, {variants[0].source}"
+    print_side_by_side(console, title, "layer", names, columns, len(runs) - len(shown))
+
+
+def _print_convolutions(variant: Variant, console: Console) -> None:
+    folded = fold_convolutions(variant)
+    rows = [
+        (
+            *(c.site, c.kernel, c.shape, c.verdict, f"{c.calls:,}"),
+            *map(number, (c.im2col_us, c.gemm_us, c.cudnn_us, c.saved_us)),
+        )
+        for c in (folded[index] for index in largest((c.saved_us for c in folded), _MAX_CONVOLUTIONS))
+    ]
+    title = f"im2col + GEMM against cuDNN, with the fastest GEMMs ({variant.id}), {variant.convolutions[0].source}"
+    times = ("im2col\nus", "GEMM\nus", "cuDNN\nus", "us saved\nin all")
+    headers = ("convolution", "kernel", "MxNxK", "im2col", "calls", *times)
+    print_table(console, title, headers, rows, 4, (times[-1], "calls", "kernel"), len(folded) - len(rows))
+    console.print(*convolution_lines(folded, "us"), CONVOLUTION_NOTE, sep="\n", end="\n\n", soft_wrap=True)
+
+
+def _print_memory(variants: Sequence[Variant], console: Console) -> None:
+    needs = {variant.id: variant.memory for variant in variants if variant.memory}
+    rows = [
+        (
+            variant_id,
+            *map(size, (m.weights_bytes, m.cache_bytes or None, m.activations_bytes, m.total_bytes)),
+            "yes" if m.fits else "NO",
+        )
+        for variant_id, m in needs.items()
+    ]
+    if rows:
+        title = f"Memory, computed, against the GPU's {size(next(iter(needs.values())).device_bytes)}"
+        _print_table(
+            console, title, ("variant", "weights", "cache", "activations", "in all", "fits"), rows, 1, len(rows)
+        )
 
 
 def _print_variants(result: Result, console: Console) -> None:
@@ -136,7 +155,8 @@ def _print_variants(result: Result, console: Console) -> None:
         (
             variant.id,
             variant.source,
-            _time(variant.time_us, variant.status),
+            f"{'summed ' if variant.summed_blocks else ''}{_time(variant.time_us, variant.status)}",
+            number(variant.tokens_per_s, ",.0f"),
             number(variant.spread_us),
             number(variant.steps_time_us),
             number(variant.sustained_time_us),
@@ -152,6 +172,7 @@ def _print_variants(result: Result, console: Console) -> None:
         "variant",
         "source",
         "us",
+        "tokens/s",
         "spread",
         "steps' sum",
         "sustained",

@@ -1,16 +1,49 @@
 """One table in the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from engine.units import size_text
+
 Row = Sequence[str]
+
+MAX_ROWS = 24
 
 
 def number(value: float | None, form: str = ",.1f") -> str:
     return "-" if value is None else format(value, form)
+
+
+def size(nbytes: int | None) -> str:
+    return "-" if nbytes is None else size_text(nbytes)
+
+
+def largest(sizes: Iterable[float | None], limit: int = MAX_ROWS) -> list[int]:
+    """The indices of the rows to show, in their own order. A row without a figure is a failure, so it stays."""
+    ranked = sorted(enumerate(sizes), key=lambda row: float("inf") if row[1] is None else abs(row[1]), reverse=True)
+    return sorted(index for index, _ in ranked[:limit])
+
+
+def _width(cells: Iterable[str]) -> int:
+    return max(len(line) for cell in cells for line in cell.split("\n")) + 2
+
+
+def print_side_by_side(
+    console: Console, title: str, header: str, names: Row, columns: Mapping[str, Row], unshown: int = 0
+) -> None:
+    """A column for each variant id, in as many tables as the terminal's width takes."""
+    tables: list[list[Row]] = []
+    for variant_id, cells in columns.items():
+        column = (variant_id.replace("/", "\n"), *cells)
+        if not tables or sum(map(_width, (*tables[-1], column))) > console.width:
+            tables.append([(header, *names)])
+        tables[-1].append(column)
+    for table in tables:
+        headers, *rows = zip(*table, strict=True)
+        print_table(console, title, headers, rows, 1, unshown=unshown)
 
 
 def print_table(
@@ -23,11 +56,11 @@ def print_table(
     unshown: int = 0,
 ) -> None:
     """`dispensable` are the columns that a narrow terminal loses, in order."""
-    widths = {header: max(map(len, column)) + 2 for header, *column in zip(headers, headers, *rows, strict=True)}
+    widths = {header: _width(column) for header, *column in zip(headers, headers, *rows, strict=True)}
     dropped = []
     for header in (header for header in dispensable if header in widths):
         if sum(widths.values()) > console.width:
-            dropped.append(header)
+            dropped.append(header.replace("\n", " "))
             del widths[header]
     shown = [index for index, header in enumerate(headers) if header in widths]
 

@@ -3,11 +3,13 @@
 from math import isnan
 
 from engine.analysis.breakdown import folded_step_table, kernel_name_table, layer_totals, totals
-from engine.analysis.context import headline, note_lines
+from engine.analysis.context import headline, note_lines, workload_fields
+from engine.analysis.convolutions import convolution_lines, fastest_at_convolutions, fold_convolutions
 from engine.analysis.precision import error_table, first_failures
 from engine.analysis.savings import refusals, saved_by_rule, saved_by_site, saving_table, total_saved
+from engine.analysis.summary import baselines, fold_steps
 from engine.analysis.tables import step_table
-from engine.result.schema import Result, Saving, SiteCost, StepResult, Variant
+from engine.result.schema import ConvolutionResult, GemmShape, Result, Saving, SiteCost, StepResult, Variant
 
 
 def step(name, kind="gemm", **fields):
@@ -55,22 +57,88 @@ def test_a_gain_does_not_hide_a_loss():
             saving("b.up", "bias", 10, 11, outcome="slower"),
         ]
     )
-    for table, name in ((saved_by_rule(fused), "bias"), (saved_by_site(fused, 9).table, "up (2 sites)")):
+    for table, name in (
+        (saved_by_rule(fused, "none"), "bias"),
+        (saved_by_site(fused, "none", 9).table, "up (2 sites)"),
+    ):
         assert table[["name", "time_us", "time_us_gain", "time_us_loss"]].to_numpy().tolist() == [[name, 7, 8, -1]]
-    assert total_saved(fused) == {"time_us": 7, "kernels": 3, "bytes": 12}
-    assert list(saving_table(fused, 1).table["outcome"]) == ["slower"]
+    assert total_saved(fused, "none") == {"time_us": 7, "kernels": 3, "bytes": 12}
+    assert list(saving_table(fused, "none", 1).table["outcome"]) == ["slower"]
 
 
 def test_a_site_keeps_its_saving_when_only_a_stage_on_the_way_is_wrong():
     fused = variant(savings=[saving("a.up", "bias", 10, None), saving("a.up", "activation", None, 6)])
-    assert saved_by_rule(fused)[["time_us", "time_us_gain", "time_us_loss"]].isna().all(axis=None)
-    assert total_saved(fused)["time_us"] == 4
+    assert saved_by_rule(fused, "none")[["time_us", "time_us_gain", "time_us_loss"]].isna().all(axis=None)
+    assert total_saved(fused, "none")["time_us"] == 4
 
 
 def test_refusals_group_by_rule_and_reason():
     fused = variant(savings=[saving(site, "bias", 1, 1, outcome="not_fused", reason="no") for site in "ab"])
-    assert refusals(fused) == {("bias", "no"): ["a", "b"]}
-    assert saving_table(fused, 9).total == 0
+    assert refusals(fused, "none") == {("bias", "no"): ["a", "b"]}
+    assert saving_table(fused, "none", 9).total == 0
+
+
+def test_each_baseline_counts_only_its_own_entries():
+    both = [saving("a.up", "activation", 8, 5), saving("a.up", "gate", 5, 5, outcome="not_fused", reason="no")]
+    repeated = [entry.model_copy(update={"baseline": "framework"}) for entry in both]
+    forgone = saving("a.scores", "attention", 2, 9, baseline="framework")
+    fused = variant(savings=[saving("a.up", "bias", 10, 8), *both, *repeated, forgone])
+    assert baselines(fused) == ["framework", "none"]
+    for baseline, rules, sites in (
+        ("none", {"bias": 2, "activation": 3, "gate": 0}, [5]),
+        ("framework", {"activation": 3, "gate": 0, "attention": -7}, [3, -7]),
+    ):
+        assert dict(saved_by_rule(fused, baseline)[["name", "time_us"]].to_numpy()) == rules
+        assert list(saved_by_site(fused, baseline, 9).table["time_us"]) == sites
+        assert total_saved(fused, baseline)["time_us"] == sum(sites)
+        assert saving_table(fused, baseline, 9).table["time_us"].sum() == sum(sites)
+        assert refusals(fused, baseline) == {("gate", "no"): ["a.up"]}
+
+
+def test_steps_fold_only_on_one_backend_and_the_odd_one_keeps_its_full_name():
+    steps = [step("a.x", backend="hgemm"), step("b.x", backend="hgemm"), step("c.x", backend="cublas")]
+    best = variant(backend="best", steps=steps)
+    assert [(s.name, s.calls) for s in fold_steps(best)] == [("x", 2), ("c.x", 1)]
+    assert step_table([best])[["backend", "step_backend"]].iloc[-1].tolist() == ["best", "cublas"]
+
+
+def convolution(site, im2col_us, gemm_us, cudnn_us, **fields):
+    times = {"im2col_us": im2col_us, "gemm_us": gemm_us, "cudnn_us": cudnn_us}
+    shape = {"kernel": [3, 3], "gemm": GemmShape(m=8, n=8, k=72)}
+    return ConvolutionResult(site=site, layer=site, source="measured", **shape, **times, **fields)
+
+
+def test_convolutions_fold_and_say_where_im2col_pays():
+    times = {"a": (4, 5, 6), "b": (1, 5, 8), "c": (4, 5, 6), "d": (50, 50, 100.5), "e": (1, None, 8)}
+    entries = [*(convolution(site, *us) for site, us in times.items()), convolution("f", 1, 5, None, reason="absent")]
+    folded = fold_convolutions(variant(convolutions=entries))
+    assert [(c.site, c.calls, c.verdict, c.saved_us) for c in folded] == [
+        ("a", 2, "loses", -6),
+        ("b", 1, "pays", 2),
+        ("d", 1, "ties", 0.5),
+        ("e", 1, "unknown", None),
+        ("f", 1, "unknown", None),
+    ]
+    assert convolution_lines(folded, "us") == [
+        "im2col pays at 1 of 6 convolutions, by 2.0 us in all.",
+        "im2col loses at 2 of 6 convolutions, by 6.0 us in all.",
+        "cuDNN has no time: absent.",
+    ]
+
+
+def test_each_dtype_compares_its_fastest_gemms_with_cudnn():
+    rivals = [("wrong", "fp16", None), ("slow", "fp16", 9), ("fast", "fp16", 5), ("wide", "fp32", 20)]
+    variants = [variant(id, dtype=dtype, convolutions=[convolution("a", 1, us, 8)]) for id, dtype, us in rivals]
+    assert [v.id for v in fastest_at_convolutions([*variants, variant("bare", dtype="fp16")])] == ["fast", "wide"]
+
+
+def test_nested_workload_fields_are_listed():
+    workload = {"batch": 2, "notes": [], "window": None, "experts": {"top_k": 2, "dense_layers": [0]}}
+    assert workload_fields(Result(workload=workload)) == {
+        "batch": "2",
+        "experts.top_k": "2",
+        "experts.dense_layers": "[0]",
+    }
 
 
 def test_depth_lines_up_fused_and_unfused_steps():

@@ -33,8 +33,10 @@ def test_without_a_gpu_the_run_is_predicted_and_says_why(run_cli, no_driver, tmp
     assert status == 0 and saved.name in err and "no NVIDIA driver" in err
     assert [variant.id for variant in variants] == [
         "cublas/none/fp16",
+        "cublaslt/framework/fp16",
         "cublaslt/epilogues/fp16",
         "hgemm/epilogues/fp16",
+        "best/full/fp16",
     ]
     for variant in variants:
         parts = (variant, variant.error_coverage, *variant.layers, *variant.steps, *variant.savings)
@@ -72,7 +74,7 @@ def test_the_flag_beats_a_rows_dtype_which_beats_the_workloads(run_cli, tmp_path
     ("arguments", "message"),
     [
         (["nothing.yaml"], "no such file"),
-        (["."], "cannot be read"),
+        (["."], "is a folder without a config.json"),
         (["bert", "--set", "hidden=770"], "try 768"),
         (["bert", "--set", "batch"], "must be KEY=VALUE"),
         (["bert", "--backend", "cublast"], "did you mean cublas"),
@@ -100,7 +102,7 @@ def test_a_result_that_cannot_be_saved_is_still_printed(run_cli, monkeypatch):
 
     monkeypatch.setattr("os.fsync", full_disk)
     status, out, err = run_cli("mlp", *QUICK, "--format", "json")
-    assert status == 3 and len(ids(out)) == 3 and "No space left" in err
+    assert status == 3 and len(ids(out)) == 5 and "No space left" in err
 
 
 def test_names_stay_text(run_cli, tmp_path):
@@ -122,7 +124,8 @@ def test_the_report_gives_reasons_and_fits_a_narrow_terminal():
 
 def test_the_report_says_what_tuning_saved():
     recorded = engine.Result.load(ROOT / "traces" / "gemm.json")
-    races = [step.tuning for step in recorded.variants[1].steps if step.tuning]
+    tuned = next(variant for variant in recorded.variants if variant.id == "cublaslt/epilogues/fp16")
+    races = [step.tuning for step in tuned.steps if step.tuning]
     gain_us = sum(race.candidates[0].time_us - min(c.time_us for c in race.candidates) for race in races)
     console = Console(width=160, record=True, markup=False)
     print_report(recorded, console)
@@ -157,4 +160,4 @@ def test_the_wheel_carries_everything_inside_engine(tmp_path):
     )
     assert {f"engine/{name}" for name in shipped} <= names
     command = [sys.executable, "-m", "engine.run", "mlp", *QUICK, "--format", "json"]
-    assert len(ids(subprocess.check_output(command, cwd=tmp_path / "site"))) == 3
+    assert len(ids(subprocess.check_output(command, cwd=tmp_path / "site"))) == 5

@@ -68,6 +68,11 @@ def predicted(small_bert):
 
 
 @pytest.fixture(scope="session")
+def experts():
+    return engine.profile(engine.load("mixtral-8x7b", layers=2, tensor_parallel=2), device="h100", error=False)
+
+
+@pytest.fixture(scope="session")
 def wrong(small_bert):
     """hgemm's fused mlp.up gives a wrong output."""
     predict = Predictor.time

@@ -1,15 +1,18 @@
 import json
 import os
+import re
 
 import pytest
 
 import engine
 from engine.files import bundled
-from engine.result.schema import Result
+from engine.result.schema import ConvolutionResult, Result
 
 PAGES = ("overview", "layers", "kernels", "fusion", "precision")
 MARKDOWN = ("markdown", "caption", "header", "subheader", "error", "warning", "info")
 FUSED = "hgemm/epilogues/fp16"
+FUSED_ROW = 3
+EXAMPLES = sorted(path.stem for path in bundled("traces").glob("*.json"))
 
 
 def stack_heights(figure):
@@ -29,8 +32,12 @@ def variant_of(result, variant_id):
     return next(variant for variant in result.variants if variant.id == variant_id)
 
 
+def hgemm_of(result):
+    return next(variant for variant in result.variants if variant.backend == "hgemm")
+
+
 def check_every_page(dashboard, result, source):
-    variants, fused = result.variants, variant_of(result, FUSED)
+    variants, fused = result.variants, hgemm_of(result)
 
     assert dashboard.traces(f"Total time, {source}")[None]["y"] == [v.id for v in variants]
     assert dashboard.charts[f"Total time, {source}"]["data"][0]["x"] == [v.time_us for v in variants]
@@ -40,7 +47,7 @@ def check_every_page(dashboard, result, source):
         assert bars["x"] == [layer.name for layer in variant.layers]
         assert bars["y"] == pytest.approx([layer.time_us for layer in variant.layers])
 
-    dashboard.page("layers").choose(variant=FUSED)
+    dashboard.page("layers").choose(variant=fused.id)
     heights = stack_heights(dashboard.charts[f"Time per layer, {source}"])
     assert heights == pytest.approx({layer.name: layer.time_us for layer in fused.layers})
     steps = dashboard.app.dataframe[0].value
@@ -50,22 +57,27 @@ def check_every_page(dashboard, result, source):
     assert "L2" in dashboard.said("caption")
 
     dashboard.page("kernels")
-    assert dashboard.app.selectbox("variant").value == FUSED
+    assert dashboard.app.selectbox("variant").value == fused.id
     assert dashboard.charts[f"Kernels of each variant, {source}"]["data"][0]["x"] == [v.kernels for v in variants]
     heights = stack_heights(dashboard.charts[f"Kernels per layer, {source}"])
     assert heights == {layer.name: layer.kernels for layer in fused.layers}
 
     dashboard.page("fusion")
-    saved_us = sum((saving.before.time_us - saving.after.time_us) * saving.count for saving in fused.savings)
-    assert dashboard.app.metric[0].value == f"{abs(saved_us):,.1f} µs"
-    for title in ("By rule", "By site"):
-        gains, losses = dashboard.charts[f"{title}, {source}"]["data"][:2]
-        assert sum(gains["x"] + losses["x"]) == pytest.approx(saved_us)
+    present = {saving.baseline for saving in fused.savings}
+    assert present
+    for baseline in present:
+        if len(present) > 1:
+            dashboard.choose(baseline_framework=baseline)
+        saved_us = sum((s.before.time_us - s.after.time_us) * s.count for s in fused.savings if s.baseline == baseline)
+        assert dashboard.app.metric[0].value == f"{abs(saved_us):,.1f} µs"
+        for title in ("By rule", "By site"):
+            gains, losses = dashboard.charts[f"{title}, against {baseline}, {source}"]["data"][:2]
+            assert sum(gains["x"] + losses["x"]) == pytest.approx(saved_us)
 
     dashboard.page("precision")
     for title, field in (("Accumulated error", "accumulated_error"), ("Each step's own error", "error")):
         assert dashboard.charts[f"{title}, {source}"]["layout"]["yaxis"]["type"] == "log"
-        assert dashboard.traces(f"{title}, {source}")[FUSED]["y"] == [getattr(s, field) or None for s in fused.steps]
+        assert dashboard.traces(f"{title}, {source}")[fused.id]["y"] == [getattr(s, field) or None for s in fused.steps]
     assert fused.error_coverage.description in dashboard.said("text")
 
 
@@ -74,7 +86,7 @@ def test_predicted_figures_are_the_results(dashboard, predicted):
     assert "--device cuda" in dashboard.page("kernels").said("code")
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2", "mlp", "resnet50", "gemm"])
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_measured_figures_are_the_examples(dashboard, name):
     result = Result.load(bundled("traces") / f"{name}.json")
     dashboard.start()
@@ -84,7 +96,7 @@ def test_measured_figures_are_the_examples(dashboard, name):
     check_every_page(dashboard, result, "measured")
 
     names = dashboard.page("kernels").app.dataframe[0].value
-    steps = variant_of(result, FUSED).steps
+    steps = hgemm_of(result).steps
     assert set(names["kernel"]) == {kernel for step in steps for kernel in step.kernel_names}
     assert names["launches"].sum() == sum(step.kernels * step.count for step in steps)
 
@@ -98,10 +110,10 @@ def test_errors_carry_their_own_source(dashboard, predicted):
 
 
 def test_a_backend_keeps_its_colour(dashboard, predicted):
-    colour = dashboard.start(predicted).charts["Total time, predicted"]["data"][0]["marker"]["color"][2]
+    colour = dashboard.start(predicted).charts["Total time, predicted"]["data"][0]["marker"]["color"][FUSED_ROW]
     assert dashboard.traces("Time per layer, predicted")[FUSED]["marker"]["color"] == colour
     dashboard.page("fusion").choose(variant=FUSED)
-    assert dashboard.traces("By rule, predicted")["gain"]["marker"]["color"] == colour
+    assert dashboard.traces("By rule, against framework, predicted")["gain"]["marker"]["color"] == colour
     assert dashboard.page("precision").traces("Accumulated error, predicted")[FUSED]["line"]["color"] == colour
 
 
@@ -110,7 +122,7 @@ def test_pages_without_their_data_name_the_command(dashboard, small_bert):
     assert list(dashboard.charts) == ["Total time, predicted", "Time per layer, predicted"]
     assert dashboard.page("layers").charts
     assert dashboard.page("kernels").charts
-    for page, option in (("fusion", "--fusion epilogues"), ("precision", "without --no-error")):
+    for page, option in (("fusion", "--fusion full"), ("precision", "without --no-error")):
         assert not dashboard.page(page).charts
         assert option in dashboard.said("code")
 
@@ -136,7 +148,7 @@ def test_overflow_is_marked_and_keeps_its_time(dashboard):
 
 def test_a_wrong_kernel_is_never_drawn_as_zero(dashboard, wrong):
     total = dashboard.start(wrong).charts["Total time, predicted"]
-    assert (total["data"][0]["x"][2], labels(total)[0][2]) == (None, "wrong kernel")
+    assert (total["data"][0]["x"][FUSED_ROW], labels(total)[0][FUSED_ROW]) == (None, "wrong kernel")
     assert dashboard.traces("Time per layer, predicted")[FUSED]["y"] == [None, None]
     assert "wrong" in dashboard.said("error")
     assert "off by 0.5" in dashboard.said("text")
@@ -150,7 +162,7 @@ def test_a_wrong_kernel_is_never_drawn_as_zero(dashboard, wrong):
 
     assert dashboard.page("kernels").charts
     assert dashboard.page("fusion").app.metric[0].value == "unknown"
-    sites = dashboard.charts["By site, predicted"]
+    sites = dashboard.charts["By site, against framework, predicted"]
     row = sites["data"][0]["y"].index("mlp.up (2 sites)")
     assert (sites["data"][0]["x"][row], labels(sites)[0][row]) == (None, "unknown")
     assert len(dashboard.page("precision").traces("Accumulated error, predicted")["wrong kernel"]["x"]) == 2
@@ -161,7 +173,7 @@ def test_a_loss_is_shown_as_one(dashboard, predicted):
     for saving in variant_of(result, FUSED).savings:
         if saving.rule == "activation":
             saving.after.time_us, saving.outcome = saving.before.time_us + 500, "slower"
-    rules = dashboard.start(result).page("fusion").choose(variant=FUSED).charts["By rule, predicted"]
+    rules = dashboard.start(result).page("fusion").choose(variant=FUSED).charts["By rule, against framework, predicted"]
     row = rules["data"][1]["y"].index("activation")
     assert rules["data"][1]["x"][row] == pytest.approx(-1000)
     assert labels(rules)[0][row] == "-1,000.0 (loss)"
@@ -169,9 +181,64 @@ def test_a_loss_is_shown_as_one(dashboard, predicted):
     assert dashboard.app.dataframe[0].value["outcome"].iloc[0] == "slower"
 
 
+def test_savings_are_against_the_framework_unless_there_are_none_or_it_is_changed(dashboard, predicted, small_bert):
+    def beyond(fusion):
+        """Planned apart from the variant whose savings are shown."""
+        other = engine.profile(small_bert, device="h100", backend="best", fusion=fusion, error=False)
+        return f"{other.variants[0].time_us - variant_of(predicted, 'best/full/fp16').time_us:,.1f} µs"
+
+    assert dashboard.start(predicted).page("fusion").app.metric[0].value == beyond("framework")
+    assert "By rule, against none, predicted" in dashboard.choose(variant="cublaslt/framework/fp16").charts
+    assert dashboard.choose(variant="best/full/fp16").app.metric[0].value == beyond("framework")
+    assert dashboard.choose(baseline_framework="none").app.metric[0].value == beyond("none")
+
+
+def test_a_served_model_shows_its_rate_memory_and_backends(dashboard, experts):
+    rates, memory, _, workload = (table.value for table in dashboard.start(experts).app.dataframe)
+    assert list(rates["tokens_per_s"]) == pytest.approx([2048e6 / variant.time_us for variant in experts.variants])
+    assert set(memory["cache"]) == {2 * 2 * 2048 * 4 * 128 * 2 / 2**30} and set(memory["fits"]) == {"yes"}
+    assert ["experts.top_k", "2"] in workload.to_numpy().tolist()
+    assert "Not timed: 4 all-reduces" in dashboard.said("text")
+    steps = dashboard.page("layers").choose(variant="best/full/bf16").app.dataframe[0].value
+    assert steps.set_index("step")["backend"]["attn.scores"] == "cudnn"
+    colours = [trace["marker"]["color"] for trace in dashboard.traces("Time per layer, predicted").values()]
+    assert len(set(colours)) == len(colours) > 3
+
+
+def test_a_layer_that_the_first_variant_lacks_keeps_its_place(dashboard, experts):
+    result = experts.model_copy(deep=True)
+    result.variants.reverse()
+    result.variants[0].steps = [step for step in result.variants[0].steps if step.layer != "final"]
+    axis = dashboard.start(result).charts["Time per layer, predicted"]["layout"]["xaxis"]
+    assert axis["categoryarray"] == ["layer0", "layer1", "final", "head"]
+
+
+def test_a_summed_total_says_so(dashboard, predicted):
+    result = predicted.model_copy(deep=True)
+    for variant in result.variants:
+        variant.source = "measured"
+    result.variants[0].summed_blocks, result.variants[0].time_us = 2, 50.0
+    first, *others = labels(dashboard.start(result).charts["Total time, measured"])[0]
+    assert first == "50.0 µs (summed)" and "summed" not in "".join(others)
+    assert "block by block and summed" in dashboard.said("text")
+    assert "measured one at a time, to 50.0 µs" in dashboard.page("layers").said("caption")
+
+
+def test_convolutions_stand_beside_cudnn(dashboard, predicted):
+    result = predicted.model_copy(deep=True)
+    result.variants[0].convolutions = [
+        ConvolutionResult(site=site, layer=site, kernel=[3, 3], source="measured", im2col_us=4, gemm_us=5, cudnn_us=us)
+        for site, us in (("a", 6), ("b", 10), ("c", 6))
+    ]
+    table = dashboard.start(result).page("layers").app.dataframe[1].value
+    assert table[["site", "verdict", "saved_us"]].to_numpy().tolist() == [["a", "loses", -6], ["b", "pays", 1]]
+    assert "against cuDNN, measured" in dashboard.said("subheader")
+    assert len(dashboard.choose(variant=FUSED).app.dataframe) == 1
+
+
 def test_a_refusal_gives_its_reason(dashboard, small_bert):
     result = engine.profile(small_bert, device="h100", backend="cublas", fusion="epilogues", error=False)
-    said = dashboard.start(result).page("fusion").said("text")
+    said = dashboard.start(result).page("fusion").choose(baseline_framework="none").said("text")
     assert "layer0.attn.qkv and 7 more: the bias did not fuse, because cuBLAS has no epilogues." in said
 
 
@@ -238,7 +305,7 @@ def test_names_stay_text(dashboard, wrong):
     markup = "<b>![x](y)%{x}"
     text = wrong.model_dump_json()
     for word in ("layer0", "mlp.up", "softmax", "activation", "epilogues", "bert", "h100", "off by", "NumPy"):
-        text = text.replace(word, word + markup)
+        text = re.sub(rf"{re.escape(word)}(?!s_bytes)", word + markup, text)
     (dashboard.results / "*a*.json").write_text(text)
     dashboard.start()
     assert f"bert{markup}" in dashboard.said("text")

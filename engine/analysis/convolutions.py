@@ -1,0 +1,86 @@
+"""Where im2col plus GEMM beats cuDNN's implicit GEMM, and where it loses."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from engine.analysis.summary import shape_text
+from engine.result.schema import ConvolutionResult, Variant
+
+_TIE_WITHIN = 0.01  # as for a fusion saving, a smaller difference does not repeat from run to run
+
+CONVOLUTION_NOTE = (
+    "Both sides are the bare convolution, without bias or activation. "
+    "An im2col of 0 is not needed: the input is already the GEMM's operand."
+)
+
+
+@dataclass(frozen=True)
+class FoldedConvolution:
+    """The convolutions of one shape, under the first one's name. Times are for one call."""
+
+    site: str
+    kernel: str
+    shape: str
+    calls: int
+    im2col_us: float | None
+    gemm_us: float | None
+    cudnn_us: float | None
+    reason: str | None
+
+    @property
+    def saved_us(self) -> float | None:
+        """By im2col plus GEMM against cuDNN, over all calls. A negative figure is a loss."""
+        if self.im2col_us is None or self.gemm_us is None or self.cudnn_us is None:
+            return None
+        return (self.cudnn_us - self.im2col_us - self.gemm_us) * self.calls
+
+    @property
+    def verdict(self) -> str:
+        if self.saved_us is None or self.cudnn_us is None:
+            return "unknown"
+        if abs(self.saved_us) <= _TIE_WITHIN * self.cudnn_us * self.calls:
+            return "ties"
+        return "pays" if self.saved_us > 0 else "loses"
+
+
+def fold_convolutions(variant: Variant) -> list[FoldedConvolution]:
+    """Equal convolutions share one timing. The times are in the key because two strides can give one GEMM shape."""
+    groups: defaultdict[object, list[ConvolutionResult]] = defaultdict(list)
+    for c in variant.convolutions:
+        groups[tuple(c.kernel), shape_text(c.gemm), c.im2col_us, c.gemm_us, c.cudnn_us, c.reason].append(c)
+    return [
+        FoldedConvolution(
+            site=first.site,
+            kernel="x".join(map(str, first.kernel)),
+            shape=shape_text(first.gemm),
+            calls=1 + len(others),
+            im2col_us=first.im2col_us,
+            gemm_us=first.gemm_us,
+            cudnn_us=first.cudnn_us,
+            reason=first.reason,
+        )
+        for first, *others in groups.values()
+    ]
+
+
+def fastest_at_convolutions(variants: Iterable[Variant]) -> list[Variant]:
+    """For each dtype, the variant whose bare GEMMs take least. The other two times do not depend on the variant."""
+    by_dtype: defaultdict[str | None, list[Variant]] = defaultdict(list)
+    for variant in variants:
+        if variant.convolutions:
+            by_dtype[variant.dtype].append(variant)
+    return [
+        min(rivals, key=lambda variant: sum(c.gemm_us or float("inf") for c in variant.convolutions))
+        for rivals in by_dtype.values()
+    ]
+
+
+def convolution_lines(folded: list[FoldedConvolution], unit: str) -> list[str]:
+    """The gains and the losses in all, and why any time of cuDNN's is missing. `unit` spells microseconds."""
+    lines, total = [], sum(c.calls for c in folded)
+    for verdict in ("pays", "loses"):
+        if group := [c for c in folded if c.verdict == verdict]:
+            calls, by_us = sum(c.calls for c in group), abs(sum(c.saved_us or 0 for c in group))
+            lines.append(f"im2col {verdict} at {calls:,} of {total:,} convolutions, by {by_us:,.1f} {unit} in all.")
+    return lines + [f"cuDNN has no time: {reason}." for reason in dict.fromkeys(c.reason for c in folded) if reason]
