@@ -112,15 +112,10 @@ class Cudnn:
             strides = (heads * queries * keys, queries * keys, keys, 1)
             options["bias"] = given(Strided((1, heads, queries, keys), strides, 0), 2)
         if call.is_masked:
-            corners = self._library.diagonal_alignment
-            options |= {
-                "diagonal_alignment": corners.TOP_LEFT if queries == keys else corners.BOTTOM_RIGHT,
-                "diagonal_band_left_bound": softmax.window,
-                "diagonal_band_right_bound": 0,
-            }
+            options |= {"diagonal_band_left_bound": softmax.window, "diagonal_band_right_bound": 0}
         output, _ = graph.sdpa(
             q=given(call.q, 0), k=given(call.k, 1), v=given(call.v, len(step.inputs) - 1),
-            attn_scale=call.scale, use_alibi_mask=softmax.alibi, generate_stats=False, **options,
+            attn_scale=call.scale, generate_stats=False, **options,
         )  # fmt: skip
         bound(output.set_output(True), call.output, len(step.inputs))
         return bindings

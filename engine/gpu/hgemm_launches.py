@@ -26,6 +26,7 @@ from engine.plan.wgmma_tiles import WgmmaTile
 
 _MMA_BAND = 8
 _STREAMED_BYTES = 64 << 20  # an output that the next kernel could not find in L2 anyway
+_STREAMED_PREFETCH_BYTES = 32 << 10
 _REPACK_THREADS, _REPACK_PER_THREAD = 256, 4
 
 
@@ -102,7 +103,7 @@ def wgmma_launch(step: Step, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand
         STAGES=buffers.stages, SLOTS=buffers.slots, SHARED_BYTES=buffers.shared_bytes, BLOCKS_PER_SM=tile.blocks_per_sm,
         TRANS_A=gemm.trans_w if tile.swapped else gemm.trans_x, TRANS_B=gemm.trans_x if tile.swapped else gemm.trans_w,
         ALIGNED_Y=step.has_aligned_output, STREAMS_Y=step.outputs[0].nbytes > _STREAMED_BYTES,
-        FED=tile.fed, SCALED=gemm.alpha != 1.0, **epilogue_defines(step),
+        STREAMS_A=_streams_weights(step, gemm, tile), FED=tile.fed, SCALED=gemm.alpha != 1.0, **epilogue_defines(step),
     )  # fmt: skip
     grid: Grid = "whole" if tile.splits > 1 else "even waves" if tile.team == "pair" else "resident"
     return replace(launch, cluster=tile.cluster_size, grid=grid, starts_early=starts_early)
@@ -139,8 +140,16 @@ def _struct(*fields: int) -> Argument:
     return (c_uint * len(fields))(*fields)
 
 
+def _streams_weights(step: Step, gemm: Gemm, tile: WgmmaTile) -> bool:
+    """With few rows, each weight comes from memory for one block alone."""
+    return tile.swapped and gemm.m <= tile.b and step.inputs[1].is_cold
+
+
 def _prefetched_steps(step: Step, gemm: Gemm, tile: WgmmaTile) -> int:
-    """A block that alone reads its weights asks for a ring's worth. Blocks that share them divide that work."""
+    """A ring's worth, divided among the blocks that share the weights. Where memory is the limit, more than fills the
+    wait only holds up the loads."""
+    if _streams_weights(step, gemm, tile):
+        return math.ceil(_STREAMED_PREFETCH_BYTES / (tile.a * tile.k * step.dtype.itemsize))
     sharers = tile.oriented(*tile.clusters(step, gemm))[0]
     return math.ceil(tile.buffers(step).stages / sharers)
 

@@ -17,7 +17,7 @@ from engine.gpu.ceilings import Ceilings
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.forward import ForwardPass
 from engine.gpu.step_walk import SCRATCH_BYTES, StepWalk
-from engine.gpu.timer import WHOLE_MODEL, Captured, time_bursts, time_sustained
+from engine.gpu.timer import RIVAL_MODELS, WHOLE_MODEL, Captured, time_bursts, time_sustained
 from engine.graph.arrays import Array
 from engine.graph.graph import Graph
 from engine.numerics.error_pass import PlanErrors, error_pass
@@ -25,7 +25,7 @@ from engine.numerics.sampling import GPU_BUDGET
 from engine.plan.backends import CUDNN
 from engine.plan.blocks import Block, distinct_blocks
 from engine.plan.fusion import make_plan
-from engine.plan.memory import measuring_footprint
+from engine.plan.memory import lay_out, measuring_footprint
 from engine.plan.rules import Target
 from engine.plan.steps import Plan, Step
 from engine.progress import Progress, silent
@@ -33,6 +33,8 @@ from engine.result.timing import PlanTiming, Timing
 from engine.units import size_text
 from engine.workload.schema import Workload
 
+_OURS = (None, "hgemm")
+_VENDOR_HANDICAP = 1.12  # a vendor's kernel can win by a tenth alone, and still lose within a model
 _SLOW_TO_DRAW = 1 << 28  # elements; the host takes about a second for each billion, with many cores
 
 
@@ -62,10 +64,14 @@ class Measurer:
             if backend != "best":
                 return plan
             with nvtx.annotate(f"rivals: {plan.id}"):
-                for block in self._blocks(plan):
+                blocks = self._blocks(plan)
+                for block in blocks:
                     if any(step not in self._walk.timings for step in block.plan.distinct_steps):
                         self._walk.time(block.plan, self.sources(block.plan.graph), progress)
-            return make_plan(graph, backend, fusion, target, self._cost_us)
+                mixed = make_plan(graph, backend, fusion, target, self._cost_us)
+                if not graph.is_model or blocks[0].plan is not plan:
+                    return mixed
+                return self._faster(mixed, make_plan(graph, backend, fusion, target, self._favouring_ours))
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
         non_finite: dict[str, tuple[int, int]] = {}
@@ -148,8 +154,23 @@ class Measurer:
         """A wrong kernel of ours is a fault to show, and not one for `best` to work around."""
         timing = self._walk.timings[step]
         if timing.time_us is None:
-            return -1e30 if timing.failure and step.backend in (None, "hgemm") else math.inf
+            return -1e30 if timing.failure and step.backend in _OURS else math.inf
         return timing.time_us
+
+    def _favouring_ours(self, step: Step) -> float:
+        return self._cost_us(step) * (1 if step.backend in _OURS else _VENDOR_HANDICAP)
+
+    def _faster(self, *plans: Plan) -> Plan:
+        """As whole passes. A step timed alone does not show how it overlaps with its neighbours, as ours do."""
+        if plans[0].steps == plans[1].steps or any(
+            self._walk.timings[s].time_us is None for p in plans for s in p.steps
+        ):
+            return plans[0]
+        if sum(lay_out(plan).nbytes for plan in plans) > self.card.free_bytes():
+            return plans[0]
+        passes = [self.forward_pass(plan) for plan in plans]
+        times = time_bursts([Captured(self.card, forward.enqueue) for forward in passes], RIVAL_MODELS)
+        return min(zip(plans, times, strict=True), key=lambda pair: pair[1].median_us)[0]
 
     def _blocks(self, plan: Plan) -> list[Block]:
         """The whole plan if the GPU has room for it, and otherwise its distinct blocks."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from ctypes import c_float, c_int, c_longlong
 
+from engine.gpu.attention_launches import attention_launch
 from engine.gpu.heads_launches import combine_launch, embed_launch, heads_launch, route_launch
 from engine.gpu.launches import (
     Argument,
@@ -19,11 +20,12 @@ from engine.gpu.launches import (
 )
 from engine.graph.attention_ops import Embed, Heads, Softmax
 from engine.graph.expert_ops import Combine, Route
-from engine.graph.ops import Bias, Norm, Pointwise
+from engine.graph.ops import Activation, Bias, Norm, Pointwise
 from engine.graph.window_ops import Im2col, Pool, Sliding
 from engine.plan.steps import Step
 
 _THREADS = 256
+_MANY_THREADS = 1 << 17
 _STAGED_PATCH_BYTES = 24 << 10  # several blocks fit an SM, so some store while others stage
 
 
@@ -35,6 +37,8 @@ def copy_launch(vectors: int) -> Launch:
 def memory_launch(step: Step) -> Launch:
     """The launch of any step but a GEMM."""
     match op := step.ops[-1]:
+        case _ if step.softmax:
+            return attention_launch(step)
         case Pointwise() if step.epilogue.halves > 1:
             return _gate(step)
         case Pointwise():
@@ -73,12 +77,15 @@ def _pointwise(step: Step) -> Launch:
 
 def _gate(step: Step) -> Launch:
     size, cols = step.outputs[0].size, step.outputs[0].shape[-1]
+    parts = {op.part for op in step.ops if isinstance(op, Activation)}
+    x, activated = (Operand(1), Operand(0)) if parts == {"multiply"} else (Operand(0), None)
     sizes = (c_longlong(size), c_int(cols), c_int(_bias_length(step) // (2 * cols)))
-    arguments = (Operand(0), *epilogue_operands(step), Operand(len(step.inputs)), *sizes)
     run = run_length(step, cols)
     return step_launch(
-        "gate", step, math.ceil(size / (_THREADS * run)), _THREADS, arguments, RUN=run, **epilogue_defines(step)
-    )
+        "gate", step, math.ceil(size / (_THREADS * run)), _THREADS,
+        (x, activated, *epilogue_operands(step), Operand(len(step.inputs)), *sizes),
+        RUN=run, ACTIVATES=parts != {"multiply"}, MULTIPLIES=parts != {"activate"}, **epilogue_defines(step),
+    )  # fmt: skip
 
 
 def _softmax(step: Step, op: Softmax) -> Launch:
@@ -87,7 +94,7 @@ def _softmax(step: Step, op: Softmax) -> Launch:
     constants = (c_int(op.output.shape[1]), c_int(op.heads), c_int(op.window or 0), c_float(op.softcap or 0))
     return _rows(
         "softmax", step, operands, constants, CAUSAL=op.causal, WINDOWED=bool(op.window), CAPPED=bool(op.softcap),
-        ALIBI=op.alibi, BIASED=op.biased, SINKS=op.sinks,
+        BIASED=op.biased, SINKS=op.sinks,
     )  # fmt: skip
 
 
@@ -113,11 +120,13 @@ def _rows(
     rows, is_ragged = step.outputs[0].size // cols, cols % vector != 0
     vectors = math.ceil((cols + (vector - 1) * is_ragged) / vector)
     lanes = min(1024, max(4, 1 << (math.ceil(vectors / 4) - 1).bit_length()))
-    threads = lanes if lanes > 32 else 128
+    # Starting a block takes about as long as a short row does, so a norm's many rows go in few blocks.
+    threads = lanes if lanes > 32 else 512 if name == "norm" and rows * lanes >= _MANY_THREADS else 128
     arguments: tuple[Argument, ...] = (*operands, c_longlong(rows), c_int(cols), *constants)
     return step_launch(
         name, step, math.ceil(rows * lanes / threads), threads, arguments,
-        LANES=lanes, PER_LANE=math.ceil(vectors / lanes), RAGGED=is_ragged, **defines,
+        LANES=lanes, PER_LANE=math.ceil(vectors / lanes), RAGGED=is_ragged, FULL=cols % (lanes * vector) == 0,
+        **defines,
     )  # fmt: skip
 
 

@@ -31,6 +31,7 @@ class Schedule:
 
 
 WHOLE_MODEL = Schedule(bursts=9, burst_us=30_000)
+RIVAL_MODELS = Schedule(bursts=4, burst_us=20_000)
 ONE_STEP = Schedule(bursts=3, burst_us=8_000)
 TUNING = Schedule(bursts=2, burst_us=3_000)
 

@@ -8,12 +8,6 @@ from engine.graph.arrays import Array, ArrayLibrary
 from engine.graph.ops import Op, normalised
 
 
-def alibi_slopes(heads: int) -> list[float]:
-    """A geometric series over a power of two of heads. The rest fall between its terms."""
-    whole = 1 << (heads.bit_length() - 1)
-    return [2 ** (-8 * (head + 1 if head < whole else head - whole + 0.5) / whole) for head in range(heads)]
-
-
 @dataclass(frozen=True, kw_only=True)
 class Softmax(Op):
     """Along the rows of [sequences x heads, queries, keys]. The queries are the last of the keys' positions.
@@ -28,7 +22,6 @@ class Softmax(Op):
     window: int | None = None
     """The keys that a causal query sees, its own among them."""
     softcap: float | None = None
-    alibi: bool = False
     biased: bool = False
     sinks: bool = False
     first_row: int = 0
@@ -62,9 +55,6 @@ class Softmax(Op):
             scores = self.softcap * xp.tanh(scores / self.softcap)
         if self.biased:
             scores = scores + arrays[1][head, row % queries].astype(scores.dtype)
-        if self.alibi:
-            slopes = xp.asarray(alibi_slopes(self.heads), scores.dtype)
-            scores = scores - slopes[head, None] * (position - xp.arange(keys)).astype(scores.dtype)
         if self.causal:
             is_seen = (xp.arange(keys) <= position) & (xp.arange(keys) > position - (self.window or keys))
             scores = xp.where(is_seen, scores, -math.inf)

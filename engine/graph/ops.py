@@ -216,9 +216,14 @@ class Residual(Pointwise):
 
 @dataclass(frozen=True, kw_only=True)
 class Activation(Pointwise):
-    """One of the `GATES` halves the last axis: its first half is the gate, and its second what the gate scales."""
+    """One of the `GATES` halves the last axis: its first half is the gate, and its second what the gate scales.
+
+    A framework takes two kernels for that, so in a model it is two ops, each one `part`. The second's inputs are the
+    first's output and input.
+    """
 
     function: str
+    part: Literal["whole", "activate", "multiply"] = "whole"
 
     @property
     def rule(self) -> str:
@@ -226,15 +231,19 @@ class Activation(Pointwise):
 
     @property
     def label(self) -> str:
-        return self.function
+        return self.function if self.part == "whole" else "gate" if self.part == "multiply" else GATES[self.function]
+
+    def elements_read(self) -> tuple[int, ...]:
+        return super().elements_read() if self.part == "whole" else (self.output.size,) * len(self.inputs)
 
     def apply(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         if self.function not in GATES:
             return _activated(lib, self.function, arrays[0])
-        gate, up = lib.xp.split(arrays[0], 2, axis=-1)
-        if self.function == "swiglu_clamped":
-            up = lib.xp.clip(up, -_CLAMP, _CLAMP) + 1.0
-        return _activated(lib, GATES[self.function], gate) * up
+        gate, up = lib.xp.split(arrays[-1], 2, axis=-1)
+        activated = arrays[0] if self.part == "multiply" else _activated(lib, GATES[self.function], gate)
+        if self.part == "activate":
+            return activated
+        return activated * (lib.xp.clip(up, -_CLAMP, _CLAMP) + 1.0 if self.function == "swiglu_clamped" else up)
 
 
 def _activated(lib: ArrayLibrary, function: str, x: Array) -> Array:

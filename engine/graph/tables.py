@@ -11,6 +11,8 @@ from engine.workload.transformer import RelativeBias, Rope
 Values = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
+_NO_WEIGHT = -6e4  # as good as any lower score, and within fp16
+
 
 @dataclass(frozen=True)
 class Angles:
@@ -46,6 +48,23 @@ class Angles:
 
     def _pair_that_turns(self, turns: float) -> float:
         return self.dims / 2 * math.log(self.rope.trained_length / (turns * math.tau), self.rope.theta)
+
+
+@dataclass(frozen=True)
+class Alibi:
+    """[heads, queries, keys]: each head's penalty for distance.
+
+    The cuDNN frontend's own ALiBi gives wrong results when a CUDA graph replays it, so it gets this as a bias.
+    """
+
+    shape: tuple[int, int, int]
+
+    def at(self, indices: Indices, random: np.random.Generator) -> Values:
+        head, query, key = np.unravel_index(indices, self.shape)
+        whole = 1 << (self.shape[0].bit_length() - 1)  # these heads' slopes are a geometric series; others fall between
+        slope = 2 ** (-8 * np.where(head < whole, head + 1, head - whole + 0.5) / whole)
+        penalty: Values = -slope * np.maximum(query + self.shape[2] - self.shape[1] - key, 0)
+        return np.maximum(penalty, _NO_WEIGHT)
 
 
 @dataclass(frozen=True)

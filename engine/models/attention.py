@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from engine.graph.attention_ops import Columns, Heads, MergeHeads, Softmax
 from engine.graph.ops import Gemm, Layout, Tensor
-from engine.graph.tables import Angles, BucketedBias
+from engine.graph.tables import Alibi, Angles, BucketedBias
 from engine.models.stack import WEIGHT_STD, Stack
 from engine.workload.transformer import Rope
 
@@ -104,16 +104,16 @@ def attend(
 def attend_to_self(stack: Stack, qkv: tuple[Matrices, ...], kv_heads: int, window: int | None) -> Tensor:
     model, keys, extras = stack.model, stack.keys(window), []
     heads = stack.share(model.heads)
-    if model.relative_bias:
+    if model.relative_bias or model.alibi:
         shape = (heads, stack.queries, keys)
-        table = BucketedBias(model.relative_bias, shape, model.causal)
+        table = BucketedBias(model.relative_bias, shape, model.causal) if model.relative_bias else Alibi(shape)
         extras.append(stack.table("position_bias" if keys == stack.keys(None) else "window_bias", shape, table))
     if model.sinks:
         extras.append(stack.build.weight("attn.sinks", (heads,), 1.0))
     return attend(
         stack, "attn", qkv, kv_heads, keys, *extras,
         causal=model.causal, window=window if window and window < keys else None, softcap=model.softcap,
-        alibi=model.alibi, biased=bool(model.relative_bias), sinks=model.sinks,
+        biased=bool(model.relative_bias or model.alibi), sinks=model.sinks,
     )  # fmt: skip
 
 

@@ -2,21 +2,26 @@
 
 from engine.graph.attention_ops import Columns
 from engine.graph.expert_ops import Combine, Dispatch, Route
-from engine.graph.ops import GATES, Gemm, Layout, Tensor
+from engine.graph.ops import GATES, Activation, Gemm, Layout, Tensor
 from engine.models.stack import WEIGHT_STD, Stack
-from engine.workload.transformer import Experts, Transformer
+from engine.workload.transformer import Experts
 
 _GATED = {activation: gate for gate, activation in GATES.items()}
 
 
-def _function(model: Transformer) -> str:
-    return _GATED[model.activation] if model.gated else model.activation
+def _activation(stack: Stack, name: str, up: Tensor) -> Tensor:
+    build, model = stack.build, stack.model
+    if not model.gated:
+        return build.activation(f"{name}.act", up, model.activation)
+    shape, function = (*up.shape[:-1], up.shape[-1] // 2), _GATED[model.activation]
+    activated = build.add(Activation, f"{name}.act", (up,), shape, function=function, part="activate")
+    return build.add(Activation, f"{name}.gate", (activated, up), shape, function=function, part="multiply")
 
 
 def dense(stack: Stack, x: Tensor, name: str = "mlp", ffn: int | None = None) -> Tensor:
     model = stack.model
     up = stack.linear(f"{name}.up", x, stack.share(ffn or model.ffn_width) * (1 + model.gated))
-    return stack.closing(f"{name}.down", stack.build.activation(f"{name}.act", up, _function(model)))
+    return stack.closing(f"{name}.down", _activation(stack, name, up))
 
 
 def mixture(stack: Stack, x: Tensor, experts: Experts) -> Tensor:
@@ -36,7 +41,7 @@ def mixture(stack: Stack, x: Tensor, experts: Experts) -> Tensor:
     for name, members, m in groups if fuller else [("moe", range(hit), each)]:
         layout = Layout(hit * model.hidden, model.hidden, members.start * model.hidden)
         up = _batched(stack, f"{name}.up", rows, layout, (m, len(members), ffn * (1 + model.gated)), WEIGHT_STD)
-        activated = build.activation(f"{name}.act", up, _function(model))
+        activated = _activation(stack, name, up)
         layout, shape = Layout(len(members) * ffn, ffn), (m, len(members), model.hidden)
         outputs.append(_batched(stack, f"{name}.down", activated, layout, shape, stack.closing_std))
     one_expert = ffn * model.hidden * (2 + model.gated) + model.bias * (ffn * (1 + model.gated) + model.hidden)

@@ -5,6 +5,7 @@ Every element of the output is compared with float64, a block at a time, so that
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import ml_dtypes
@@ -14,7 +15,7 @@ from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, blocks
 from engine.graph.attention_ops import Embed, Heads
 from engine.graph.expert_ops import Combine, Route
 from engine.graph.graph import evaluate
-from engine.graph.ops import Bias, Gemm, Residual
+from engine.graph.ops import Activation, Bias, Gemm, Residual
 from engine.graph.window_ops import Convolution, Sliding
 from engine.plan.attention import Attention
 from engine.plan.steps import Step
@@ -153,7 +154,7 @@ def _gemm_blocks(lib: ArrayLibrary, step: Step, gemm: Gemm, inputs: Sequence[Arr
                 reference = op.apply(lib, reference, of_each_half(bias[batch], col)[:, None])
             elif isinstance(op, Residual):
                 reference = op.apply(lib, reference, like_output(extras[Residual])[batch, row, col].astype(xp.float64))
-            else:
-                reference = op.apply(lib, reference)
+            elif isinstance(op, Activation) and op.part != "activate":  # both parts of a gate at once
+                reference = replace(op, part="whole").apply(lib, reference)
         sum_size = gemm.alpha * _rms(x_block) * _rms(w_block) * math.sqrt(gemm.k)
         yield like_output(output)[batch, row, col], reference, sum_size if math.isfinite(sum_size) else 0.0

@@ -12,6 +12,7 @@ import numpy as np
 
 from engine.dtypes import DType
 from engine.graph.arrays import Array, ArrayLibrary, blocks
+from engine.graph.attention_ops import Heads
 from engine.graph.graph import Graph, evaluate
 from engine.graph.ops import Activation, Op
 from engine.models import decompose
@@ -193,18 +194,27 @@ class _Walk:
                 rounded[tensor.name] = executor.store(self._reference[tensor.name], tensor.dtype)
         ideal = [rounded[tensor.name] for tensor in step.inputs]
         real = [forward.get(tensor.name, array) for tensor, array in zip(step.inputs, ideal, strict=True)]
-        expected = [self._reference[tensor.name] for tensor in step.outputs]
+        expected = _written(step, [self._reference[tensor.name] for tensor in step.outputs])
 
         outputs = executor.run(step, real)
-        accumulated = relative_error(outputs, expected)
+        accumulated = relative_error(_written(step, outputs), expected)
         key = step.name, step if executor.source == "measured" else Step(step.ops, keeps_sum=step.keeps_sum)
         if key not in alone:
             is_first = not any(tensor.name in forward for tensor in step.inputs)
-            alone[key] = accumulated if is_first else relative_error(executor.run(step, ideal), expected)
+            alone[key] = (
+                accumulated if is_first else relative_error(_written(step, executor.run(step, ideal)), expected)
+            )
         error = alone[key]
         forward.update({tensor.name: array for tensor, array in zip(step.outputs, outputs, strict=True)})
         counts = count_non_finite(executor.lib, outputs) if accumulated is None else (0, 0)
         return StepError(error, accumulated, *counts)
+
+
+def _written(step: Step, outputs: Sequence[Array]) -> Sequence[Array]:
+    """Of a cache only the new positions, which the rounding of the old ones would otherwise drown."""
+    if not isinstance(step.ops[0], Heads):
+        return outputs
+    return [op.written(output).ravel() for op, output in zip(step.ops, outputs, strict=True) if isinstance(op, Heads)]
 
 
 def count_non_finite(lib: ArrayLibrary, arrays: Sequence[Array]) -> tuple[int, int]:

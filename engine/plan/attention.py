@@ -8,6 +8,8 @@ from engine.graph.attention_ops import Softmax
 from engine.graph.ops import Gemm, Layout, Op
 from engine.plan.backends import HOPPER
 
+_LEAST_BLOCKS = 64
+
 
 class Strided(NamedTuple):
     """[sequence, head, position, width] within a tensor, in elements."""
@@ -57,8 +59,8 @@ class Attention:
 
     @property
     def is_masked(self) -> bool:
-        """A lone query is the last, and sees every key. cuDNN wants a causal mask with ALiBi all the same."""
-        return self.softmax.visible < self.softmax.output.size or self.softmax.alibi
+        """Only a square is: a decoding step's lone query is the last, and its cache ends where its window does."""
+        return self.softmax.visible < self.softmax.output.size
 
     def with_groups_as_queries(self) -> Self | None:
         """In decoding, a group's heads can pass for the queries of one, which then read their K and V together."""
@@ -71,6 +73,17 @@ class Attention:
             return Strided(shape, (by_sequence, by_head * self.group, by_head, 1), part.offset)
 
         return replace(self, q=stacked(self.q), output=stacked(self.output))
+
+    def suits_own_kernel(self, capability: int) -> bool:
+        """We have two, on Hopper. The one for decoding needs enough KV heads in the batch to keep memory busy."""
+        (sequences, kv_heads, keys, width), softmax = self.k.shape, self.softmax
+        is_plain = not (softmax.biased or softmax.softcap or softmax.sinks or softmax.window)
+        if capability != HOPPER or softmax.output.dtype.itemsize != 2 or not is_plain or self.v.shape != self.k.shape:
+            return False
+        if self.q.shape[2] > 1:
+            return width == 64 and self.group == 1
+        is_packed = self.k == self.v and self.k.strides[1:] == (keys * width, width, 1)
+        return is_packed and width in (64, 128) and self.group <= 16 and sequences * kv_heads >= _LEAST_BLOCKS
 
     def refusal(self, capability: int) -> str | None:
         """What holds for every version of the library. On a GPU, cuDNN itself is asked as well."""

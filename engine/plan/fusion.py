@@ -7,7 +7,17 @@ from itertools import product
 from engine.graph.graph import Graph
 from engine.graph.ops import Pointwise
 from engine.plan.backends import BACKENDS, Backend, members
-from engine.plan.rules import ANY_HOPPER, Arrangement, Target, absorb, arrange, has_residual_norm, refusal, rules_for
+from engine.plan.rules import (
+    ANY_HOPPER,
+    Arrangement,
+    Target,
+    absorb,
+    arrange,
+    has_residual_norm,
+    own_attention,
+    refusal,
+    rules_for,
+)
 from engine.plan.sites import Chain, chains, count_readers, is_attention, last_uses
 from engine.plan.steps import Plan, Rewrite, Site, Stage, Step
 
@@ -18,7 +28,7 @@ FUSIONS: dict[str, tuple[str, ...]] = {
     "none": (),
     "framework": _FRAMEWORK,
     "epilogues": _EPILOGUES,
-    "full": (*_EPILOGUES, "attention", "residual_norm", "rotary_cache", "early_start"),
+    "full": (*_EPILOGUES, "attention", "own_attention", "residual_norm", "rotary_cache", "early_start"),
 }
 
 Cost = Callable[[Step], float]
@@ -44,7 +54,9 @@ def exact_heads(ops: Chain, backend: str) -> Iterator[Step]:
         assert isinstance(op, Pointwise)
         if refusal(head, op, BACKENDS[backend].exact):
             return
-        yield (head := absorb(head, op, BACKENDS[backend]))
+        head = absorb(head, op, BACKENDS[backend])
+        if getattr(op, "part", None) != "activate":
+            yield head
 
 
 @dataclass
@@ -79,6 +91,8 @@ class _SitePlanner:
         if len(ways) > 1 and is_attention(self.ops):  # each of its two GEMMs has its own fastest backend
             choices = map(dict.fromkeys, zip(*(way.steps for way in ways), strict=True))
             ways = [replace(ways[0], steps=steps) for steps in product(*choices)]
+        if len(self.backends) > 1 and "own_attention" in rules:
+            ways += own_attention(self.ops, self.target)
         self.stages += [way.steps for way in ways]
         cost = self.cost
         chosen = min(ways, key=lambda way: sum(map(cost, way.steps))) if cost and len(ways) > 1 else ways[0]

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from itertools import groupby
 
 from engine.graph.attention_ops import Heads
 from engine.graph.expert_ops import Combine, Route
 from engine.graph.ops import Activation, Gemm, Norm, Op, Pointwise, Residual
 from engine.plan.attention import Attention
 from engine.plan.backends import CUDNN, HOPPER, Backend
-from engine.plan.sites import Chain, is_attention
+from engine.plan.sites import Chain, ends_gate, is_attention
 from engine.plan.steps import Stage, Step
 
 Veto = Callable[[Step], str | None]
@@ -38,9 +40,9 @@ class Arrangement:
 def rules_for(ops: Chain) -> list[str]:
     """Those that can have an effect on these ops, in the order they apply."""
     if is_attention(ops):
-        return ["attention"]
-    rules = [op.rule for op in ops if isinstance(op, Pointwise) and isinstance(ops[0], Gemm)]
-    rules += ["pointwise"] * (len(rules) > 1)
+        return ["attention", "own_attention"]
+    pointwise = [op.rule for op in ops if isinstance(op, Pointwise) and isinstance(ops[0], Gemm)]
+    rules = [*dict.fromkeys(pointwise), *["pointwise"] * (len(pointwise) > 1)]
     if len(ops) > 1:
         rules += ["residual_norm"] * isinstance(ops[-1], Norm) + ["rotary_cache"] * isinstance(ops[-1], Heads)
     return rules + ["early_start"] * isinstance(ops[-1], _CAN_START_EARLY)
@@ -73,19 +75,27 @@ def _attention(unfused: Stage, target: Target) -> Arrangement:
     return Arrangement((noted, *unfused[1:]), {"attention": refusal})
 
 
+def own_attention(ops: Chain, target: Target) -> list[Arrangement]:
+    """The rule `own_attention`: a rival to cuDNN, which only `best` can weigh."""
+    is_suited = is_attention(ops) and Attention.of(ops).suits_own_kernel(target.capability)
+    return [Arrangement((Step(ops, starts_early=True),))] * is_suited
+
+
 def _into_gemm(steps: list[Step], backend: Backend, rules: Collection[str], target: Target) -> dict[str, str]:
     """The pointwise ops join the GEMM in the order they are computed. The first that cannot ends that."""
     refusals: dict[str, str] = {}
     blocker: Op | None = None
-    for op in [step.ops[0] for step in steps[1:]]:
-        if not isinstance(op, Pointwise) or op.rule not in rules:
+    for rule, group in groupby([step.ops[0] for step in steps[1:]], key=lambda op: getattr(op, "rule", "")):
+        if rule not in rules:
             break
+        ops = [op for op in group if isinstance(op, Pointwise)]  # one, or the two parts of a gate
+        fused = reduce(partial(absorb, backend=backend), ops, steps[0])
         if blocker and backend.epilogue_orders:
-            refusals[op.rule] = f"the {blocker.label} before it stays outside the GEMM"
-        elif reason := refusal(steps[0], op, backend) or target.veto(absorb(steps[0], op, backend)):
-            refusals[op.rule], blocker = reason, op
+            refusals[rule] = f"the {blocker.label} before it stays outside the GEMM"
+        elif reason := refusal(steps[0], ops[0], backend) or target.veto(fused):
+            refusals[rule], blocker = reason, ops[0]
         else:
-            steps[:2] = [absorb(steps[0], op, backend)]
+            steps[: 1 + len(ops)] = [fused]
     return refusals
 
 
@@ -103,7 +113,7 @@ def refusal(step: Step, op: Pointwise, backend: Backend) -> str | None:
         return f"{backend.title} has no epilogues"
     if isinstance(op, Activation) and op.function not in backend.activations:
         return f"{backend.title} has no {op.function} epilogue"
-    parts = [type(earlier).__name__.lower() for earlier in (*step.ops[1:], op)]
+    parts = [type(earlier).__name__.lower() for earlier in (*step.ops[1:], op) if not ends_gate(earlier)]
     if not any([part for part in order if part in parts] == parts for order in backend.epilogue_orders):
         return f"{backend.title} applies the {parts[-1]} before the {parts[-2]}, and this one comes after"
     return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from engine.graph.attention_ops import Heads, MergeHeads, Softmax
 from engine.graph.graph import Graph
-from engine.graph.ops import Gemm, Norm, Op, Pointwise, Residual
+from engine.graph.ops import Activation, Gemm, Norm, Op, Pointwise, Residual
 
 Chain = tuple[Op, ...]
 
@@ -13,7 +13,12 @@ MAX_HEADS_OPS = 3  # a query, a key and a value
 
 
 def count_readers(graph: Graph) -> Counter[str]:
-    return Counter(tensor.name for op in graph.ops for tensor in op.inputs)
+    """The two parts of a gate count as one."""
+    return Counter(tensor.name for op in graph.ops for tensor in op.inputs[: 1 if ends_gate(op) else None])
+
+
+def ends_gate(op: Op) -> bool:
+    return isinstance(op, Activation) and op.part == "multiply"
 
 
 def chains(graph: Graph, readers: Counter[str]) -> Iterator[Chain]:
@@ -47,7 +52,7 @@ def _continues(chain: Chain, op: Op, readers: Counter[str]) -> bool:
     if isinstance(op, Softmax):
         return isinstance(last, Gemm)
     is_open = isinstance(chain[0], Gemm) and not isinstance(last, Norm)
-    return is_open and isinstance(op, Pointwise) and type(op) not in map(type, chain)
+    return is_open and isinstance(op, Pointwise) and (ends_gate(op) or type(op) not in map(type, chain))
 
 
 def last_uses(runs: Sequence[Chain]) -> list[frozenset[str]]:

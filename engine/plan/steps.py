@@ -43,7 +43,7 @@ class Step:
     ops: tuple[Op, ...]
     """What the kernel claims to compute: after a substitution, the substitute."""
     backend: str | None = None
-    """Who runs its GEMM, or its fused attention. The other kernels are the same under every backend."""
+    """The library or backend behind its GEMM or attention. None for our other kernels, which all backends share."""
     notes: tuple[str, ...] = field(default=(), compare=False)
     keeps_sum: bool = False
     """A residual-plus-norm kernel also stores the sum, for the next residual."""

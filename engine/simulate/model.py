@@ -20,6 +20,7 @@ _TILE_OVERHEAD_K = 64  # a tile's prologue and stores cost as much as this much 
 _ACTIVATION_K = {"gelu": 160, "gelu_tanh": 100, "silu": 100}  # likewise for its epilogue's function
 _ATTENTION_TILE = 128
 _ATTENTION_RAMP_US = 3.0
+_MASKED_SHARE = 0.82  # of the SMs' time that tiles of unequal length fill
 _SOFTMAX_K = 60  # a score's exponential costs as much as this much more depth
 _OVERLAP = 4  # the p-norm that joins compute and memory time: they overlap, though not perfectly
 _L2_USABLE = 0.5
@@ -28,8 +29,8 @@ _L2_USABLE = 0.5
 def step_time_us(step: Step, device: DeviceProfile, clock_share: float = 1.0) -> float:
     memory_us = _memory_us(step, device)
     if step.softmax:
-        compute_us = _attention_us(step, device) / clock_share
-        return device.launch_us + _ATTENTION_RAMP_US + _overlapped(compute_us, memory_us)
+        fixed_us = device.launch_us + (_ATTENTION_RAMP_US if step.backend else -_EARLY_START_US)
+        return fixed_us + _overlapped(_attention_us(step, device) / clock_share, memory_us)
     if step.gemm is None:
         return device.launch_us - _EARLY_START_US * step.starts_early + memory_us
     compute_us = _compute_us(step, step.gemm, device) / clock_share
@@ -52,7 +53,7 @@ def _attention_us(step: Step, device: DeviceProfile) -> float:
         return 0.0  # reading the cache is all that counts
     tiles = sequences * heads * math.ceil(queries / _ATTENTION_TILE)
     seen = min(keys, call.softmax.visible / (sequences * heads * queries) + _ATTENTION_TILE / 2 * call.is_masked)
-    busiest = max(1.0, tiles / device.sms) if call.is_masked else math.ceil(tiles / device.sms)
+    busiest = max(1.0, tiles / device.sms / _MASKED_SHARE) if call.is_masked else math.ceil(tiles / device.sms)
     depth = width + call.v.shape[3] + _SOFTMAX_K
     flops = 2 * busiest * _ATTENTION_TILE * (seen + _ATTENTION_TILE) * depth
     return flops / (device.peak_tflops[step.dtype.name] * 1e6 / device.sms)

@@ -202,7 +202,7 @@ class Transformer(WorkloadFields):
         needs = (
             ("mode", self.mode != "forward", self.causal, "causal: true, as only a decoder keeps a cache"),
             ("window", self.window, self.causal, "causal: true"),
-            ("alibi", self.alibi, self.causal, "causal: true"),
+            ("alibi", self.alibi, self.causal and not self.relative_bias, "causal: true, and no relative_bias"),
             ("window_rope", self.window_rope, self.window, "a window"),
             ("parallel", self.parallel != "none", self.norm_position == "pre", "norm_position: pre"),
             ("activation", self.activation == "silu_clamped", self.gated, "gated: true"),

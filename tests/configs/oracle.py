@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 import engine
 from engine.graph.arrays import NUMPY
 from engine.graph.graph import evaluate
+from engine.graph.tables import BucketedBias
 from engine.models import decompose
 from engine.numerics.data import draw
 from tests.configs.weights import our_weights
@@ -119,7 +120,7 @@ def run_ours(workload, given):
     graph = decompose(workload)
     values = {}
     for name, tensor in graph.sources.items():
-        if name.endswith("position_bias"):
+        if isinstance(tensor.table, BucketedBias):
             values[name] = tensor.table.at(np.arange(tensor.size), _Draws(given[name])).reshape(tensor.shape)
         elif tensor.table:
             values[name] = draw(tensor, graph.seed)

@@ -108,13 +108,19 @@ def test_wgmma_tiles_never_spill(use):
 
 
 @pytest.mark.parametrize("capability", [80, 90, 120])
-def test_the_ladder_and_the_repacking(capability):
+def test_the_ladder_the_repacking_and_attention(capability):
     steps = [gemm_step("hgemm", dtype, m=512, n=512, k=512) for dtype in ("fp16", "bf16")]
     rungs = [rung for rung in RUNGS if capability == 90 or not rung.needs_hopper]
     launches = [rung.launch(step, step.gemm) for rung, step in zip(rungs, itertools.cycle(steps))]
     if capability == 90:
         ragged = gemm_step("hgemm", m=512, n=512, k=511, trans_w=True)
         launches += hgemm_recipe(ragged, ragged.gemm, WGMMA_TILES[1]).launches
+        models = [small("grouped_decode", batch=16, heads=h, kv_heads=4, head_dim=d) for h, d in ((64, 128), (4, 64))]
+        models += [small(name, head_dim=64) for name in ("encoder", "decoder")]
+        fused = [step for model in models for step in plan_of(model, "best", "full").distinct_steps if step.softmax]
+        attention = [memory_launch(step) for step in fused if step.backend is None]
+        assert all(" 0 bytes stack frame" in log for log in build(attention, 90))
+        launches += attention[:: len(attention) - 1]
         in_folders = {file.relative_to(compiler.SOURCES).as_posix() for file in compiler.SOURCES.glob("*/*.cu")}
         assert {launch.source.file for launch in launches} == in_folders
     build(launches, capability)

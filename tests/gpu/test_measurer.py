@@ -235,8 +235,8 @@ def test_fused_attention_runs_where_its_baseline_does_not_fit(supported):
 
 def test_best_takes_each_sites_fastest_backend(bert_twice):
     *others, best = bert_twice[0]
-    assert best.steps_time_us < min(variant.steps_time_us for variant in others)
-    assert {step.backend for step in best.steps if step.kind == "attention"} == {"cudnn"}
+    assert best.time_us < min(variant.time_us for variant in others)
+    assert sum(step.kind == "attention" for step in best.steps) == 12
     assert not any(step.notes for step in best.steps)
 
 

@@ -90,6 +90,42 @@ def test_fused_attention(measurer, executor, launch, case, dtype):
             assert_right(launch, step, kernel, operands(step), roundings=2)  # the weights, and the output
 
 
+@pytest.mark.parametrize(
+    ("dtype", "group", "width", "cached"),
+    [("bf16", 4, 128, 700), ("fp16", 1, 64, 1023), ("fp16", 16, 128, 1), ("bf16", 9, 64, 16), ("fp16", 7, 128, 206)],
+)
+def test_our_decode_attention(measurer, executor, launch, dtype, group, width, cached):
+    if measurer.capability != 90:
+        pytest.skip("it needs Hopper")
+    fields = {"mode": "decode", "batch": 33, "heads": 2 * group, "kv_heads": 2, "head_dim": width, "seq_len": cached}
+    model = small("decoder", **ONE_LAYER | fields, dtype=dtype, attention_scale=0.3)
+    steps = plan_of(model, "best", "full").distinct_steps
+    (step,) = (step for step in steps if step.kind == "attention" and step.backend is None)
+    assert_right(launch, step, executor.kernel(step), operands(step), roundings=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "fields"),
+    [
+        ("encoder", "fp16", {"seq_len": 512}),
+        ("encoder", "bf16", {"seq_len": 197, "attention_scale": 1}),
+        ("encoder", "fp16", {"seq_len": 2}),
+        ("decoder", "fp16", {"seq_len": 577}),
+        ("decoder", "bf16", {"seq_len": 64, "mode": "prefill", "rope": {}}),
+        ("listener", "fp16", {"seq_len": 70, "alibi": False, "encoder": {"layers": 1, "seq_len": 333}}),
+    ],
+)
+def test_our_tiled_attention(measurer, executor, launch, name, dtype, fields):
+    if measurer.capability != 90:
+        pytest.skip("it needs Hopper")
+    steps = plan_of(small(name, **ONE_LAYER | fields, dtype=dtype), "best", "full").distinct_steps
+    ours = [step for step in steps if step.kind == "attention" and step.backend is None]
+    assert len(ours) == (3 if name == "listener" else 1)
+    for step in ours:
+        arrays = operands(step)  # a packed tensor is drawn the same each time
+        assert_right(launch, step, executor.kernel(step), arrays, roundings=2)
+
+
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
 def test_cudnns_convolutions(executor, launch, dtype):
     for op in dict.fromkeys(decompose(small("conv", dtype=dtype)).convolutions):

@@ -12,13 +12,12 @@ constexpr bool kGated = kActivation >= Activation::swiglu;
 
 __device__ inline float gelu(float x) {
   if constexpr (same_type<T, float>) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
-  // Abramowitz and Stegun's 7.1.26 is within 1.5e-7 of erf, far below a 16-bit rounding, for half of erff's work.
-  // The coefficients are halved, which makes `tail` the normal distribution's mass beyond |x|.
-  const float t = fast_reciprocal(fmaf(fabsf(x), 0.3275911f * 0.70710678f, 1.0f));
-  const float series =
-      t * (0.127414796f + t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
-  const float tail = series * fast_exp2(x * x * (-0.5f * kLog2e));
-  return x * (x > 0.0f ? 1.0f - tail : tail);
+  // `tail` is the normal distribution's mass beyond |x|, through a minimax fit of its logarithm. The result is within
+  // 6e-7 of the erf form, far below a 16-bit rounding, for a third of erff's work.
+  const float a = fabsf(x);
+  const float high_terms = -0.0522207995f + a * (0.00722959718f - a * 0.00049250271f);
+  const float tail = fast_exp2(-1.00000328f + a * (-1.15101807f + a * (-0.459526375f + a * high_terms)));
+  return fmaf(-a, tail, fmaxf(x, 0.0f));
 }
 
 __device__ inline float silu(float x) { return x * fast_reciprocal(1.0f + fast_exp2(-kLog2e * x)); }
@@ -32,17 +31,23 @@ __device__ inline float gelu_tanh(float x) {
 }
 
 // A gate joins two values, so the caller applies it, and `activate` then has nothing left to do.
-__device__ inline float gated(float gate, float up) {
-  if constexpr (kActivation == Activation::geglu) return gelu(gate) * up;
-  if constexpr (kActivation == Activation::geglu_tanh) return gelu_tanh(gate) * up;
-  if constexpr (kActivation == Activation::reglu) return relu(gate) * up;
+__device__ inline float activate_gate(float gate) {
+  if constexpr (kActivation == Activation::geglu) return gelu(gate);
+  if constexpr (kActivation == Activation::geglu_tanh) return gelu_tanh(gate);
+  if constexpr (kActivation == Activation::reglu) return relu(gate);
   if constexpr (kActivation == Activation::swiglu_clamped) {
     gate = gate > 7.0f ? 7.0f : gate;
-    up = up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up;
-    return gate * fast_reciprocal(1.0f + fast_exp2(-1.702f * kLog2e * gate)) * (up + 1.0f);
+    return gate * fast_reciprocal(1.0f + fast_exp2(-1.702f * kLog2e * gate));
   }
-  return silu(gate) * up;
+  return silu(gate);
 }
+
+__device__ inline float scale_up(float activated, float up) {
+  if constexpr (kActivation == Activation::swiglu_clamped) up = (up > 7.0f ? 7.0f : up < -7.0f ? -7.0f : up) + 1.0f;
+  return activated * up;
+}
+
+__device__ inline float gated(float gate, float up) { return scale_up(activate_gate(gate), up); }
 
 __device__ inline float activate(float x) {
   if constexpr (kActivation == Activation::relu) return relu(x);

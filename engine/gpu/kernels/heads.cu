@@ -56,7 +56,7 @@ __device__ inline void run_part(Operands at, Sizes sizes, u32 block) {
   const u32 position = token / sizes.sequences, sequence = token % sizes.sequences;
   const T *body = head_in(at.body, part.body, token, head), *tail = head_in(at.tail, part.tail, token, head);
   const T* angles = at.angles + i64(position) * 2 * kPairs;
-  T* y = at.y + ((i64(sequence) * part.heads + head) * sizes.capacity + sizes.capacity - sizes.length + position) * kWidth;
+  T* y = at.y + ((i64(sequence) * part.heads + head + 1) * sizes.capacity - sizes.length + position) * kWidth;
   const int first_col = threadIdx.x % LANES * RUN;
   if (block == 0 && first_col < 2 * kPairs) prefetch_early(angles + first_col);
   if (block == 0 && kNormed && first_col < kBody) prefetch_early(at.gain + first_col);
@@ -64,7 +64,8 @@ __device__ inline void run_part(Operands at, Sizes sizes, u32 block) {
 
   float mean = 0.0f, scale = 1.0f;
   if constexpr (kCentred) mean = mean_of<kBody>(body, [](float v) { return v; });
-  if constexpr (kNormed) scale = rsqrtf(mean_of<kBody>(body, [&](float v) { return (v - mean) * (v - mean); }) + part.eps);
+  if constexpr (kNormed)
+    scale = rsqrtf(mean_of<kBody>(body, [&](float v) { return (v - mean) * (v - mean); }) + part.eps);
   if (own >= items) return;
 
   const auto read = [&](float (&values)[RUN], int col) {
@@ -89,7 +90,8 @@ __device__ inline void run_part(Operands at, Sizes sizes, u32 block) {
       read(partners, is_first ? col + kPairs : col - kPairs);
       load_run(cosines, angles + pair), load_run(sines, angles + kPairs + pair);
 #pragma unroll
-      for (int j = 0; j < RUN; ++j) values[j] = fmaf(is_first ? -partners[j] : partners[j], sines[j], values[j] * cosines[j]);
+      for (int j = 0; j < RUN; ++j)
+        values[j] = fmaf(is_first ? -partners[j] : partners[j], sines[j], values[j] * cosines[j]);
     }
     store_run(y + col, values);
   }
@@ -98,8 +100,8 @@ __device__ inline void run_part(Operands at, Sizes sizes, u32 block) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemmscope_heads(Operands first, Sizes first_sizes, Operands second, Sizes second_sizes, Operands third,
                     Sizes third_sizes) {
-  const u32 second_start = first_sizes.blocks, third_start = second_start + second_sizes.blocks;
-  if (kCount == 1 || blockIdx.x < second_start) run_part<0>(first, first_sizes, blockIdx.x);
-  else if (kCount == 2 || blockIdx.x < third_start) run_part<1 % kCount>(second, second_sizes, blockIdx.x - second_start);
-  else run_part<2 % kCount>(third, third_sizes, blockIdx.x - third_start);
+  const u32 block = blockIdx.x, second_start = first_sizes.blocks, third_start = second_start + second_sizes.blocks;
+  if (kCount == 1 || block < second_start) run_part<0>(first, first_sizes, block);
+  else if (kCount == 2 || block < third_start) run_part<1 % kCount>(second, second_sizes, block - second_start);
+  else run_part<2 % kCount>(third, third_sizes, block - third_start);
 }

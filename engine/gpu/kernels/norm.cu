@@ -16,18 +16,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   follow_earlier_kernels();
 
-  row.load(x, row.cols, 0.0f);
+  row.load(x);
   if constexpr (SUMS) {
     Row skipped(rows, cols);
-    skipped.load(residual, row.cols, 0.0f);
+    skipped.load(residual);
     if constexpr (BIAS) row.update_with(bias, [](float v, float term) { return v + term; });
-    row.update([&](float v, int i, int j) { return row.within(i, j, row.cols) ? v + skipped.values[i][j] : 0.0f; });
+    row.update([&](float v, int i, int j) { return row.holds(i, j) ? v + skipped.values[i][j] : 0.0f; });
     if constexpr (KEEPS_SUM) row.store(sum);
   }
 
   if constexpr (CENTRED) {
     const float mean = row.sum([](float v) { return v; }) / cols;
-    row.update([&](float v, int i, int j) { return row.within(i, j, row.cols) ? v - mean : 0.0f; });
+    row.update([&](float v, int i, int j) { return row.holds(i, j) ? v - mean : 0.0f; });
   }
   const float scale = rsqrtf(row.sum([](float v) { return v * v; }) / cols + eps);
   row.update_with(gain, [&](float v, float term) { return v * scale * term; });

@@ -26,6 +26,19 @@ struct Row {
     return WHOLE ? column(i) < count : u32(column(i) + j) < u32(count);
   }
 
+  // Whether it is in the row at all. A FULL row fills its lanes' vectors, and what spare threads compute is not stored.
+  __device__ bool holds(int i, int j) const { return FULL || within(i, j, cols); }
+
+  __device__ void load(const T* matrix) {
+    if constexpr (FULL) {
+      const T* start = matrix + (cols ? index * cols : 0);
+#pragma unroll
+      for (int i = 0; i < PER_LANE; ++i) Vector::load(start + column(i)).unpack(values[i]);
+    } else {
+      load(matrix, cols, 0.0f);
+    }
+  }
+
   template <bool WHOLE = !RAGGED>
   __device__ void load(const T* matrix, int count, float fill) {
     Vector raw[PER_LANE] = {};
@@ -73,7 +86,7 @@ struct Row {
 #pragma unroll
         for (int j = 0; j < VEC; ++j) terms[j] = within(i, j, cols) ? to_float(parameter[column(i) + j]) : 0;
       } else {
-        Vector::load(parameter + (column(i) < cols ? column(i) : 0)).unpack(terms);
+        Vector::load(parameter + (FULL || column(i) < cols ? column(i) : 0)).unpack(terms);
       }
 #pragma unroll
       for (int j = 0; j < VEC; ++j) values[i][j] = visit(values[i][j], terms[j]);

@@ -21,4 +21,6 @@ __device__ inline void store_run(T* target, const float (&values)[RUN]) {
 }
 
 // A 64-bit division is many times slower, and seldom needed.
-__device__ inline u32 remainder_of(i64 index, u32 divisor) { return index >> 32 ? index % divisor : u32(index) % divisor; }
+__device__ inline u32 remainder_of(i64 index, u32 divisor) {
+  return index >> 32 ? index % divisor : u32(index) % divisor;
+}

@@ -2,11 +2,6 @@
 // Under CAUSAL the later keys' scores are never read. The other macros are the fields of the op `Softmax`.
 #include "row.cuh"
 
-__device__ inline float alibi_slope(int head, int heads) {
-  const int whole = 1 << (31 - __clz(heads));
-  return exp2f(-8.0f * (head < whole ? head + 1.0f : head - whole + 0.5f) / whole);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemmscope_softmax(const T* __restrict__ x, const T* __restrict__ bias, const T* __restrict__ sinks,
                       T* __restrict__ y, i64 rows, int cols, int queries, int heads, int window, float softcap) {
@@ -16,14 +11,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int visible = CAUSAL ? min(position + 1, row.cols) : row.cols;
   row.load<!CAUSAL && !RAGGED>(x, visible, nothing);
 
-  if constexpr (WINDOWED || CAPPED || BIASED || ALIBI) {
-    const float slope = ALIBI ? alibi_slope(head, heads) : 0.0f;
+  if constexpr (WINDOWED || CAPPED || BIASED) {
     row.update([&](float v, int i, int j) {
       const int key = row.column(i) + j;
       if (!row.within<false>(i, j, visible) || (WINDOWED && key <= position - window)) return nothing;
       if constexpr (CAPPED) v = softcap * tanhf(v / softcap);
       if constexpr (BIASED) v += to_float(bias[(i64(head) * queries + query) * cols + key]);
-      return ALIBI ? v - slope * (position - key) : v;
+      return v;
     });
   }
 

@@ -14,8 +14,12 @@ constexpr int kRingBarriersAt = kInboxesAt + SplitSums::kBytes, kWarpBarriersAt 
 static_assert(kWarpBarriersAt + 2 * kConsumerWarps * Barrier::kBytes == SHARED_BYTES, "the launcher must agree");
 
 // While the kernel before ends, weights can already come to L2. Tiles that share them each ask for a different run of
-// k: a second request for a line that is still on its way would hold up this block's own loads.
+// k: a second request for a line that is still on its way would hold up this block's own loads. So it would in
+// a block of a later wave, which has nothing to wait for.
 __device__ inline void prefetch(const Producer& producer, const Problem& problem, Rank rank, int steps) {
+  u32 sms;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(sms));
+  if (blockIdx.x >= sms * BLOCKS_PER_SM) return;
   const Depth depth(problem.k, rank.split);
   const TilePlace place = problem.order.place(first_tile());
   const int run = (SWAPPED ? place.col : place.row) * steps;

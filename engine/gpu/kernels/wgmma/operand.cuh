@@ -33,11 +33,13 @@ class Operand {
     for (int i = 0; i < SHARERS; ++i) ranks |= 1 << (first_rank + i * rank_step);
   }
 
+  template <bool STREAMED = false>
   __device__ void load(u32 tile, int batch, int first_row, int k, Barrier landed) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const u32 target = tile + (panel * kLines + slice * kSliceLines) * 128;
       if constexpr (SHARERS > 1) map.multicast(target, box(panel, batch, first_row, k), landed, ranks);
+      else if constexpr (STREAMED) map.stream(target, box(panel, batch, first_row, k), landed);
       else map.load(target, box(panel, batch, first_row, k), landed);
     }
   }
@@ -54,6 +56,6 @@ class Operand {
     return swizzle_128 | between_groups << 32 | between_panels << 16 | (tile & 0x3FFFF) / 16;
   }
 
-  // What to add to a descriptor to reach a row, which is a multiple of 64, and a depth, which is one of 16.
+  // Added to a descriptor, it reaches a row, a multiple of 8 (64 if TRANSPOSED), and a depth, a multiple of 16.
   __device__ static constexpr u32 offset(int row, int k) { return (row * 128 + k * (TRANSPOSED ? 128 : 2)) / 16; }
 };

@@ -68,7 +68,7 @@ class Producer : Ring {
 #pragma unroll
     for (int i = 0; i < TILE_K / 64; ++i) {
       const u32 pair = stage() + i * kPairBytes;
-      a.load(pair, corner.batch, corner.a, step * TILE_K + i * 64, full(slot));
+      a.load<STREAMS_A>(pair, corner.batch, corner.a, step * TILE_K + i * 64, full(slot));
       b.load(pair + OperandA::kBytes, corner.batch, corner.b, step * TILE_K + i * 64, full(slot));
     }
     advance();

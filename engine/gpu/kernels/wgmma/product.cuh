@@ -56,7 +56,8 @@ __device__ inline void wait_for_products() {
 }
 
 // The compiler does not know that the sums change until the wait. This keeps it from reading them any earlier.
-__device__ inline void settle(BlockSums& sums) {
+template <int EIGHTS>
+__device__ inline void settle(float (&sums)[EIGHTS][4]) {
 #pragma unroll
-  for (int j = 0; j < TILE_B / 8; ++j) asm volatile("" : FOUR(j)::"memory");
+  for (int j = 0; j < EIGHTS; ++j) asm volatile("" : FOUR(j)::"memory");
 }

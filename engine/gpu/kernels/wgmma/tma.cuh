@@ -24,6 +24,15 @@ struct alignas(64) TensorMap {
                  : "memory");
   }
 
+  // For what is read once: it leaves L2 first.
+  __device__ void stream(u32 target, Box box, Barrier landed) const {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], policy; }"
+                 ::"r"(target), "l"(this), "r"(box.element), "r"(box.line), "r"(box.batch), "r"(landed.address)
+                 : "memory");
+  }
+
   // One read of L2 lands at the same place, and on the same barrier, in each block whose bit is set in `ranks`.
   __device__ void multicast(u32 target, Box box, Barrier landed, unsigned short ranks) const {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

@@ -1,0 +1,169 @@
+// Attention over a whole sequence on Hopper, for heads of 64. A block has 64 queries of one head for each warpgroup.
+//
+// At this width the exponentials take as long as the products. A warpgroup does them in turn, in so few registers that
+// three blocks fit an SM, and one's softmax then hides behind another's products. There is no producer: the warp
+// that is last to finish with a stage of keys and values starts its next load.
+#include "dependent_launch.cuh"
+#include "wgmma/operand.cuh"
+#include "wgmma/product.cuh"
+
+constexpr int kSide = 64, kWarps = THREADS / 32, kGroups = kWarps / 4;
+constexpr int kKeys = TILE_B;  // scored at a time
+constexpr float kNothing = -3e38f, kHeadroom = 8.0f;
+using Scores = BlockSums;
+using Context = float[kSide / 8][4];
+using Rows = Operand<kSide, false, false, 1>;
+using Columns = Operand<kSide, true, false, 1>;
+constexpr int kStagesAt = kGroups * Rows::kBytes, kStageBytes = 2 * Rows::kBytes;
+constexpr int kBarriersAt = kStagesAt + STAGES * kStageBytes, kCountsAt = kBarriersAt + (STAGES + 1) * Barrier::kBytes;
+static_assert(kCountsAt + STAGES * sizeof(u32) == SHARED_BYTES, "the launcher must agree");
+
+// The context gains the product of 16 keys' weights, which are in registers, and their values.
+__device__ inline void add_values(Context& sums, u32 (&weights)[4], u64 values) {
+#define ADD_VALUES(type)                                                                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9," \
+               "%10" COLUMNS(48, NUMBERS) ", %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;"         \
+               : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)                               \
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(values))
+  if constexpr (same_type<T, bfloat16>) ADD_VALUES("bf16");
+  else ADD_VALUES("f16");
+}
+
+// A lane has two queries, eight rows apart. Any `level` near a query's highest scaled score keeps its weights in range,
+// so the levels move, and the context fades with them, only when a score is over kHeadroom above one.
+struct Softmax {
+  float levels[2] = {kNothing, kNothing}, totals[2] = {};
+
+  // Turns the scores into weights.
+  __device__ void take(Scores& scores, Context& context, float scale) {
+    float peaks[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float peak = fmaxf(scores[0][2 * half], scores[0][2 * half + 1]);
+#pragma unroll
+      for (int j = 1; j < kKeys / 8; ++j) peak = fmaxf(peak, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
+      peaks[half] = fmaf(peak, scale, -kHeadroom);
+    }
+    if (__any_sync(~0u, peaks[0] > levels[0] || peaks[1] > levels[1])) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float peak = fmaxf(peaks[half], __shfl_xor_sync(~0u, peaks[half], 1));
+        const float level = fmaxf(levels[half], fmaxf(peak, __shfl_xor_sync(~0u, peak, 2)) + kHeadroom);
+        const float fade = fast_exp2(levels[half] - level);
+        levels[half] = level, totals[half] *= fade;
+#pragma unroll
+        for (int e = 0; e < kSide / 4; ++e) context[e / 2][2 * half + e % 2] *= fade;
+      }
+    }
+#pragma unroll
+    for (int e = 0; e < kKeys / 2; ++e) {
+      float& score = scores[e / 4][e % 4];
+      totals[e % 4 / 2] += score = fast_exp2(fmaf(score, scale, -levels[e % 4 / 2]));
+    }
+  }
+};
+
+// `last` is the last column that the lane's first query sees.
+__device__ inline void mask(Scores& scores, int last) {
+  last -= threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int e = 0; e < kKeys / 2; ++e)
+    if (e / 4 * 8 + e % 2 > last + (CAUSAL ? e % 4 / 2 * 8 : 0)) scores[e / 4][e % 4] = __int_as_float(0xff800000);
+}
+
+// Through the warp's own 16 rows of Q, under the same swizzle.
+__device__ inline void store(const Context& context, const Softmax& softmax, u32 rows, const TensorMap& map,
+                             Box box) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float total = softmax.totals[half];
+    total += __shfl_xor_sync(~0u, total, 1);
+    const float share = fast_reciprocal(total + __shfl_xor_sync(~0u, total, 2));
+#pragma unroll
+    for (int j = 0; j < kSide / 8; ++j) {
+      const float pair[2] = {context[j][2 * half] * share, context[j][2 * half + 1] * share};
+      const u32 address = rows + (lane / 4 + 8 * half) * 128 + (j ^ lane / 4) * 16 + lane % 4 * 4;
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(pack_word<T>(pair)) : "memory");
+    }
+  }
+  fence_for_async_reads();
+  __syncwarp();
+  if (elected()) map.store<false>(rows, box), wait_for_stores<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+    gemmscope_tiled_attention(const __grid_constant__ TensorMap map_q, const __grid_constant__ TensorMap map_k,
+                              const __grid_constant__ TensorMap map_v, const __grid_constant__ TensorMap map_y,
+                              int blocks_per_head, int keys, float scale) {
+  extern __shared__ __align__(1024) unsigned char shared[];
+  const u32 start = __cvta_generic_to_shared(shared);
+  const int warp = warp_index(), head = blockIdx.x / blocks_per_head;
+  const int first_query = (blocks_per_head - 1 - blockIdx.x % blocks_per_head) * kGroups * kSide;  // longest first
+  const int tiles = ceil_div(CAUSAL ? min(keys, first_query + kGroups * kSide) : keys, kSide);
+  const auto landed = [&](int slot) { return Barrier{start + kBarriersAt + slot * Barrier::kBytes}; };
+  const auto stage = [&](int slot) { return start + kStagesAt + slot * kStageBytes; };
+  const auto load = [&](int tile, int slot) {
+    landed(slot).arrive_expecting(kStageBytes);
+    map_k.load(stage(slot), {0, tile * kSide, head}, landed(slot));
+    map_v.load(stage(slot) + Rows::kBytes, {0, tile * kSide, head}, landed(slot));
+  };
+  u32* finished = reinterpret_cast<u32*>(shared + kCountsAt);
+
+  if (threadIdx.x <= STAGES) landed(threadIdx.x).init(1);
+  if (threadIdx.x < STAGES) finished[threadIdx.x] = 0;
+  if (threadIdx.x == 32) map_q.prefetch_self(), map_k.prefetch_self(), map_v.prefetch_self(), map_y.prefetch_self();
+  fence_for_async_reads();
+  __syncthreads();
+  wait_for_earlier_kernels();
+  if (warp == 0 && elected()) {
+    landed(STAGES).arrive_expecting(kStagesAt);
+    map_q.load(start, {0, first_query, head}, landed(STAGES));
+    for (int tile = 0; tile < min(tiles, STAGES); ++tile) load(tile, tile);
+  }
+  let_next_kernel_start();
+  landed(STAGES).wait(0);
+
+  const int own_query = first_query + warp * 16;
+  Context context = {};
+  Softmax softmax;
+#pragma unroll 1
+  for (int tile = 0, slot = 0, parity = 0; tile < tiles; ++tile) {
+    landed(slot).wait(parity);
+#pragma unroll
+    for (int part = 0; part < kSide; part += kKeys) {
+      const int first_key = tile * kSide + part;
+      if (first_key > (CAUSAL ? own_query | (kSide - 1) : keys - 1)) break;  // the same for all of a warpgroup
+      const u64 q = Rows::descriptor(start + warp / 4 * Rows::kBytes), k = Rows::descriptor(stage(slot));
+      Scores scores;
+      begin_products();
+#pragma unroll
+      for (int depth = 0; depth < kSide; depth += 16)
+        wgmma(scores, q + Rows::offset(0, depth), k + Rows::offset(part, depth), depth > 0);
+      commit_products();
+      wait_for_products<0>();
+      settle(scores);
+
+      const int last = (CAUSAL ? own_query : keys - 1) - first_key;
+      if (last < kKeys - 1) mask(scores, CAUSAL ? last + threadIdx.x % 32 / 4 : last);
+      softmax.take(scores, context, scale);
+      u32 weights[kKeys / 16][4];
+#pragma unroll
+      for (int e = 0; e < kKeys / 4; ++e) weights[e / 4][e % 4] = pack_word<T>(&scores[e / 2][e % 2 * 2]);
+
+      const u64 v = Columns::descriptor(stage(slot) + Rows::kBytes);
+      settle(context);
+      begin_products();
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16)
+        add_values(context, weights[key / 16], v + Columns::offset(0, part + key));
+      commit_products();
+      wait_for_products<0>();
+      settle(context);
+    }
+    if (tile + STAGES < tiles && elected() && atomicInc(finished + slot, kWarps - 1) == kWarps - 1)
+      load(tile + STAGES, slot);
+    if (++slot == STAGES) slot = 0, parity ^= 1;
+  }
+  store(context, softmax, start + warp * 16 * 128, map_y, {0, own_query, head});
+}
