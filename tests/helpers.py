@@ -76,6 +76,10 @@ def plan_of(workload, backend="cublas", fusion="none"):
     return make_plan(decompose(workload), backend, fusion)
 
 
+def labels(plan):
+    return ["+".join(op.label for op in step.ops) for step in plan.steps]
+
+
 def gemm_step(backend, dtype="fp16", **row):
     """The GEMM of a one-row list, with all that the backend fuses into it."""
     return plan_of(gemm_list(row, dtype=dtype), backend, "epilogues").steps[0]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +34,7 @@ from engine.result.timing import PlanTiming, Timing
 from engine.units import size_text
 from engine.workload.schema import Workload
 
+_STAYS_WARM_S = 0.25
 _OURS = (None, "hgemm")
 _VENDOR_HANDICAP = 1.12  # a vendor's kernel can win by a tenth alone, and still lose within a model
 _SLOW_TO_DRAW = 1 << 28  # elements; the host takes about a second for each billion, with many cores
@@ -51,6 +53,7 @@ class Measurer:
         self.capability = self.card.capability
         self.ceilings = Ceilings(self.card, self.executor)
         self._walk = StepWalk(self.card, self.executor)
+        self._load_ended = -math.inf
         self._resident: tuple[Graph, dict[str, Array]] | None = None
 
     def environment(self) -> dict[str, Any]:
@@ -111,7 +114,8 @@ class Measurer:
         with self.card.active(), nvtx.annotate(f"sustained load: {plan.id}"):
             forward = self.forward_pass(plan)
             graph = Captured(self.card, forward.enqueue)
-            sampled = time_sustained(graph)
+            sampled = time_sustained(graph, is_warm=time.monotonic() - self._load_ended < _STAYS_WARM_S)
+            self._load_ended = time.monotonic()
             return Timing(sampled.median_us, len(graph.contents()[0]), sampled.spread_us, sampled.clocks)
 
     def errors(self, runs: Sequence[tuple[Workload, Plan]], progress: Progress) -> list[PlanErrors]:

@@ -107,7 +107,8 @@ def time_bursts(contenders: Sequence[Replayed], schedule: Schedule) -> list[Samp
     return [_summary(taken) for taken in bursts]
 
 
-def time_sustained(graph: Captured) -> Sampled:
+def time_sustained(graph: Captured, is_warm: bool) -> Sampled:
+    """`is_warm`: another continuous load has only just ended, so the power limit has less to settle."""
     replay_us = graph.estimate_us()
     replays = max(1, round(10 * SAMPLE_US / replay_us))
     samples = max(1, round(0.25e6 / (replays * replay_us)))
@@ -118,7 +119,7 @@ def time_sustained(graph: Captured) -> Sampled:
             taken.append(graph.burst(samples, replays, lead_in=False))
         return taken
 
-    load(_SUSTAINED_WARM_UP_S)
+    load(_SUSTAINED_WARM_UP_S / (4 if is_warm else 1))
     return _summary(load(_SUSTAINED_WINDOW_S))
 
 

@@ -104,7 +104,7 @@ def test_a_sampled_list_keeps_k():
 
 def test_emulation_follows_the_recorded_h100_run():
     measured = engine.Result.load(ROOT / "traces" / "mlp.json").variants
-    for real, emulated in zip(measured, predict("mlp"), strict=True):
+    for real, emulated in zip(measured[:-1], predict("mlp")[:-1], strict=True):  # best's steps follow the times
         for one, other in zip(real.steps, emulated.steps, strict=True):
             assert math.isclose(one.error, other.error, rel_tol=0.1), one.name
             assert math.isclose(one.accumulated_error, other.accumulated_error, rel_tol=0.1), one.name

@@ -12,11 +12,7 @@ from engine.plan.backends import BACKENDS
 from engine.plan.fusion import FUSIONS, exact_heads, make_plan
 from engine.plan.memory import footprint, lay_out
 from engine.plan.rules import Target
-from tests.helpers import SMALL, distance, float64_values, gemm_list, gemm_step, plan_of, small
-
-
-def labels(plan):
-    return ["+".join(op.label for op in step.ops) for step in plan.steps]
+from tests.helpers import SMALL, distance, float64_values, gemm_list, gemm_step, labels, plan_of, small
 
 
 @pytest.mark.parametrize("name", SMALL)

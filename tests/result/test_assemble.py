@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.analysis.summary import Saved, has_wrong_kernel
+from engine.analysis.summary import Saved, against, has_wrong_kernel
 from engine.result.assemble import assemble
 from engine.result.schema import Result, Roofline
 from engine.result.timing import PlanTiming, Timing
@@ -19,17 +19,19 @@ def variant_of(plan, times, whole=None):
         return Timing(time_us, kernels=2 if step.gemm else 1, spread_us=0.1, failure=None if time_us else "it is off")
 
     steps = {step: timing(step) for site in plan.sites for stage in site.stages for step in stage}
-    return assemble(plan, PlanTiming("measured", "test", ROOFLINE, steps, whole), None)
+    return assemble(plan, PlanTiming("measured", "test", 1 << 30, ROOFLINE, steps, whole), None)
 
 
 def test_savings_go_rule_by_rule_with_losses_and_refusals():
     variant = variant_of(plan_of(gemm_list(ROW), "cublaslt", "epilogues"), TIMES)
-    assert [(s.rule, s.outcome, s.before.time_us, s.after.time_us, s.after.kernels) for s in variant.savings] == [
+    savings = against(variant, "none")
+    assert [(s.rule, s.outcome, s.before.time_us, s.after.time_us, s.after.kernels) for s in savings] == [
         ("bias", "faster", 55, 51, 4),
         ("activation", "slower", 51, 56, 3),
         ("residual", "not_fused", 56, 56, 3),
     ]
-    assert Saved.by(variant.savings) == Saved(time_us=-3, kernels=6, bytes=3 * 2 * 2 * 2_000_000)
+    assert Saved.by(savings) == Saved(time_us=-3, kernels=6, bytes=3 * 2 * 2 * 2_000_000)
+    assert Saved.by(against(variant, "framework")) == Saved(time_us=-15, kernels=3, bytes=3 * 2 * 2_000_000)
 
 
 def test_a_lists_totals_are_weighted_and_its_steps_are_not():

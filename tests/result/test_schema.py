@@ -7,7 +7,7 @@ import engine
 from engine.result import schema
 from tests.helpers import ROOT, small
 
-EXAMPLES = ["bert", "gpt2", "mlp", "resnet50", "gemm"]
+EXAMPLES = ["bert", "gpt2", "mlp", "resnet50", "gemm", "llama3-8b-decode"]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def test_a_saved_result_opens_whole(result, tmp_path):
 
 
 def test_the_stored_workload_is_a_workload(tmp_path):
-    for name in ("decoder", "conv"):
+    for name in ("decoder", "conv", "latent_decode", "translator", "vision"):
         stored = engine.profile(small(name), device="h100", error=False).workload
         (tmp_path / "w.json").write_text(json.dumps(stored))
         assert engine.load(tmp_path / "w.json") == small(name)
@@ -80,7 +80,7 @@ def test_the_examples_are_measured_runs_of_the_bundled_workloads(name):
     assert recorded.workload == planned.workload and "H100" in recorded.environment["gpu"]
     for measured, predicted in zip(recorded.variants, planned.variants, strict=True):
         assert (measured.id, measured.source, measured.status) == (predicted.id, "measured", "ok")
-        assert [(s.covers, s.ops, s.bytes) for s in measured.steps] == [
-            (s.covers, s.ops, s.bytes) for s in predicted.steps
-        ]
+        assert [op for s in measured.steps for op in s.covers] == [op for s in predicted.steps for op in s.covers]
+        if measured.backend != "best":  # whose steps follow the times
+            assert [(s.ops, s.bytes) for s in measured.steps] == [(s.ops, s.bytes) for s in predicted.steps]
         assert measured.kernels == sum(len(step.kernel_names) for step in measured.steps)

@@ -10,7 +10,7 @@ from tests.helpers import ROOT, gemm_step, small
 H100 = load_profile("h100")
 
 
-@pytest.mark.parametrize("name", ["bert", "gpt2", "mlp", "resnet50", "gemm"])
+@pytest.mark.parametrize("name", ["bert", "gpt2", "mlp", "resnet50", "gemm", "llama3-8b-decode"])
 def test_predictions_are_near_the_recorded_runs(name):
     """Not an accuracy figure: the profile's constants come from these runs."""
     measured = engine.Result.load(ROOT / "traces" / f"{name}.json").variants
@@ -40,10 +40,10 @@ def profile_file(tmp_path, **changes):
 
 def test_on_sm_75_the_vendors_run_and_hgemm_is_skipped(tmp_path):
     result = engine.profile(small("mlp"), device=profile_file(tmp_path, name="turing", capability=75))
-    assert [(variant.backend, variant.device) for variant in result.variants] == [
-        ("cublas", "turing"),
-        ("cublaslt", "turing"),
-    ]
+    assert {(variant.backend, variant.device) for variant in result.variants} == {
+        (backend, "turing") for backend in ("cublas", "cublaslt", "best")
+    }
+    assert not any(step.backend == "hgemm" for step in result.variants[-1].steps)
     assert [(skipped.backend, "sm_80" in skipped.reason) for skipped in result.skipped] == [("hgemm", True)]
 
 
