@@ -1,5 +1,6 @@
 """The `gemmscope` command. A command imports the engine only when it runs, so that `--help` answers at once."""
 
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -76,6 +77,7 @@ def bench(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(200_000)  # a large model's plans are that many objects and no garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may be beyond the terminal's encoding
     try:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from engine.dtypes import TF32
-from engine.errors import first_line
+from engine.errors import MachineError, first_line
 from engine.gpu.card import Card, current_stream
 from engine.gpu.driver import Kernel, Pointers, address
 from engine.gpu.launches import Operand
@@ -85,7 +85,10 @@ class Cudnn:
             cudnn.set_stream(handle=self._handle, stream=current_stream())
             addresses = {number: int(address(pointers, operand)) for number, operand in bindings.items()}
             workspace = int(self._card.scratch("cudnn", max(1, workspace_bytes)).ptr)
-            graph.execute_plan_at_index(addresses, workspace, index, handle=self._handle)
+            try:
+                graph.execute_plan_at_index(addresses, workspace, index, handle=self._handle)
+            except RuntimeError as error:
+                raise MachineError(f"cuDNN failed on {step.name} ({first_line(error)[:200]})") from None
 
         for index in range(graph.get_execution_plan_count()):
             try:

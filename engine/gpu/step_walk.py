@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import nvtx
 
-from engine.gpu.card import CUPY, Card
+from engine.errors import MachineError
+from engine.gpu.card import CUPY, Card, cuda_errors_explained
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.rig import ROTATE_L2S
 from engine.gpu.step_timing import time_step
@@ -59,11 +60,16 @@ class StepWalk:
     def time_convolution(self, op: Convolution, seed: int) -> Timing:
         """cuDNN's, on drawn data."""
         step, executor = Step((op,), CUDNN), self._executor
-        if step not in self.timings and not executor.candidates(step):
-            self.timings[step] = Timing(None, 1, untimed=executor.cudnn.reasons[step])
-        if step not in self.timings:
-            values = {tensor.name: executor.upload_quickly(tensor, seed) for tensor in op.inputs}
-            self._visit(step, values, ROTATE_L2S * self._card.l2_bytes)
+        if step in self.timings:
+            return self.timings[step]
+        try:
+            with cuda_errors_explained():
+                if not executor.candidates(step):
+                    raise MachineError(executor.cudnn.reasons[step])
+                values = {tensor.name: executor.upload_quickly(tensor, seed) for tensor in op.inputs}
+                self._visit(step, values, ROTATE_L2S * self._card.l2_bytes)
+        except MachineError as error:  # the variant's own times are still worth having
+            self.timings[step] = Timing(None, 1, untimed=str(error))
         return self.timings[step]
 
     def annotate_list(self, plan: Plan) -> None:

@@ -25,9 +25,12 @@ def vendor_sequences(card: Card, executor: GpuExecutor, ops: tuple[Op, ...], bac
 
 
 def _joined(card: Card, name: str, head: Step, first: Kernel, tail: Step, second: Kernel) -> Kernel:
+    reads = len(head.inputs)
+    own = sum(tensor.name == head.outputs[0].name for tensor in tail.inputs)  # a gate in two parts reads it twice
+
     def launch(pointers: Pointers) -> None:
         between = pointers[-1] if tail.in_place else card.scratch("ungated", head.outputs[0].nbytes).ptr
-        first.launch([*pointers[: len(head.inputs)], between])
-        second.launch([between, *pointers[len(head.inputs) :]])
+        first.launch([*pointers[:reads], between])
+        second.launch([*[between] * own, *pointers[reads:]])
 
     return Kernel(name, launch)

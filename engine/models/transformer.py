@@ -48,6 +48,12 @@ def _notes(stack: Stack) -> Iterator[str]:
             f"Routing is balanced: the tokens are dealt evenly to {hit:,} of the {model.experts.count:,} experts, as "
             "batched GEMMs. Choosing and sorting them is not timed, and real routing is less even."
         )
+    if model.alibi:
+        elements = stack.share(model.heads) * stack.queries * stack.keys(None)
+        yield (
+            f"ALiBi is read from a table of {size_text(elements * stack.build.dtype.itemsize)}, which counts among "
+            "the activations and in attention's traffic. A kernel that computes it needs neither."
+        )
     if model.tensor_parallel > 1:
         yield (
             f"These are the shapes of one of {model.tensor_parallel} tensor-parallel ranks. Not timed: "

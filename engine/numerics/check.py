@@ -102,7 +102,9 @@ def _slices(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Seq
         widest = max(widest, step.inputs[0].size // length * step.ops[0].window.taps)
     for part in blocks(length, BLOCK_ELEMENTS // widest):
         values = {
-            tensor.name: (array if tensor.is_weight or tensor.table else sliceable(array)[part]).astype(lib.xp.float64)
+            tensor.name: array
+            if tensor.table
+            else (array if tensor.is_weight else sliceable(array)[part]).astype("float64")
             for tensor, array in zip(step.inputs, inputs, strict=True)
         }
         evaluate(lib, [op.from_row(part.start) for op in step.ops], values)
@@ -112,7 +114,7 @@ def _slices(lib: ArrayLibrary, step: Step, inputs: Sequence[Array], outputs: Seq
 
 def _attention_blocks(lib: ArrayLibrary, call: Attention, inputs: Sequence[Array], output: Array) -> Iterator[Block]:
     """Whole heads of one sequence, or some of one head's queries."""
-    xp, extras = lib.xp, [array.astype(lib.xp.float64) for array in inputs[2:-1]]
+    xp, extras = lib.xp, inputs[2:-1]
     q, k, v = (
         part.view(lib, array) for part, array in ((call.q, inputs[0]), (call.k, inputs[1]), (call.v, inputs[-1]))
     )

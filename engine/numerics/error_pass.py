@@ -17,7 +17,7 @@ from engine.graph.graph import Graph, evaluate
 from engine.graph.ops import Activation, Op
 from engine.models import decompose
 from engine.numerics.data import draw
-from engine.numerics.sampling import Budget, sample, sampled_sizes
+from engine.numerics.sampling import Budget, sample, sampled_sizes, weight_count
 from engine.plan.fusion import make_plan
 from engine.plan.steps import Plan, Site, Step
 from engine.progress import Progress
@@ -59,10 +59,13 @@ def error_pass(
     runs: Sequence[tuple[Workload, Plan]], executor: Executor, budget: Budget, progress: Progress
 ) -> list[PlanErrors]:
     """The errors of plans whose workloads differ in nothing but dtype."""
-    samples = [sample(workload, budget) for workload, _ in runs]
-    plans = [_fused_alike(plan, decompose(sampled)) for (_, plan), sampled in zip(runs, samples, strict=True)]
+    samples = {workload: sample(workload, budget) for workload in dict.fromkeys(workload for workload, _ in runs)}
+    graphs = {workload: decompose(sampled) for workload, sampled in samples.items()}
+    plans = [_fused_alike(plan, graphs[workload]) for workload, plan in runs]
     sites = list(_affordable(plans[0], budget))
-    coverage = _coverage(runs[0][0], samples[0], plans[0], sites, executor.source)
+    coverage = _coverage(runs[0][0], samples[runs[0][0]], plans[0], sites, executor.source)
+    if lacking := len({op.name for op in runs[0][1].graph.ops} - {op.name for op in plans[0].graph.ops}):
+        coverage.description = f"{coverage.description} It lacks {lacking:,} ops, as its experts' rows divide evenly."
     results = [PlanErrors(coverage) for _ in plans]
 
     walk = _Walk(plans[0].graph, executor, len(plans))
@@ -111,6 +114,8 @@ def _affordable(plan: Plan, budget: Budget) -> Iterator[int]:
     """The sites within the budget. A model stops at its first that is not; a list passes over it."""
     flops = drawn = 0
     paid = set()
+    if plan.graph.is_model and weight_count(plan.graph) > budget.max_drawn:  # more layers would not reach the output
+        budget = replace(budget, max_drawn=0.6 * budget.max_drawn)
     for index, site in enumerate(plan.sites):
         if _identity(plan, index) not in paid:
             tensors = [tensor for op in site.ops for tensor in (*op.inputs, op.output)]

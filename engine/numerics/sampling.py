@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
+from engine.graph.graph import Graph
 from engine.models import decompose
 from engine.workload.schema import ConvNet, GemmList, GemmRow, Mlp, Workload
 from engine.workload.transformer import Transformer
@@ -34,13 +35,20 @@ GPU_BUDGET = Budget(flops=2e12, largest_activation=1 << 27, max_flops=20e12, max
 
 
 def sample(workload: Workload, budget: Budget) -> Workload:
-    """The workload with fewer sequences, tokens, pixels or rows. Every k stays, except attention's over the keys."""
+    """With fewer sequences, tokens, experts, pixels or rows. Every k stays, except attention's over the keys."""
     if isinstance(workload, GemmList):
         rows = tuple(_sample_row(row, budget, share=len(workload.gemms)) for row in workload.gemms)
         return workload.model_copy(update={"gemms": rows})
     if isinstance(workload, Transformer) and workload.task_head == "lm" and workload.vocab:
         vocab = min(workload.vocab, max(1, budget.head_weights // workload.hidden))
         workload = workload.model_copy(update={"vocab": vocab})
+    while isinstance(workload, Transformer) and workload.experts and workload.experts.count > 1:
+        graph = decompose(workload)
+        if weight_count(graph) <= budget.max_drawn and max(t.size for t in graph.sources.values()) <= budget.max_weight:
+            break
+        count = workload.experts.count // 2
+        experts = workload.experts.model_copy(update={"count": count, "top_k": min(count, workload.experts.top_k)})
+        workload = workload.model_copy(update={"experts": experts})
     while not _fits(workload, budget) and (smaller := _halved(workload)):
         workload = smaller
     return workload
@@ -70,7 +78,9 @@ def _halved_transformer(model: Transformer) -> Transformer | None:
     if model.encoder and (model.encoder.seq_len or 0) > MIN_TOKENS:
         encoder = model.encoder.model_copy(update={"seq_len": halved(model.encoder.seq_len or 0, MIN_TOKENS)})
         return model.model_copy(update={"encoder": encoder})
-    if model.seq_len and model.seq_len > (least := math.ceil(MIN_TOKENS / model.batch)):
+    if model.seq_len and model.seq_len > (
+        least := MIN_TOKENS if model.mode == "decode" else math.ceil(MIN_TOKENS / model.batch)
+    ):
         return model.model_copy(update={"seq_len": halved(model.seq_len, least)})
     if model.patches and max(model.patches.image) > (least := max(_MIN_IMAGE, *model.patches.size)):
         image = tuple(min(side, halved(max(model.patches.image), least)) for side in model.patches.image)
@@ -80,7 +90,13 @@ def _halved_transformer(model: Transformer) -> Transformer | None:
 
 def _fits(workload: Workload, budget: Budget) -> bool:
     graph = decompose(workload)
-    return graph.flops <= budget.flops and max(op.output.size for op in graph.ops) <= budget.largest_activation
+    cached = sum(tensor.size for tensor in graph.sources.values() if tensor.cache)
+    largest = max(op.output.size for op in graph.ops)
+    return graph.flops <= budget.flops and largest <= budget.largest_activation and cached <= budget.max_drawn / 16
+
+
+def weight_count(graph: Graph) -> int:
+    return sum(tensor.size for tensor in graph.sources.values() if tensor.is_weight)
 
 
 def _sample_row(row: GemmRow, budget: Budget, share: int) -> GemmRow:
@@ -105,7 +121,8 @@ def sampled_sizes(workload: Workload, sampled: Workload) -> dict[str, int]:
     def sizes(model: Workload) -> dict[str, int]:
         sides = getattr(getattr(model, "patches", None) or model, "image", ())
         found = {field: getattr(model, field, 0) for field in ("batch", "seq_len", "vocab")}
-        found["encoder.seq_len"] = getattr(getattr(model, "encoder", None), "seq_len", 0)
+        for part, field in (("encoder", "seq_len"), ("experts", "count"), ("experts", "top_k")):
+            found[f"{part}.{field}"] = getattr(getattr(model, part, None), field, 0)
         return found | dict(zip(("height", "width"), sides, strict=False))
 
     return {field: size for field, size in sizes(sampled).items() if size != sizes(workload)[field]}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from engine.graph.graph import Graph
-from engine.graph.ops import Pointwise
+from engine.graph.ops import Gemm, Pointwise
 from engine.plan.backends import BACKENDS, Backend, members
 from engine.plan.rules import (
     ANY_HOPPER,
@@ -84,7 +84,9 @@ class _SitePlanner:
         return Site(self.ops, steps, tuple(rewrites), ending, (*others, steps))
 
     def _cheapest(self, rules: Collection[str]) -> Arrangement:
-        ways = [arrange(self.ops, backend, rules, self.target, self.keeps_sum) for backend in self.backends]
+        # Without a GEMM the backends do not differ.
+        backends = self.backends if isinstance(self.ops[0], Gemm) else self.backends[:1]
+        ways = [arrange(self.ops, backend, rules, self.target, self.keeps_sum) for backend in backends]
         if len(ways) > 1 and "residual_norm" in rules:  # the norm may be a better place for the residual than the GEMM
             others = set(rules) - {"residual"}
             ways += [arrange(self.ops, backend, others, self.target, self.keeps_sum) for backend in self.backends]

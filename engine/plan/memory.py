@@ -3,9 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from engine.graph.attention_ops import Embed, Heads
+from engine.graph.expert_ops import Combine
 from engine.plan.steps import Plan, Site, Stage
 
 ALIGNMENT = 512  # what CuPy's allocator gives, so a step's kernel suits both
+_WHOLE_CHECK_BYTES = 48  # for each element of an op whose float64 check is not made in blocks
 
 
 def aligned(nbytes: int) -> int:
@@ -89,7 +92,8 @@ def footprint(plan: Plan) -> int:
 def stage_bytes(stage: Stage) -> int:
     """While a stage is measured, each step's results are kept, beside one more being checked or timed."""
     sizes = [sum(tensor.nbytes for tensor in step.outputs) for step in stage]
-    return sum(sizes) + max(sizes)
+    whole = (op.elements_written for step in stage for op in step.ops if isinstance(op, Heads | Embed | Combine))
+    return sum(sizes) + max(sizes) + _WHOLE_CHECK_BYTES * max(whole, default=0)
 
 
 def measuring_footprint(plan: Plan) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -27,10 +28,13 @@ from engine.result.schema import (
 from engine.result.timing import PlanTiming, total
 from engine.units import size_text
 
+_NO_ERROR = StepError()
+
 
 def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Variant:
     step_errors = errors.steps if errors else {}
-    steps = [_step(plan, step, timing, step_errors.get(step.name, StepError())) for step in plan.steps]
+    work = cache(partial(_work, timing=timing))  # once for all the layers that repeat it
+    steps = [_step(plan, step, work(step), timing, step_errors.get(step.name, _NO_ERROR)) for step in plan.steps]
     totals = _totals(steps, timing.roofline)
     steps_time_us = totals["time_us"]
     if plan.graph.is_model:
@@ -67,14 +71,24 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Varia
     )
 
 
-def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepResult:
-    timed = timing.steps[step]
-    notes = list(step.notes)
+def _step(plan: Plan, step: Step, work: StepResult, timing: PlanTiming, error: StepError) -> StepResult:
     if step.name in timing.non_finite and not (error.nan_count or error.inf_count):
         error = replace(error, nan_count=timing.non_finite[step.name][0], inf_count=timing.non_finite[step.name][1])
-    status: Status = "overflow" if error.nan_count or error.inf_count else "ok"
+    own = {
+        "name": step.name,
+        "layer": step.layer,
+        "covers": [op.name for op in step.ops],
+        "count": plan.graph.counts.get(step.layer, 1),
+        "status": "overflow" if work.status == "ok" and (error.nan_count or error.inf_count) else work.status,
+        "notes": [*step.notes, *work.notes],
+    }
+    return work.model_copy(update=own | vars(error))
+
+
+def _work(step: Step, timing: PlanTiming) -> StepResult:
+    """What equal steps have in common."""
+    timed, notes = timing.steps[step], []
     if timed.failure:
-        status = "wrong"
         notes.append(f"The kernel's output is wrong, so it has no time: {timed.failure}.")
     elif timed.tuning:
         notes += [f"{c.name} was passed over: {c.failure}." for c in timed.tuning.candidates if c.failure]
@@ -85,12 +99,10 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         kind=step.kind,
         dtype=step.dtype.name,
         ops=[op.label for op in step.ops],
-        covers=[op.name for op in step.ops],
         backend=step.backend,
         gemm=_shape(step.gemm),
-        count=plan.graph.counts.get(step.layer, 1),
         source=timing.source,
-        status=status,
+        status="wrong" if timed.failure else "ok",
         kernels=timed.kernels,
         kernel_names=None if timed.kernel_names is None else list(timed.kernel_names),
         other_nodes=timed.other_nodes,
@@ -105,7 +117,6 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         buffer_bytes=step.outputs[0].nbytes if isinstance(step.ops[0], Im2col) else None,
         notes=notes,
         **_per_time(step.useful_flops, max(compute_us, memory_us), timed.time_us),
-        **vars(error),
     )
 
 
@@ -177,6 +188,8 @@ def _size_notes(memory: Memory, timing: PlanTiming) -> Iterator[str]:
     if not memory.fits:
         needed, available = size_text(memory.total_bytes), size_text(memory.device_bytes)
         yield f"It does not fit: it needs {needed}, and {timing.device} has {available}."
+        if timing.whole and not timing.summed_blocks:
+            yield "It could be measured whole all the same, as the weights that this pass does not read were left out."
     if timing.summed_blocks:
         yield (
             f"Measured one distinct block at a time and summed, as the GPU had no room for the whole: each of the "

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 from engine.gpu.ladder import RUNGS
-from tests.helpers import gemm_step
+from engine.graph.arrays import NUMPY
+from engine.graph.graph import evaluate
+from tests.gpu.oracle import TOLERANCE, operands
+from tests.helpers import distance, gemm_step, plan_of, small
 
 pytestmark = pytest.mark.gpu
 
@@ -42,6 +45,20 @@ def test_the_vendor_may_fuse_only_the_same_function(measurer, executor):
         return {kernel.name.split()[1] for kernel in vendor_sequences(measurer.card, executor, ops, "cublaslt")}
 
     assert fused("gelu") == {"gemm", "gemm+bias"} and fused("gelu_tanh") == {"gemm", "gemm+bias", "gemm+bias+gelu_tanh"}
+
+
+@pytest.mark.parametrize("name", ["grouped", "experts"])
+def test_the_vendor_runs_a_models_gate(measurer, executor, launch, name):
+    from engine.gpu.vendor_sequences import vendor_sequences
+
+    step = next(step for step in plan_of(small(name), "hgemm", "epilogues").steps if step.epilogue.halves == 2)
+    arrays = operands(step)
+    values = {tensor.name: array.astype("float64") for tensor, array in zip(step.inputs, arrays, strict=True)}
+    evaluate(NUMPY, step.ops, values)
+    expected = values[step.outputs[0].name]  # the GEMM's, the bias's and the gate's outputs are each rounded
+    for backend in ("cublas", "cublaslt"):
+        for kernel in vendor_sequences(measurer.card, executor, step.ops, backend):
+            assert distance(launch(step, kernel, arrays), expected) < 3 * TOLERANCE["fp16"], kernel.name
 
 
 def test_a_wrong_tile_that_would_not_win_still_fails(bench, monkeypatch):

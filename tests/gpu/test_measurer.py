@@ -225,7 +225,7 @@ def test_a_model_too_large_is_summed_from_its_blocks(monkeypatch):
 
 def test_fused_attention_runs_where_its_baseline_does_not_fit(supported):
     supported("bf16")
-    model = small("encoder", batch=1, seq_len=32768, hidden=2048, heads=128, layers=1)
+    model = small("encoder", batch=1, seq_len=16384, hidden=2048, heads=128, layers=1)
     result = engine.profile(model, device="cuda", backend="cublas", fusion="none,framework", error=False)
     (variant,), (skipped,) = result.variants, result.skipped
     (saving,) = (saving for saving in variant.savings if saving.rule == "attention")

@@ -56,7 +56,8 @@ def test_overflow_is_counted_and_keeps_its_time():
 
 
 def test_past_the_budget_errors_are_unknown(monkeypatch):
-    monkeypatch.setattr("engine.simulate.predictor.CPU_BUDGET", replace(CPU_BUDGET, max_drawn=9 * 32 + 2 * 32 * 33))
+    two_layers = 9 * 32 + 2 * 32 * 33  # a model over the limit gets 60% of it
+    monkeypatch.setattr("engine.simulate.predictor.CPU_BUDGET", replace(CPU_BUDGET, max_drawn=two_layers / 0.6 + 1))
     (variant,) = predict(small("mlp", widths=[32] * 5), backend="hgemm")
     assert [step.accumulated_error is None for step in variant.steps] == [False, False, True, True]
     assert variant.error is None and "2 of 4 layers" in variant.error_coverage.description

@@ -5,9 +5,10 @@ import pytest
 
 import engine
 from engine.graph.arrays import NUMPY
+from engine.models import decompose
 from engine.numerics.check import check
-from engine.numerics.emulation import Emulator
-from engine.numerics.sampling import CPU_BUDGET, sample
+from engine.numerics.emulation import Emulator, round_to_fp16
+from engine.numerics.sampling import CPU_BUDGET, GPU_BUDGET, sample
 from tests.helpers import SMALL, float64_values, plan_of, small
 
 
@@ -31,11 +32,28 @@ def test_every_step_passes_when_right_and_fails_when_not(name, block_elements, m
             output.flat[-1] = right
 
 
+@pytest.mark.parametrize("stray", [0.0, 65519.0, 65520.0, -np.inf, np.nan])
+def test_the_quick_rounding_to_fp16_is_numpys(stray):
+    every = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
+    ties = (every[1:] + every[:-1]) / 2
+    values = np.concatenate([every, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), np.float32([stray])])
+    with np.errstate(over="ignore"):
+        for signed in (values, -values):
+            assert np.array_equal(round_to_fp16(signed), signed.astype(np.float16), equal_nan=True)
+
+
 def test_a_cache_writes_error_is_that_of_the_new_token():
     model = small("grouped_decode", seq_len=500, window=None, layers=4)
     (variant,) = engine.profile(model, device="h100", backend="cublas").variants
     errors = {step.name: step.accumulated_error for step in variant.steps}
     assert errors["layer3.attn.v"] == pytest.approx(errors["layer3.attn.qkv"], rel=0.3)
+
+
+@pytest.mark.parametrize("name", ["mixtral-8x7b", "llama3-8b-decode"])
+def test_on_a_gpu_the_bundled_models_samples_reach_the_output(name):
+    graph = decompose(sample(engine.load(name), GPU_BUDGET))
+    sizes = [tensor.size for tensor in graph.sources.values()]
+    assert sum(sizes) <= GPU_BUDGET.max_drawn and max(sizes) <= GPU_BUDGET.max_weight
 
 
 def test_samples_keep_128_tokens():
