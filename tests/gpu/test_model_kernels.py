@@ -134,6 +134,17 @@ def test_cudnns_convolutions(executor, launch, dtype):
         assert_right(launch, step, executor.kernel(step), operands(step))
 
 
+@pytest.mark.parametrize("name", ["experts", "latent", "latent_decode", "translator", "vision", "grouped_decode"])
+def test_a_whole_run_passes_its_checks_and_errs_as_emulated(supported, monkeypatch, name):
+    supported("bf16")
+    monkeypatch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
+    options = {"backend": "cublas", "fusion": "none,full", "dtype": "bf16"}
+    measured, emulated = (engine.profile(small(name), device=device, **options) for device in ("cuda", "h100"))
+    assert not measured.skipped
+    for real, expected in zip(measured.variants, emulated.variants, strict=True):
+        assert real.status == "ok" and real.error == pytest.approx(expected.error, rel=0.4)
+
+
 def test_without_cudnn_attention_is_batched_gemms_with_a_note(monkeypatch):
     monkeypatch.setitem(sys.modules, "cudnn", None)
     monkeypatch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
