@@ -26,7 +26,7 @@ from engine.plan.wgmma_tiles import WgmmaTile
 
 _MMA_BAND = 8
 _STREAMED_BYTES = 64 << 20  # an output that the next kernel could not find in L2 anyway
-_STREAMED_PREFETCH_BYTES = 32 << 10
+_STREAMED_PREFETCH_BYTES = 128 << 10
 _REPACK_THREADS, _REPACK_PER_THREAD = 256, 4
 
 

@@ -14,6 +14,9 @@ from engine.plan.memory import aligned
 from engine.plan.steps import Step
 
 ROTATE_L2S = 3  # L2 does not evict strictly by age, so weights must cycle through well over its size
+# With few rows our kernels mark what they read to leave L2 first. Those lines may then replace only each other, and
+# leave older copies in place, so such steps cycle through more, whoever runs them.
+_STREAMING_INTENSITY, _STREAMING_FACTOR = 256, 4
 _MAX_CALLS = 512
 _MAX_GRAPH_US = 4000.0
 
@@ -50,7 +53,10 @@ class Rig:
         cold = (place for place, tensor in enumerate(self.step.inputs) if tensor.is_cold)
         weights = {place: self.inputs[place] for place in cold if place not in self.step.overwrites.values()}
         weight_bytes = sum(aligned(array.nbytes) for array in weights.values())
-        wanted = math.ceil(self._rotate_bytes / weight_bytes) if weights else 1
+        rotate_bytes = self._rotate_bytes
+        if rotate_bytes > self.card.l2_bytes and self.step.flops <= _STREAMING_INTENSITY * weight_bytes:
+            rotate_bytes *= _STREAMING_FACTOR
+        wanted = math.ceil(rotate_bytes / weight_bytes) if weights else 1
         # Weights too small to outgrow L2 within these limits are also too small for their bandwidth to matter.
         copies = min(wanted, _MAX_CALLS, math.ceil(_MAX_GRAPH_US / call_us))
         calls = copies * math.ceil(SAMPLE_US / call_us / copies)

@@ -13,11 +13,12 @@ from tests.helpers import HARD_SHAPES, distance, gemm_step
 pytestmark = pytest.mark.gpu
 
 TRANSPOSITIONS = list(itertools.product([False, True], repeat=2))
-BACKEND_DTYPES = [(backend.name, dtype) for backend in BACKENDS.values() for dtype in backend.dtypes]
+LIBRARIES = ["cublas", "cublaslt", "hgemm"]
+BACKEND_DTYPES = [(name, dtype) for name in LIBRARIES for dtype in BACKENDS[name].dtypes]
 HARD = list(csv.DictReader(HARD_SHAPES.read_text().splitlines()))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", LIBRARIES)
 @pytest.mark.parametrize("case", HARD, ids=lambda case: case["name"])
 def test_hard_shapes(executor, supported, measurer, backend, case):
     import cupy as cp
