@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from engine.analysis.summary import shape_text
 from engine.result.schema import ConvolutionResult, Variant
-
-_TIE_WITHIN = 0.01  # as for a fusion saving, a smaller difference does not repeat from run to run
+from engine.result.timing import SAME_WITHIN
 
 CONVOLUTION_NOTE = (
     "Both sides are the bare convolution, without bias or activation. "
@@ -39,7 +38,7 @@ class FoldedConvolution:
     def verdict(self) -> str:
         if self.saved_us is None or self.cudnn_us is None:
             return "unknown"
-        if abs(self.saved_us) <= _TIE_WITHIN * self.cudnn_us * self.calls:
+        if abs(self.saved_us) <= SAME_WITHIN * self.cudnn_us * self.calls:
             return "ties"
         return "pays" if self.saved_us > 0 else "loses"
 

@@ -2,9 +2,9 @@
 
 from engine.configs import blocks
 from engine.configs.family import Family, Fields, shape
-from engine.configs.keys import MAX_LAYERS, Config
+from engine.configs.keys import Config
 from engine.configs.task_heads import class_count, classifier, language_model, masked_language_model
-from engine.workload.values import shown
+from engine.workload.values import MAX_LAYERS, shown
 
 _RESNET_IMAGE = 224  # a config does not say; its image processor's file does
 

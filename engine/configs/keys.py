@@ -6,10 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from engine.errors import InputError, suggest
-from engine.workload.values import MAX_SIZE, shown
-
-MAX_LAYERS = 1000
-MAX_SIDE = 1 << 16
+from engine.workload.values import MAX_LAYERS, MAX_SIDE, MAX_SIZE, shown
 
 
 @dataclass(frozen=True)

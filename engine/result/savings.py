@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 from engine.plan.steps import Plan, Stage
 from engine.result.schema import Outcome, Saving, SiteCost
-from engine.result.timing import PlanTiming, total
-
-_SAME_WITHIN = 0.01  # of a site's time; a smaller difference does not repeat from run to run
+from engine.result.timing import SAME_WITHIN, PlanTiming, total
 
 
 def savings(plan: Plan, timing: PlanTiming) -> Iterator[Saving]:
@@ -59,7 +57,7 @@ def _site_cost(steps: Stage, timing: PlanTiming) -> SiteCost:
 def _outcome(before: SiteCost, after: SiteCost) -> Outcome:
     if before.time_us is None or after.time_us is None:
         return "unknown"
-    noise_us = max(_SAME_WITHIN * before.time_us, before.spread_us or 0, after.spread_us or 0)
+    noise_us = max(SAME_WITHIN * before.time_us, before.spread_us or 0, after.spread_us or 0)
     if abs(before.time_us - after.time_us) <= noise_us:
         return "same"
     return "faster" if after.time_us < before.time_us else "slower"

@@ -7,6 +7,8 @@ from typing import Self, TypeVar
 from engine.plan.steps import Step
 from engine.result.schema import Clocks, Roofline, Source, Tuning
 
+SAME_WITHIN = 0.01  # of a time; a smaller difference does not repeat from run to run
+
 Number = TypeVar("Number", int, float)
 
 

@@ -8,6 +8,7 @@ from engine.graph.window import Window
 from engine.workload.fields import FieldError, Fields, WorkloadFields
 from engine.workload.transformer import Transformer
 from engine.workload.values import (
+    MAX_LAYERS,
     ActivationName,
     Depth,
     DTypeName,
@@ -23,7 +24,6 @@ from engine.workload.values import (
     shown,
 )
 
-MAX_LAYERS = 1000
 MAX_GEMMS = 500_000
 
 

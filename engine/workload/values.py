@@ -15,6 +15,8 @@ from engine.dtypes import DTYPES
 from engine.errors import suggest
 
 MAX_SIZE = 2**31 - 1  # cuBLAS takes 32-bit dimensions
+MAX_LAYERS = 1000
+MAX_SIDE = 1 << 16
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,_ '\u00a0\u202f])\d{3}(\1\d{3})*", re.ASCII)
@@ -87,7 +89,7 @@ def choice(*choices: str, aliases: Mapping[str, str] | None = None) -> Callable[
 
 
 def _pair(least: int) -> Callable[[Any], tuple[int, int]]:
-    side = _whole(least, 1 << 16)
+    side = _whole(least, MAX_SIDE)
 
     def parse(value: Any) -> tuple[int, int]:
         if not isinstance(value, list | tuple):
@@ -105,7 +107,7 @@ _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half":
 parse_dtype = choice(*DTYPES, aliases=_DTYPE_ALIASES | {f"torch.{k}": v for k, v in _DTYPE_ALIASES.items()})
 
 Size = Annotated[int, BeforeValidator(_whole(1, MAX_SIZE))]
-Depth = Annotated[int, BeforeValidator(_whole(1, 1000))]
+Depth = Annotated[int, BeforeValidator(_whole(1, MAX_LAYERS))]
 Index = Annotated[int, BeforeValidator(_whole(0, MAX_SIZE))]
 Seed = Annotated[int, BeforeValidator(_whole(0, 2**63 - 1))]
 Positive = Annotated[float, BeforeValidator(_positive)]
