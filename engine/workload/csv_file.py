@@ -13,11 +13,30 @@ from engine.workload.values import keyword, shown
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
+_HEADER_WITHIN_CHARACTERS = 1 << 16
+_SIZES = {"m", "n", "k"}
 _TOTALS = ("total", "totals", "sum", "grand_total")
+_SCALESIM_NAMES = ("layer", "layer_name")
+_SCALESIM_CONVOLUTION = {"ifmap_height", "ifmap_width", "filter_height", "filter_width"}
+
+
+def is_table(text: str) -> bool:
+    """Whether it has the header of a list of GEMMs, or one that `read_csv` can explain its refusal of."""
+    try:
+        _split_at_header(text[:_HEADER_WITHIN_CHARACTERS], "")
+    except InputError:
+        return False
+    return True
 
 
 def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> Document:
-    header_line, header, rows = _split_at_header(text, source)
+    header_line, written, rows = _split_at_header(text, source)
+    if not _SIZES.issubset(written):
+        raise InputError(
+            f"{source}:{header_line}: is a SCALE-Sim topology of convolutions, not of GEMMs; "
+            "list them with the columns Layer, M, N and K, or describe the net in a YAML of `kind: conv`"
+        )
+    header = _with_name(written) if "name" in columns else written
     document = Document(source, {"kind": "gemm", "gemms": []})
     for column in columns:
         if header.count(column) > 1:
@@ -35,7 +54,7 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
         if cells[0].startswith("#"):
             comments.append(line)
             continue
-        if keyword(cells[0]) == header[0] and list(map(keyword, cells)) == header:
+        if keyword(cells[0]) == written[0] and list(map(keyword, cells)) == written:
             continue  # two exports joined
         if any(cells[len(header) :]):
             raise InputError(
@@ -53,20 +72,29 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
     return document
 
 
+def _with_name(header: list[str]) -> list[str]:
+    """SCALE-Sim's column of layers names the rows, unless another does."""
+    label = next((column for column in ("name", *_SCALESIM_NAMES) if column in header), None)
+    return ["name" if column == label else column for column in header]
+
+
 def _with_hint(column: str, columns: Sequence[str]) -> str:
     nearest = get_close_matches(column, columns, n=1, cutoff=0.7)
     return f"{shown(column)} (did you mean {nearest[0]}?)" if nearest else shown(column)
 
 
 def _split_at_header(text: str, source: str) -> tuple[int, list[str], Iterator[tuple[int, list[str]]]]:
-    """The header is the first row that names m, n and k under some delimiter; titles above it are passed over."""
+    """The header is the first row that names m, n and k, or a convolution's sizes, under some delimiter.
+
+    Titles above it are passed over.
+    """
     failure = InputError(f"{source}: has no header with the columns m, n and k; start it with the line `m,n,k`")
     for delimiter in _DELIMITERS:
         rows = _rows(text, delimiter, source)
         try:
             for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
                 header = [keyword(cell) for cell in cells]
-                if {"m", "n", "k"} <= set(header):
+                if _SIZES.issubset(header) or _SCALESIM_CONVOLUTION.intersection(header):
                     return line, header, rows
         except InputError as error:
             failure = error

@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from engine.configs.json_file import parse_config
 from engine.configs.keys import Config
 from engine.errors import InputError
-from engine.workload.csv_file import read_csv
 from engine.workload.document import Document
 from engine.workload.fields import FieldPath
+from engine.workload.formats import read_document, read_log_file
 from engine.workload.named_files import PATH_FIELDS, anchor_paths, is_set, named_files, weights_config
 from engine.workload.schema import KINDS, LAYER_TYPES, GemmList, Workload
 from engine.workload.sources import locate, locate_config
@@ -33,8 +33,9 @@ class Reading:
 def load(path: str | os.PathLike[str], /, **overrides: Any) -> Workload:
     """Read a workload. Keywords override its fields.
 
-    `path` is a YAML or CSV file, a bundled workload's name, a Hugging Face `config.json` or its folder, or
-    `hf:org/name`. Raises `InputError` for anything wrong with it, and warns of what it ignores.
+    `path` is a YAML or CSV file, a cuBLASLt log, a TunableOp file, a bundled workload's name, a Hugging Face
+    `config.json` or its folder, or `hf:org/name`. Raises `InputError` for anything wrong with it, and warns of what it
+    ignores.
     """
     reading = read(path, overrides)
     for notice in reading.notices:
@@ -70,15 +71,11 @@ def read(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Reading:
 def _open(name: str) -> tuple[Document, Config | None]:
     """The fields that the user wrote, and the model's config that lies under them, if there is one."""
     source = locate(name)
-    text = source.read()
-    if source.is_config(text):
-        return Document(source.label, {"name": source.name}, files=[source.path]), parse_config(text, source.label)
-    if source.path.suffix.lower() in (".csv", ".tsv"):
-        document = read_csv(text, source.label)
-    else:
-        from engine.workload.yaml_file import read_yaml
-
-        document = read_yaml(text, source.label)
+    if not (document := read_log_file(source)):
+        text = source.read()
+        if source.is_config(text):
+            return Document(source.label, {"name": source.name}, files=[source.path]), parse_config(text, source.label)
+        document = read_document(text, source)
     document.fields.setdefault("name", source.name)
     document.files.append(source.path)
     if "config" not in document.fields:

@@ -10,6 +10,7 @@ from engine.errors import InputError, suggest
 from engine.files import bundled, read_text
 
 MAX_FILE_MIB = 32
+_SUFFIXES = (".yaml", ".yml", ".json", ".csv", ".tsv", ".log", ".txt")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def locate(name: str) -> Source:
         return _file(shipped[name])
     if name.startswith(hub.PREFIX) or os.path.exists(name):  # noqa: PTH110
         return locate_config(name, Path())
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".yaml", ".yml", ".json", ".csv", ".tsv")):
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith(_SUFFIXES):
         raise InputError(f"{name}: no such file or folder; for a model on the Hugging Face Hub, write hf:{name}")
     raise InputError(f"{name}: no such file or bundled workload; {suggest(Path(name).stem, shipped)}")
 

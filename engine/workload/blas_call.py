@@ -1,0 +1,93 @@
+"""A BLAS call, `D = op(A) op(B)`, as a row of a `gemm` workload."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from engine.dtypes import DTYPES
+from engine.workload.values import Index
+
+_INDEX = TypeAdapter(Index)
+
+
+class LeftOutError(Exception):
+    """No row can stand for the call. The message says why."""
+
+
+class Row(NamedTuple):
+    """The fields of a `GemmRow` that tell calls apart."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    trans_x: bool
+    trans_w: bool
+    dtype: str
+    bias: bool = False
+    activation: str = "none"
+    residual: bool = False
+
+
+class Call(NamedTuple):
+    row: Row
+    differences: tuple[str, ...]
+    """How the row departs from the call."""
+
+
+class Matrix(NamedTuple):
+    """As the product sees it: the rows and columns are those of op(A), and not of A."""
+
+    rows: int
+    cols: int
+    is_row_major: bool
+    ld: int | None = None
+    batch_stride: int | None = None
+
+    def transposed(self) -> "Matrix":
+        """The same memory."""
+        return self._replace(rows=self.cols, cols=self.rows, is_row_major=not self.is_row_major)
+
+
+def parse_size(name: str, text: str) -> int:
+    try:
+        return int(_INDEX.validate_python(text))
+    except ValidationError as error:
+        raise ValueError(f"{name} {error.errors()[0]['ctx']['error']}") from None
+
+
+def plain_call(a: Matrix, b: Matrix, d: Matrix, batch: int, dtype: str) -> Call:
+    if (a.rows, a.cols, b.cols) != (d.rows, b.rows, d.cols):
+        raise LeftOutError("the sizes of A, B and D do not agree")
+    if not (a.rows and a.cols and b.cols and batch):
+        raise LeftOutError("a size is 0")
+    # Y is row-major, so a column-major D is Y transposed, and the operands change places.
+    x, w = (a, b.transposed()) if d.is_row_major else (b.transposed(), a)
+    row = Row(x.rows, w.rows, x.cols, batch, not x.is_row_major, not w.is_row_major, dtype)
+    return Call(row, tuple(dict.fromkeys(_layout_differences((a, b, d), row))))
+
+
+def with_epilogue(call: Call, bias: bool, activation: str, beta: float, differences: Iterable[str]) -> Call:
+    """BLAS computes `activation(op(A) op(B) + beta C + bias)`."""
+    found = [*call.differences, *differences]
+    if beta not in (0, 1):
+        found.append("beta is neither 0 nor 1, and C is added unscaled")
+    if beta and activation != "none":
+        found.append("C is added after the activation, and not before it")
+    return Call(call.row._replace(bias=bias, activation=activation, residual=beta != 0), tuple(found))
+
+
+def _layout_differences(matrices: Iterable[Matrix], row: Row) -> Iterable[str]:
+    per_vector = DTYPES[row.dtype].per_vector
+    for matrix in matrices:
+        lines, length = (matrix.rows, matrix.cols) if matrix.is_row_major else (matrix.cols, matrix.rows)
+        if matrix.ld is not None and matrix.ld != length and lines > 1:
+            if (matrix.ld % per_vector == 0) == (length % per_vector == 0):
+                yield "a padded leading dimension is packed"
+            else:
+                yield "a padded leading dimension is packed, which changes its alignment and can change the time a lot"
+        elif row.batch > 1 and matrix.batch_stride not in (None, 0, lines * length):
+            yield "a batch's matrices are packed one after another"
+        if row.batch > 1 and matrix.batch_stride == 0:
+            yield "an operand that the whole batch shares is repeated for each matrix"

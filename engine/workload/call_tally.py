@@ -1,0 +1,81 @@
+"""Recorded calls into the `Document` of a `gemm` workload: equal ones fold into a count, in order of first use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine.errors import InputError
+from engine.workload.blas_call import Call, LeftOutError, Row
+from engine.workload.document import Document
+from engine.workload.schema import MAX_GEMMS
+
+_MOST_REASONS = 20
+
+
+@dataclass(slots=True)
+class _Seen:
+    line: int
+    """The first."""
+    count: int = 0
+
+    @property
+    def calls(self) -> str:
+        return "1 call" if self.count == 1 else f"{self.count:,} calls, the first here"
+
+
+class Tally:
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._rows: dict[Row, _Seen] = {}
+        self._left_out: dict[str, _Seen] = {}
+        self._differences: dict[str, _Seen] = {}
+        self._approximated = 0
+
+    def add(self, line: int, parse: Callable[[str], Call], text: str) -> None:
+        """`parse` raises `LeftOutError` for a call that no row can stand for, and `ValueError` for bad input."""
+        try:
+            row, differences = parse(text)
+        except LeftOutError as reason:
+            _count(self._left_out, str(reason), line)
+            return
+        except ValueError as error:
+            raise InputError(f"{self._source}:{line}: {error}; correct the line or remove it") from None
+        if row not in self._rows:
+            if len(self._rows) == MAX_GEMMS:
+                raise InputError(f"{self._source}:{line}: has over {MAX_GEMMS:,} different GEMMs; split the file")
+            self._rows[row] = _Seen(line)
+        self._rows[row].count += 1
+        self._approximated += bool(differences)
+        for difference in differences:
+            _count(self._differences, difference, line)
+
+    def document(self, how_to_record: str) -> Document:
+        if not self._rows:
+            for reason, seen in self._left_out.items():
+                raise InputError(f"{self._source}:{seen.line}: has no GEMM that can run: {reason}; {how_to_record}")
+            raise InputError(f"{self._source}: has no GEMM calls; {how_to_record}")
+        gemms = [row._asdict() | {"count": seen.count} for row, seen in self._rows.items()]
+        document = Document(self._source, {"kind": "gemm", "gemms": gemms, "notes": self._notes()})
+        document.lines = {("gemms", index): seen.line for index, seen in enumerate(self._rows.values())}
+        if len(dtypes := {row.dtype for row in self._rows}) == 1:
+            document.fields["dtype"] = dtypes.pop()
+        for verb, reasons in (("left out", self._left_out), ("approximated", self._differences)):
+            document.notices += [
+                f"{self._source}:{seen.line}: {verb} {seen.calls}: {reason}" for reason, seen in reasons.items()
+            ]
+        return document
+
+    def _notes(self) -> list[str]:
+        """A saved result outlives the notices."""
+        kept, left_out = (sum(seen.count for seen in each.values()) for each in (self._rows, self._left_out))
+        counts = {"Left out": left_out, "Approximated": self._approximated}
+        return [
+            f"{verb}: {count:,} of the {kept + left_out:,} recorded calls." for verb, count in counts.items() if count
+        ]
+
+
+def _count(reasons: dict[str, _Seen], reason: str, line: int) -> None:
+    if (
+        reason not in reasons and len(reasons) >= _MOST_REASONS
+    ):  # a reason may quote the file, so there is no end to them
+        reason = "other reasons"
+    reasons.setdefault(reason, _Seen(line)).count += 1
