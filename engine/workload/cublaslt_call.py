@@ -10,7 +10,7 @@ from engine.workload.values import shown
 _Descriptor = dict[str, str]
 """cuBLASLt omits the attributes that have their defaults."""
 
-# Every call waits for this one pattern, and a single excluded character is what `re` scans fastest.
+_LONGEST_CALL = 4096
 _CALL = re.compile(
     r"Adesc=\[([^]]*)\] +B=\S+ +Bdesc=\[([^]]*)\] +C=\S+ +Cdesc=\[[^]]*\] +D=\S+ +Ddesc=\[([^]]*)\] +"
     r"computeDesc=\[(.*?)\] +algo=.* beta=(\S+)\s"
@@ -27,7 +27,7 @@ _DAMAGED = "the line is cut short, or broken by other output"
 
 
 def parse_call(text: str) -> Call:
-    if not (found := _CALL.search(text)):
+    if not (found := _CALL.search(text, 0, _LONGEST_CALL)):
         raise LeftOutError(_DAMAGED)
     a, b, d, compute, beta = found.groups()
     call = _remembered(a, b, d, _POINTER.sub("Pointer", compute), beta)
@@ -69,17 +69,18 @@ def _call(a: _Descriptor, b: _Descriptor, d: _Descriptor, compute: _Descriptor, 
         differences.append("the bias of an ORDER_ROW output runs along n, and not along m")
     if compute.get("fillMode", "").endswith(("UPPER", "LOWER")):
         differences.append("the whole output is computed, and not one triangle")
-    if "batchMode" in d and "POINTER_ARRAY" in d["batchMode"]:
+    if "POINTER_ARRAY" in d.get("batchMode", ""):
         differences.append("a batch of pointers runs as a strided batch")
-    if "DEVICE" in (mode := compute.get("pointerMode", "")) and "BETA" not in mode:
+    if beta != "0" and "DEVICE" in (mode := compute.get("pointerMode", "")) and "BETA" not in mode:
         differences.append("beta is on the GPU, where the log cannot see it, and is taken as 0")
         beta = "0"
     return with_epilogue(call, bool(bias), _ACTIVATIONS[activation], _number(beta), differences)
 
 
 def _number(beta: str) -> float:
+    """cuBLASLt writes ? for a beta that is not 0."""
     try:
-        return float(beta)
+        return 1 if beta == "?" else float(beta)
     except ValueError:
         raise LeftOutError(_DAMAGED) from None
 

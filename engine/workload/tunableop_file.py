@@ -16,6 +16,7 @@ _NOTE = "TunableOp lists a GEMM once however often it ran, so totals are not the
 
 _SEPARATOR = re.compile(r"[\s,;|\"']+")
 _OPERATOR = re.compile(r"(?P<op>\w+?)TunableOp_(?P<types>\S+)_(?P<layout>[NTC]{2})", re.IGNORECASE)
+_OPERATOR_START = re.compile(r"\w+TunableOp", re.IGNORECASE)
 _SIGNATURE = re.compile(
     r"(?P<layout>[ntc]{2})_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)(_B_(?P<batch>\d+))?"
     r"(_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?(_rw_(?P<rowwise>[01]))?"
@@ -40,7 +41,7 @@ def read_tunableop(text: str, source: str) -> Document:
         cells = _cells(line)
         if not cells or keyword(cells[0]) == "validator":
             continue
-        if line.lstrip().startswith("#") or not ("tunableop_" in line.lower() or any(map(_SIGNATURE.match, cells))):
+        if line.lstrip().startswith("#") or not (_OPERATOR_START.match(cells[0]) or any(map(_SIGNATURE.match, cells))):
             ignored.append(number)
         else:
             tally.add(number, _cut_short if number == len(lines) and _is_cut(cells, text) else _call, line)
