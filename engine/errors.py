@@ -1,4 +1,4 @@
-"""The two failures that a user can mend, each with its exit status."""
+"""The failures that a command reports, each with its exit status."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -14,6 +14,12 @@ class MachineError(RuntimeError):
     """The request is sound but this machine cannot serve it: no GPU, too little memory, a full disk."""
 
     exit_status = 3
+
+
+class WrongOutputError(MachineError):
+    """Nothing is left to report, because a kernel's output is wrong."""
+
+    exit_status = 1
 
 
 def suggest(word: str, choices: Iterable[str], most: int | None = None) -> str:

@@ -99,12 +99,12 @@ def run_variants(workload: Workload, device_name: str, selection: Selection, err
 
             search = Search(summed[0], device, selection.strategies[0], selection.error_budget, progress)
             return search.result(selection.dtypes)
-        runs, skipped = separated(_time_variants(summed, device, selection, progress))
+        runs, skipped = separated(time_variants(summed, device, selection, progress))
         errors = errors_of(runs, device, progress) if error else [None] * len(runs)
         return result_of(workload, list(zip(runs, errors, strict=True)), skipped, device, progress)
 
 
-def _time_variants(
+def time_variants(
     workloads: Sequence[Workload], device: Device, selection: Selection, progress: Progress
 ) -> Iterator[Run | Skipped]:
     for dtype, workload in product(selection.dtypes or [None], workloads):

@@ -40,8 +40,13 @@ def timed(workload: Workload, graph: Graph, strategy: Strategy, device: Device, 
         plan = device.plan(graph, backend, fusion, progress)
         return Run(workload, plan, device.time(plan, progress))
     except MachineError as error:
-        name = variant_id(graph, backend, fusion)
-        return Skipped(id=name, backend=backend, fusion=fusion, dtype=graph.dtype_label, reason=str(error))
+        return skipped_for(graph, strategy, error)
+
+
+def skipped_for(graph: Graph, strategy: Strategy, error: MachineError) -> Skipped:
+    backend, fusion = strategy
+    name = variant_id(graph, backend, fusion)
+    return Skipped(id=name, backend=backend, fusion=fusion, dtype=graph.dtype_label, reason=str(error))
 
 
 def separated(outcomes: Iterable[Run | Skipped]) -> tuple[list[Run], list[Skipped]]:

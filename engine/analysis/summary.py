@@ -50,7 +50,13 @@ class FoldedStep(NamedTuple):
 
     @property
     def first(self) -> StepResult:
-        return self.steps[0]
+        """It stands for them all. Traced steps each have their own time, so it has their mean."""
+        first, total_us = self.steps[0], self.total_us
+        if first.source != "traced" or len(self.steps) == 1 or not total_us:
+            return first
+        time_us = total_us / self.calls
+        tflops = first.useful_flops and first.useful_flops / time_us / 1e6
+        return first.model_copy(update={"time_us": time_us, "tflops": tflops, "spread_us": None})
 
     @property
     def calls(self) -> int:
@@ -58,8 +64,9 @@ class FoldedStep(NamedTuple):
 
     @property
     def total_us(self) -> float | None:
-        time_us = self.steps[0].time_us
-        return None if time_us is None else time_us * self.calls
+        if self.steps[0].time_us is None:
+            return None
+        return sum([(step.time_us or 0) * step.count for step in self.steps])
 
     @property
     def worst_error(self) -> float | None:
@@ -86,7 +93,9 @@ def fold_steps(variant: Variant) -> list[FoldedStep]:
 
 
 def _work(step: StepResult) -> object:
-    return shape_text(step.gemm), tuple(step.ops), step.backend, step.bytes, step.time_us
+    is_timed_apart = step.source == "traced" and step.time_us is not None
+    same = (step.phase, step.dtype, *(step.kernel_names or ())) if is_timed_apart else step.time_us
+    return shape_text(step.gemm), tuple(step.ops), step.backend, step.bytes, same
 
 
 def baselines(variant: Variant) -> list[str]:

@@ -14,12 +14,31 @@ import typer
 from engine.errors import InputError, MachineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+trace = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+app.add_typer(trace, name="trace", help="Capture a workload with Nsight Systems, import a trace, or export one.")
 
 
 class Format(StrEnum):
     table = "table"
     json = "json"
     csv = "csv"
+
+
+_WORKLOADS = "A YAML, CSV or config.json file, a model's folder, hf:org/name, or a bundled workload such as bert."
+
+WorkloadName = Annotated[str, typer.Argument(help=_WORKLOADS)]
+Backends = Annotated[list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm, best.")]
+Fusions = Annotated[list[str] | None, typer.Option(metavar="A,B", help="none, framework, epilogues, full.")]
+DTypes = Annotated[list[str] | None, typer.Option(metavar="A,B", help="fp32, tf32, fp16, bf16, fp8, fp8_row.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a workload's field; repeatable.")
+]
+Style = Annotated[Format, typer.Option("--format", help="What goes to stdout.")]
+ResultFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The saved result; default under results/.")]
+
+
+def _joined(repeated: list[str] | None) -> str | None:
+    return ",".join(repeated) if repeated else None
 
 
 @app.callback()
@@ -29,12 +48,7 @@ def _gemmscope() -> None:
 
 @app.command()
 def run(
-    workload: Annotated[
-        str,
-        typer.Argument(
-            help="A YAML, CSV or config.json file, a model's folder, hf:org/name, or a bundled workload such as bert."
-        ),
-    ],
+    workload: WorkloadName,
     device: Annotated[
         str,
         typer.Option(
@@ -42,11 +56,9 @@ def run(
             help="auto measures on a usable GPU, else predicts for h100. A profile's name or file always predicts.",
         ),
     ] = "auto",
-    backend: Annotated[list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm, best.")] = None,
-    fusion: Annotated[list[str] | None, typer.Option(metavar="A,B", help="none, framework, epilogues, full.")] = None,
-    dtype: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="fp32, tf32, fp16, bf16, fp8, fp8_row.")
-    ] = None,
+    backend: Backends = None,
+    fusion: Fusions = None,
+    dtype: DTypes = None,
     accumulate: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="How GEMMs sum: fp32, fp16, split_k, fast.")
     ] = None,
@@ -54,21 +66,16 @@ def run(
         str | None,
         typer.Option(metavar="ERROR", help="Find and save a fast mix of dtypes whose output's error is at most this."),
     ] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a workload's field; repeatable.")
-    ] = None,
+    settings: Settings = None,
     no_error: Annotated[bool, typer.Option("--no-error", help="Skip the error pass.")] = False,
-    output_format: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.table,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The saved result; default under results/.")] = None,
+    output_format: Style = Format.table,
+    out: ResultFile = None,
 ) -> None:
     """Measure or predict a workload in every combination of backend, fusion and dtype."""
     from engine.cli.run_command import run_workload
     from engine.profiling import Selection
 
-    backends, fusions, dtypes, sums = (
-        ",".join(each) if each else None for each in (backend, fusion, dtype, accumulate)
-    )
-    selection = Selection.parse(backends, fusions, dtypes, sums, error_budget)
+    selection = Selection.parse(_joined(backend), _joined(fusion), _joined(dtype), _joined(accumulate), error_budget)
     raise typer.Exit(run_workload(workload, settings or [], device, selection, not no_error, output_format.value, out))
 
 
@@ -80,13 +87,13 @@ def bench(
     ladder: Annotated[bool, typer.Option("--ladder", help="Time each rung of the kernel ladder instead.")] = False,
     device: Annotated[str, typer.Option(metavar="cuda[:N]", help="The GPU to measure on.")] = "cuda",
     dtype: Annotated[list[str] | None, typer.Option(metavar="A,B", help="fp16, bf16.")] = None,
-    output_format: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.table,
+    output_format: Style = Format.table,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The saved figures; default under results/.")] = None,
 ) -> None:
     """Race our HGEMM against the best of cuBLAS and cuBLASLt on a GPU."""
     from engine.cli.bench_command import run_bench
 
-    raise typer.Exit(run_bench(shapes, ladder, device, ",".join(dtype) if dtype else None, output_format.value, out))
+    raise typer.Exit(run_bench(shapes, ladder, device, _joined(dtype), output_format.value, out))
 
 
 @app.command()
@@ -104,7 +111,7 @@ def calibrate(
     ] = 0,
     name: Annotated[str | None, typer.Option(help="The profile's; default my- and the GPU's.")] = None,
     credit: Annotated[str | None, typer.Option(help="Whose measurements they are, to keep in the profile.")] = None,
-    output_format: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.table,
+    output_format: Style = Format.table,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The profile; default among your own.")] = None,
 ) -> None:
     """Make a profile of a GPU for predicting, and print its error on measurements that it was not fitted to."""
@@ -115,12 +122,63 @@ def calibrate(
 
 @app.command()
 def devices(
-    output_format: Annotated[Format, typer.Option("--format", help="What goes to stdout.")] = Format.table,
+    output_format: Style = Format.table,
 ) -> None:
     """List the profiles with their source and error, and the GPUs and libraries that this machine has or lacks."""
     from engine.cli.devices_command import run_devices
 
     run_devices(output_format.value)
+
+
+@trace.command()
+def capture(
+    workload: WorkloadName,
+    device: Annotated[str, typer.Option(metavar="cuda[:N]", help="The GPU to run on.")] = "cuda",
+    backend: Backends = None,
+    fusion: Fusions = None,
+    dtype: DTypes = None,
+    settings: Settings = None,
+    passes: Annotated[int, typer.Option(min=1, max=1000, help="How many to record of each variant.")] = 1,
+    output_format: Style = Format.table,
+    out: ResultFile = None,
+) -> None:
+    """Record warmed-up passes with Nsight Systems, leave its .nsys-rep beside the result, and import that."""
+    from engine.cli.trace_command import run_capture
+    from engine.profiling import Selection
+
+    selection = Selection.parse(_joined(backend), _joined(fusion), _joined(dtype))
+    raise typer.Exit(run_capture(workload, settings or [], device, selection, passes, output_format.value, out))
+
+
+@trace.command("import")
+def import_(
+    file: Annotated[
+        Path, typer.Argument(help="Nsight Systems' .sqlite or .nsys-rep, or the PyTorch profiler's .json or .json.gz.")
+    ],
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME|FILE", help="The profile to rank GEMMs by; default the trace's GPU.")
+    ] = None,
+    gemms: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also save the GEMMs as a workload, .yaml or .csv.")
+    ] = None,
+    output_format: Style = Format.table,
+    out: ResultFile = None,
+) -> None:
+    """Turn a profiler's trace into a result, and rank its GEMMs by the time they waste. Needs no GPU."""
+    from engine.cli.trace_command import run_import
+
+    run_import(file, device, gemms, output_format.value, out)
+
+
+@trace.command()
+def export(
+    result: Annotated[str, typer.Argument(metavar="RESULT[#ID]", help="A saved result, or one of its variants.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The trace; default under results/chrome/.")] = None,
+) -> None:
+    """Write any result as Chrome trace JSON, which opens in Perfetto."""
+    from engine.cli.trace_command import run_export
+
+    run_export(result, out)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

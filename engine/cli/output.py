@@ -6,13 +6,16 @@ import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
-from engine.analysis.step_rows import rows_csv
+from engine.analysis.step_rows import rows_csv, step_csv
 from engine.errors import InputError, MachineError
+from engine.files import write_atomically
+from engine.result.schema import Result
 
 _PIPE_WIDTH = 160
 
@@ -22,18 +25,18 @@ def new_path(name: str) -> Path:
     return Path("results") / f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json"
 
 
-def check_writable(out: Path, inputs: Sequence[Path]) -> None:
+def check_writable(out: Path, inputs: Sequence[Path], option: str = "--out") -> None:
     """Before the run, which may be long."""
     try:
         existing = next(path for path in (out, *out.absolute().parents) if path.exists())
     except OSError as error:
-        raise InputError(f"{out}: cannot be written: {error.strerror}; choose another --out") from None
+        raise InputError(f"{out}: cannot be written: {error.strerror}; choose another {option}") from None
     if out.is_dir():
-        raise InputError(f"{out}: is a folder; give --out a file, such as {out / 'result.json'}")
+        raise InputError(f"{out}: is a folder; give {option} a file, such as {out / 'result.json'}")
     if existing == out and any(os.path.realpath(out) == os.path.realpath(path) for path in inputs):
-        raise InputError(f"{out}: is an input of this run, and the result would replace it; choose another --out")
+        raise InputError(f"{out}: is an input of this run, and the result would replace it; choose another {option}")
     if (existing != out and not existing.is_dir()) or not os.access(existing, os.W_OK):
-        raise InputError(f"{out}: cannot be written, because of {existing}; choose another --out")
+        raise InputError(f"{out}: cannot be written, because of {existing}; choose another {option}")
 
 
 def deliver(out: Path, save: Callable[[Path], None], render: Callable[[], str], notices: Sequence[str]) -> None:
@@ -44,6 +47,23 @@ def deliver(out: Path, save: Callable[[Path], None], render: Callable[[], str], 
         raise MachineError(f"{out}: the result could not be saved: {failure.strerror}") from None
     print_output(render(), notices)
     print(f"Saved {out}", file=sys.stderr)
+
+
+def save_beside(path: Path, text: str, what: str) -> None:
+    """A workload that a command makes, once its result is safe."""
+    try:
+        write_atomically(path, text.encode())
+    except OSError as failure:
+        raise MachineError(f"{path}: {what} could not be saved; the result has the same: {failure.strerror}") from None
+    print(f"Saved {what} as the workload {path}", file=sys.stderr)
+
+
+def rendered(result: Result, style: str, print_tables: Callable[[Result, Console], None]) -> str:
+    if style == "json":
+        return result.model_dump_json(indent=1, ensure_ascii=True) + "\n"
+    if style == "csv":
+        return step_csv(result.variants)
+    return drawn(partial(print_tables, result))
 
 
 def csv_rows(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -7,15 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from engine.analysis.error_summary import budget_lines
-from engine.analysis.step_rows import step_csv
 from engine.analysis.summary import has_wrong_kernel
-from engine.cli.output import check_writable, deliver, drawn, new_path
+from engine.cli.output import check_writable, deliver, new_path, rendered, save_beside
 from engine.cli.progress import shown_progress
 from engine.cli.report import notices, print_report
-from engine.errors import MachineError
-from engine.files import write_atomically
 from engine.profiling import Selection, run_variants
-from engine.result.schema import Result
 from engine.workload.loading import parse_setting, read
 
 
@@ -39,7 +35,7 @@ def run_workload(
     deliver(
         out,
         result.save,
-        partial(_rendered, result, style),
+        partial(rendered, result, style, print_report),
         [*notices(result), *budget_lines(result) * (style != "table")],
     )
     budget = result.error_budget
@@ -62,16 +58,4 @@ def _save_plan(path: Path, fields: dict[str, Any], selection: Selection) -> None
 
     (backend, fusion), limit = selection.strategies[0], selection.error_budget
     heading = f"# Found for an error budget of {limit:g}. Run it with --backend {backend} --fusion {fusion}.\n"
-    try:
-        write_atomically(path, (heading + yaml_text(fields)).encode())
-    except OSError as failure:
-        raise MachineError(f"{path}: the plan could not be saved, but is in the result: {failure.strerror}") from None
-    print(f"Saved the plan as the workload {path}", file=sys.stderr)
-
-
-def _rendered(result: Result, style: str) -> str:
-    if style == "json":
-        return result.model_dump_json(indent=1, ensure_ascii=True) + "\n"
-    if style == "csv":
-        return step_csv(result.variants)
-    return drawn(partial(print_report, result))
+    save_beside(path, heading + yaml_text(fields), "the plan")

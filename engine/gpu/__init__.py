@@ -10,12 +10,16 @@ if TYPE_CHECKING:
     from engine.gpu.measurer import Measurer
 
 
-def require_cuda() -> None:
-    """Raises `MachineError`, with the reason, unless there is a driver and the CUDA packages import."""
+def require_driver() -> None:
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         raise MachineError("this machine has no NVIDIA driver") from None
+
+
+def require_cuda() -> None:
+    """Raises `MachineError`, with the reason, unless there is a driver and the CUDA packages import."""
+    require_driver()
     try:
         import engine.gpu.measurer  # noqa: F401
     except ImportError as error:

@@ -6,6 +6,7 @@ from itertools import groupby
 import cupy as cp
 import nvtx
 
+from engine.capture.ranges import layer_range, step_range, variant_range
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.launches import scaled_tensors
 from engine.graph.arrays import Array
@@ -42,12 +43,14 @@ class ForwardPass:
 
     def run_annotated(self) -> None:
         """Without a graph, because ranges pushed during a capture do not recur when it is replayed."""
-        with nvtx.annotate(self._plan.id):
+        between = cp.cuda.Event()
+        with nvtx.annotate(variant_range(self._plan)):
             for layer, calls in groupby(self._calls, key=lambda call: call[0].layer):
-                with nvtx.annotate(layer):
+                with nvtx.annotate(layer_range(layer)):
                     for step, kernel, pointers in calls:
-                        with nvtx.annotate(step.name):
+                        with nvtx.annotate(step_range(step)):
                             kernel.launch(pointers)
+                        between.record()  # a kernel that started early would be traced with its wait for this one
             cp.cuda.get_current_stream().synchronize()
 
     def output(self) -> Array:

@@ -5,6 +5,7 @@ from itertools import groupby
 
 import nvtx
 
+from engine.capture.ranges import layer_range, step_range, variant_range
 from engine.errors import MachineError
 from engine.gpu.card import CUPY, Card, cuda_errors_explained
 from engine.gpu.executor import GpuExecutor
@@ -76,16 +77,16 @@ class StepWalk:
 
     def annotate_list(self, plan: Plan) -> None:
         """A list has no pass to time, and need not fit in memory at once: its rows run under ranges one by one."""
-        with nvtx.annotate(plan.id):
+        with nvtx.annotate(variant_range(plan)):
             for row, sites in groupby(plan.sites, key=lambda site: site.ops[0].layer):
                 values: Values = {}
                 steps: list[Step] = []
                 for site in sites:
                     values |= self._site_sources(plan.graph, site)
                     steps += site.steps
-                with nvtx.annotate(row):
+                with nvtx.annotate(layer_range(row)):
                     for step in steps:
-                        with nvtx.annotate(step.name):
+                        with nvtx.annotate(step_range(step)):
                             self._advance(step, values, calibrates=False)
             self._card.stream.synchronize()
 

@@ -157,7 +157,7 @@ class _Named(Record):
 class StepResult(Figures, _Named):
     layer: str
     kind: str
-    phase: str = "forward"
+    phase: str | None = "forward"
     dtype: str | None = None
     ops: list[str] = Field(default_factory=list)
     covers: list[str] = Field(default_factory=list)
@@ -167,6 +167,8 @@ class StepResult(Figures, _Named):
     source: Source
     kernel_names: list[str] | None = None
     other_nodes: int | None = None
+    launched_by: str | None = None
+    overlap_us: float | None = None
     bound: str | None = None
     buffer_bytes: int | None = None
     accumulated_error: float | None = None
@@ -242,6 +244,62 @@ class ConvolutionResult(Record):
     reason: str | None = None
 
 
+class Gap(Record):
+    start_us: float
+    time_us: float
+    before: str
+    """The step that ended it."""
+
+
+class Gaps(Record):
+    """Where a traced GPU ran no kernel."""
+
+    launch_us: float
+    graph_us: float
+    pause_us: float
+    """These three make up the idle time."""
+    transfer_us: float
+    launch_bound: bool
+    longest: list[Gap] = Field(default_factory=list)
+
+
+class Recoverable(Record):
+    """A trace's calls of one GEMM. Times are of one call, except `recoverable_us`."""
+
+    gemm: GemmShape
+    dtype: str | None = None
+    ops: list[str] = Field(default_factory=list)
+    steps: list[str] = Field(default_factory=list)
+    count: int
+    observed_us: float
+    predicted_us: float | None = None
+    nearby: GemmShape | None = None
+    nearby_us: float | None = None
+    recoverable_us: float | None = None
+    cause: str | None = None
+    fix: str | None = None
+
+
+class Unfused(Record):
+    """A step that follows a GEMM, whose epilogue could have done its work."""
+
+    after: str
+    step: str
+    ops: list[str] = Field(default_factory=list)
+    count: int
+    total_us: float
+
+
+class Timeline(Record):
+    """A trace's first kernels, as a list for each field."""
+
+    step: list[int]
+    kernel: list[int]
+    stream: list[int]
+    start_us: list[float]
+    time_us: list[float]
+
+
 class _Identity(Record):
     id: str
     backend: str | None = None
@@ -259,6 +317,9 @@ class Variant(Figures, _Identity):
     source: Source
     notes: list[str] = Field(default_factory=list)
     steps_time_us: float | None = None
+    span_us: float | None = None
+    idle_us: float | None = None
+    passes: int | None = None
     sustained_time_us: float | None = None
     sustained_clocks: Clocks | None = None
     summed_blocks: int | None = None
@@ -273,8 +334,12 @@ class Variant(Figures, _Identity):
     first_overflow: str | None = None
     savings: list[Saving] = Field(default_factory=list)
     convolutions: list[ConvolutionResult] = Field(default_factory=list)
+    gaps: Gaps | None = None
+    recoverable: list[Recoverable] = Field(default_factory=list)
+    unfused: list[Unfused] = Field(default_factory=list)
     layers: list[LayerResult] = Field(default_factory=list)
     steps: list[StepResult] = Field(default_factory=list)
+    timeline: Timeline | None = None
 
 
 class ErrorBudget(Record):

@@ -1,11 +1,11 @@
 """The prediction that a measured run shows beside its times."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from engine.plan.steps import Plan
 from engine.result.timing import PlanTiming
-from engine.simulate.catalogue import read_each, shipped, shipped_files, user_files
+from engine.simulate.catalogue import profile_of
 from engine.simulate.caveats import changed_versions
 from engine.simulate.profile import Profile
 from engine.simulate.simulator import Simulator
@@ -15,8 +15,8 @@ class Beside:
     """From the user's newest calibration of that GPU, else the profile that ships, else the card's own `described`."""
 
     def __init__(self, described: Profile, installed: Mapping[str, str | None]) -> None:
-        kept, self._notes = read_each(user_files())
-        profile = _newest(kept.values(), described.gpu) or _shipped(described.gpu) or described
+        profile, self._notes = profile_of(described.gpu)
+        profile = profile or described
         self._notes += changed_versions(profile, installed)
         self._simulator = Simulator(profile, has_one_stream=True)
 
@@ -24,12 +24,3 @@ class Beside:
         self._simulator.require_dtypes(plan.graph)
         steps, whole = self._simulator.plan(plan)
         return replace(timing, predictions=steps, prediction=whole, notes=(*timing.notes, *self._notes))
-
-
-def _newest(profiles: Iterable[Profile], gpu: str) -> Profile | None:
-    own = (profile for profile in profiles if profile.gpu == gpu and profile.source == "calibrated")
-    return max(own, key=lambda profile: str(profile.environment.get("created", "")), default=None)
-
-
-def _shipped(gpu: str) -> Profile | None:
-    return next((profile for profile in map(shipped, shipped_files()) if profile.gpu == gpu), None)

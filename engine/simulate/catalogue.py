@@ -63,3 +63,11 @@ def read_each(files: Mapping[str, Path]) -> tuple[dict[str, Profile], list[str]]
         except InputError as error:
             notices.append(f"A profile was passed over: {error}.")
     return profiles, notices
+
+
+def profile_of(gpu: str) -> tuple[Profile | None, list[str]]:
+    """The user's newest calibration of the GPU of that name, else the one that ships; with `read_each`'s notices."""
+    kept, notices = read_each(user_files())
+    own = (profile for profile in kept.values() if profile.gpu == gpu and profile.source == "calibrated")
+    newest = max(own, key=lambda profile: str(profile.environment.get("created", "")), default=None)
+    return newest or next((profile for profile in map(shipped, shipped_files()) if profile.gpu == gpu), None), notices

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from engine.dtypes import DTYPES
 from engine.errors import MachineError
 from engine.graph.graph import Graph
 from engine.plan.steps import Plan, Step
@@ -15,7 +14,7 @@ from engine.simulate.borrowing import bases, pass_fit, sustained_share
 from engine.simulate.model import Estimates, estimate
 from engine.simulate.passes import Boundaries, joined, pass_us, reach, sustained_us
 from engine.simulate.profile import Interval, Profile
-from engine.simulate.work import Table, Work, works_of
+from engine.simulate.work import Table, Work, plain_gemm, works_of
 
 _RESIDENT_SHARE = 0.6  # of L2: a model this small keeps its weights there
 _LARGE_GEMMS = ((8192, 8192, 4096), (4096, 4096, 4096), (4096, 4096, 2048))
@@ -88,7 +87,7 @@ class Simulator:
     def roofline(self) -> Roofline:
         """What a large copy reaches, and the best of some large GEMMs."""
         dtypes = list(self.profile.specs.peak_tflops)
-        gemms = [_plain_gemm(dtype, *shape) for dtype in dtypes for shape in _LARGE_GEMMS]
+        gemms = [plain_gemm(dtype, *shape) for dtype in dtypes for shape in _LARGE_GEMMS]
         copy = Work("pointwise", "own", "fp16", 0, _COPY_BYTES, _COPY_BYTES, 1 << 14, 1 << 14, in_place=1)
         *found, copied = self.rows([*gemms, copy])
         peaks = dict.fromkeys(dtypes, 0.0)
@@ -123,9 +122,3 @@ class Simulator:
 
 def _prediction(found: _Estimate) -> Prediction:
     return Prediction.computed(zip(Estimates._fields, found, strict=True))
-
-
-def _plain_gemm(dtype: str, m: int, n: int, k: int) -> Work:
-    size, backend = DTYPES[dtype].itemsize, "cublaslt" if DTYPES[dtype].scales else "cublas"
-    traffic = (n * k * size, m * k * size, m * n * DTYPES[dtype].stream.itemsize)
-    return Work("gemm", backend, dtype, *traffic, m, n, k, align_x=256, align_w=256, align_y=256)

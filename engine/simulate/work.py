@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.dtypes import FULL_SUMS
+from engine.dtypes import DTYPES, FULL_SUMS
 from engine.graph.attention_ops import Embed, Heads, Softmax
 from engine.graph.expert_ops import Combine, Route
 from engine.graph.ops import Gemm, Norm, Pointwise, Quantise
@@ -100,6 +100,13 @@ class Table:
     @property
     def nbytes(self) -> Floats:
         return np.asarray(self.cold_bytes + self.warm_bytes + self.written_bytes)
+
+
+def plain_gemm(dtype: str, m: int, n: int, k: int, batch: int = 1) -> Work:
+    """Through the vendor's library, on aligned rows."""
+    size, backend = DTYPES[dtype].itemsize, "cublaslt" if DTYPES[dtype].scales else "cublas"
+    traffic = (batch * n * k * size, batch * m * k * size, batch * m * n * DTYPES[dtype].stream.itemsize)
+    return Work("gemm", backend, dtype, *traffic, m, n, k, batch, align_x=256, align_w=256, align_y=256)
 
 
 def works_of(steps: Iterable[Step]) -> Iterator[Work]:

@@ -17,6 +17,7 @@ from engine.errors import suggest
 
 MAX_SIZE = 2**31 - 1  # cuBLAS takes 32-bit dimensions
 MAX_LAYERS = 1000
+MAX_NAME = 200
 MAX_SIDE = 1 << 16
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
@@ -124,7 +125,7 @@ _DTYPE_ALIASES = {
 parse_dtype = choice(*DTYPES, aliases=_DTYPE_ALIASES | {f"torch.{k}": v for k, v in _DTYPE_ALIASES.items()})
 parse_accumulation = choice(*ACCUMULATIONS, aliases=_DTYPE_ALIASES | {"splitk": "split_k"})
 
-parse_name, parse_note = _text(200), _text(500)
+parse_name, parse_note = _text(MAX_NAME), _text(500)
 
 Size = Annotated[int, BeforeValidator(_whole(1, MAX_SIZE))]
 Depth = Annotated[int, BeforeValidator(_whole(1, MAX_LAYERS))]

@@ -82,9 +82,9 @@ class _Converter:
         return merged | own
 
 
-def yaml_text(fields: dict[str, Any]) -> str:
-    """That `read_yaml` reads back."""
+def yaml_text(fields: dict[str, Any], is_table: bool = False) -> str:
+    """That `read_yaml` reads back. In a table, each innermost mapping or list takes one line."""
     writer, text = YAML(), io.StringIO()
-    writer.width = 120
+    writer.width, writer.default_flow_style = (4096, None) if is_table else (120, False)
     writer.dump(fields, text)
     return text.getvalue()

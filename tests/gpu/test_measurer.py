@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 import engine
+from engine.capture.ranges import parse_range
 from engine.models import decompose
 from engine.numerics.data import draw
 from engine.plan.backends import BACKENDS
@@ -270,7 +271,7 @@ def test_ranges_nest_variant_layer_step(measurer, monkeypatch):
 
     @contextmanager
     def annotate(name):
-        stack.append(name)
+        stack.append(parse_range(name)[0])
         seen.append(tuple(stack))
         yield
         stack.pop()

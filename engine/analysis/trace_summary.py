@@ -1,0 +1,43 @@
+"""What a traced variant says of its idle time, and of the fusions left undone."""
+
+from collections.abc import Iterator
+
+from engine.analysis.summary import role
+from engine.result.schema import Unfused, Variant
+
+
+def gap_lines(variant: Variant, unit: str) -> Iterator[str]:
+    """Nothing for our own passes, whose gaps are the capture's."""
+    gaps = variant.gaps
+    if gaps is None or variant.passes or not variant.idle_us:
+        return
+    parts = {"between launches": gaps.launch_us, "within graphs": gaps.graph_us, "in longer pauses": gaps.pause_us}
+    where = ", ".join(f"{time_us:,.1f} {unit} {place}" for place, time_us in parts.items() if time_us)
+    longest = "".join(
+        f" The longest gap is {gap.time_us:,.1f} {unit}, before {gap.before}." for gap in gaps.longest[:1]
+    )
+    yield f"The GPU is idle for {where}.{longest}"
+    if gaps.launch_bound:
+        yield (
+            "It is launch-bound: it waits for the host, so faster kernels would gain little. Use CUDA graphs, fewer "
+            "kernels or a larger batch. A profiler slows the host, so the gaps are shorter without one."
+        )
+
+
+def fold_unfused(variant: Variant) -> list[Unfused]:
+    """The same op after the same GEMM of different layers is one entry; the costliest first."""
+    layers = {step.name: step.layer for step in variant.steps}
+    groups: dict[tuple[str, ...], list[Unfused]] = {}
+    for each in variant.unfused:
+        groups.setdefault((role(each.after, layers.get(each.after)), *each.ops), []).append(each)
+    folded = [
+        Unfused(
+            after=after if len({each.after for each in group}) > 1 else group[0].after,
+            step=group[0].step,
+            ops=ops,
+            count=sum(each.count for each in group),
+            total_us=sum(each.total_us for each in group),
+        )
+        for (after, *ops), group in groups.items()
+    ]
+    return sorted(folded, key=lambda each: -each.total_us)

@@ -1,0 +1,1 @@
+"""Recording a workload with Nsight Systems."""

@@ -1,0 +1,108 @@
+"""`gemmscope trace`: capture a workload, import a trace, or export a result as one."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from engine.analysis.chrome_trace import chrome_trace, description
+from engine.capture.child import Request
+from engine.capture.nsys import find_nsys
+from engine.capture.session import capture
+from engine.cli.output import check_writable, deliver, new_path, rendered, save_beside
+from engine.cli.progress import shown_progress
+from engine.cli.report import notices
+from engine.cli.trace_report import print_trace
+from engine.devices import cuda_index
+from engine.errors import InputError, MachineError
+from engine.files import write_atomically
+from engine.gpu import require_driver
+from engine.importers.gemm_workload import check_suffix, workload_text
+from engine.importers.traced import import_trace
+from engine.profiling import Selection
+from engine.result.reference import open_reference
+from engine.result.schema import Result
+from engine.simulate.catalogue import load_profile
+from engine.workload.loading import parse_setting, read
+from engine.workload.schema import GemmList
+from engine.workload.values import shown
+
+
+def run_capture(
+    name: str, settings: Sequence[str], device: str, selection: Selection, passes: int, style: str, out: Path | None
+) -> int:
+    """Returns the exit status."""
+    reading = read(name, dict(map(parse_setting, settings)))
+    if (index := cuda_index(device)) is None:
+        raise InputError(f"device ({shown(device)}) must be cuda or cuda:N, since a capture is of a real GPU")
+    out = out or new_path(reading.workload.name)
+    check_writable(out, reading.files)
+    if out.suffix == ".nsys-rep":
+        out = out.with_suffix(".json")
+    report = out.with_suffix(".nsys-rep")
+    for path in (out, report):
+        check_writable(path, reading.files)
+    for notice in reading.notices:
+        print(notice, file=sys.stderr)
+
+    nsys = find_nsys()
+    try:
+        require_driver()
+    except MachineError as error:
+        raise MachineError(f"cannot capture on {device}: {error}") from None
+    with shown_progress() as progress:
+        result, is_wrong = capture(nsys, Request(reading.workload, index, selection, passes), report, progress)
+        print(f"Saved {report}, which opens in Nsight Systems", file=sys.stderr)
+        traced = import_trace(report, progress=progress)
+    result.variants, result.environment = traced.variants, traced.environment | result.environment
+    if isinstance(reading.workload, GemmList) and any(row.count > 1 for row in reading.workload.gemms):
+        for variant in result.variants:
+            variant.notes.append("A pass calls each row once, whatever its count.")
+    _deliver(result, style, out)
+    if is_wrong:
+        print("error: a kernel's output is wrong; the skipped variants say which", file=sys.stderr)
+    return int(is_wrong)
+
+
+def run_import(file: Path, device: str | None, gemms: Path | None, style: str, out: Path | None) -> None:
+    if device and (cuda_index(device) is not None or device.lower() == "auto"):
+        raise InputError(f"device ({shown(device)}) must be a profile, such as h100; leave it out for the trace's own")
+    profile = load_profile(device) if device else None
+    out, inputs = out or new_path(file.name.partition(".")[0]), [file, *([Path(device)] if device else [])]
+    check_writable(out, inputs)
+    if gemms:
+        check_suffix(gemms)
+        check_writable(gemms, inputs, "--gemms")
+        if gemms.resolve() == out.resolve():
+            raise InputError(f"{gemms}: is given to both --gemms and --out; name two files")
+    with shown_progress() as progress:
+        result = import_trace(file, profile, progress)
+    _deliver(result, style, out)
+    if gemms:
+        text, notes = workload_text(result, gemms)
+        for note in notes:
+            print(note, file=sys.stderr)
+        if text is None:
+            raise InputError(f"{file}: has no GEMM with a shape that can be run, so {gemms} was not written")
+        save_beside(gemms, text, "the GEMMs")
+
+
+def _deliver(result: Result, style: str, out: Path) -> None:
+    deliver(out, result.save, partial(rendered, result, style, print_trace), notices(result))
+
+
+def run_export(reference: str, out: Path | None) -> None:
+    path, result = open_reference(reference)
+    if not result.variants:
+        raise InputError(f"{path}: has no variants, so there is nothing to export")
+    if out is None:
+        beside_results = new_path(path.stem)
+        out = beside_results.parent / "chrome" / beside_results.name  # the dashboard takes results/*.json for results
+    check_writable(out, [path])
+    try:
+        content = chrome_trace(result)
+    except (IndexError, ValueError, OverflowError):
+        raise InputError(
+            f"{path}: is not a result that gemmscope wrote: its timeline or a count is out of range"
+        ) from None
+    deliver(out, partial(write_atomically, content=content), str, [f"{description(each)}." for each in result.variants])

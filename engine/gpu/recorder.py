@@ -1,0 +1,38 @@
+"""The passes that a profiler is to see, set up beforehand so that it sees nothing else."""
+
+import cupy as cp
+
+from engine.gpu.forward import ForwardPass
+from engine.gpu.measurer import Measurer
+from engine.plan.steps import Plan
+
+_WARM_UP_PASSES = 3
+
+
+class Recorder:
+    def __init__(self, measurer: Measurer) -> None:
+        self._measurer = measurer
+        self._passes: list[ForwardPass] = []
+
+    def add(self, plan: Plan) -> None:
+        """Of a plan that has just been timed, and so has its kernels tuned and checked."""
+        measurer, graph = self._measurer, plan.graph
+        with measurer.card.active():
+            if graph.is_model:
+                forward = measurer.forward_pass(plan)
+            else:
+                rows = {name: measurer.executor.upload(tensor, graph.seed) for name, tensor in graph.sources.items()}
+                forward = ForwardPass(plan, measurer.executor, rows)
+        self._passes.append(forward)
+
+    def record(self, passes: int) -> None:
+        card = self._measurer.card
+        with card.active():
+            for forward in self._passes * _WARM_UP_PASSES:
+                forward.enqueue()
+            card.stream.synchronize()
+            cp.cuda.runtime.profilerStart()
+            for forward in self._passes:
+                for _ in range(passes):
+                    forward.run_annotated()
+            cp.cuda.runtime.profilerStop()

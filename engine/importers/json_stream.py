@@ -1,0 +1,80 @@
+"""Streaming the parts of a JSON file that is too large to load, gzipped or not."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+
+from engine.errors import InputError, first_line
+from engine.progress import Progress
+
+MAX_UNPACKED_GIB = 64
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_CHUNK_BYTES = 1 << 20
+_LONGEST_VALUE_MIB = 64
+_NOT_FINITE = re.compile(r'(": ?)-?(?:inf|nan|NaN|Infinity)(?=\s*(?:[,}]|$))')
+
+
+class _Mended:
+    """Profilers write `inf`, `nan` and bytes that are not UTF-8, and a strict parser would stop at each."""
+
+    def __init__(self, file: IO[bytes] | gzip.GzipFile, path: Path) -> None:
+        self._file, self._path, self._held = file, path, ""
+        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        file.seek(0)
+        self._decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")("replace")
+
+    def read(self, size: int) -> bytes:
+        """Up to a comma, so that no value is split between two reads."""
+        text = ""
+        while size and not text:
+            raw = self._file.read(size)
+            self._held += self._decoder.decode(raw, final=not raw)
+            cut = self._held.rfind(",") + 1 if raw else len(self._held)
+            text, self._held = self._held[:cut], self._held[cut:]
+            if len(self._held) > _LONGEST_VALUE_MIB << 20 or self._file.tell() > MAX_UNPACKED_GIB << 30:
+                limits = f"{MAX_UNPACKED_GIB} GiB, or {_LONGEST_VALUE_MIB} MiB in one value"
+                raise InputError(f"{self._path}: unpacks to more than the limit of {limits}; record fewer steps")
+            if not raw:
+                break
+        return _NOT_FINITE.sub(r"\1null", text).encode()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[IO[bytes], _Mended]]:
+    try:
+        with path.open("rb") as raw:
+            is_packed = raw.read(2) == _GZIP_MAGIC
+            raw.seek(0)
+            yield raw, _Mended(gzip.GzipFile(fileobj=raw) if is_packed else raw, path)
+    except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+        raise InputError(
+            f"{path}: is cut short or damaged ({first_line(error)}); copy it again, or record it again and let the "
+            "program end"
+        ) from None
+
+
+def opening(path: Path) -> str:
+    """The start of its text."""
+    with _opened(path) as (_, source):
+        return source.read(_CHUNK_BYTES).decode().lstrip()
+
+
+def streamed(path: Path, prefix: str, activity: str, progress: Progress) -> Iterator[Any]:
+    """The values at one of ijson's prefixes, such as `events.item`. A fraction is a `Decimal`."""
+    found = ijson.sendable_list()
+    parser = ijson.items_coro(found, prefix)
+    with _opened(path) as (raw, source):
+        while chunk := source.read(_CHUNK_BYTES):
+            progress(f"{activity}, in MB", raw.tell() // 10**6, path.stat().st_size // 10**6)
+            parser.send(chunk)
+            yield from found
+            found.clear()
+        parser.close()

@@ -1,0 +1,173 @@
+"""Nsight Systems' SQLite export into a `Recording`. Empty tables are absent, and columns differ between versions."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.importers.labels import Label, printable, text_label
+from engine.importers.recording import (
+    FOREVER,
+    UNKNOWN,
+    Gpu,
+    Ints,
+    Kernels,
+    Moments,
+    Numbering,
+    Ranges,
+    Recording,
+    Rows,
+    Spans,
+    looked_up,
+)
+from engine.progress import Progress
+
+PROFILER = "Nsight Systems"
+
+_KERNELS, _CALLS, _NVTX = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME", "NVTX_EVENTS"
+_OWN_TABLES = ("StringIds", "CUPTI_ACTIVITY_", "NVTX_", "TARGET_INFO_")
+_RANGE_TYPES = (59, 60, 70, 71)  # pushed and started, live and from an .nvtxt file
+_PID_SHIFT, _PID_MASK = 24, 0xFFFFFF  # a global id packs a machine, a process and a thread
+_BATCH_ROWS = 50_000
+
+
+def read_nsys_export(path: Path, source: str, progress: Progress) -> Recording:
+    # Without `immutable`, opening a database in WAL mode leaves two files beside it.
+    is_settled = not path.with_name(f"{path.name}-wal").exists()
+    try:
+        uri = f"{path.absolute().as_uri()}?mode=ro{'&immutable=1' * is_settled}"
+        with closing(sqlite3.connect(uri, uri=True)) as connection:
+            connection.text_factory = lambda raw: raw.decode(errors="replace")
+            export = _Export(connection, source, progress)
+            if not any(table.startswith(_OWN_TABLES) for table in export.tables):
+                raise InputError(
+                    f"{source}: is a SQLite database, but has none of Nsight Systems' tables; make one with "
+                    "`nsys export --type sqlite REPORT`"
+                )
+            return export.recording()
+    except (sqlite3.Error, TypeError, OverflowError) as error:
+        raise InputError(f"{source}: is cut short or damaged ({error}); copy or export it again") from None
+
+
+def _process(global_id: Ints) -> Ints:
+    return (global_id >> _PID_SHIFT) & 0x7FFFFFFF
+
+
+def _launch(global_id: Ints, correlation: Ints) -> Ints:
+    """Each process counts its correlations from one."""
+    return np.where(correlation < 0, UNKNOWN, _process(global_id) << 32 | correlation & 0xFFFFFFFF)
+
+
+class _Export:
+    def __init__(self, connection: sqlite3.Connection, source: str, progress: Progress) -> None:
+        self._connection, self._source, self._progress = connection, source, progress
+        self.tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+
+    def recording(self) -> Recording:
+        start, end, device, stream, correlation, process, node, name, *grid = self._columns(
+            _KERNELS, "start!", "end!", "deviceId", "streamId", "correlationId", "globalPid", "graphNodeId",
+            "demangledName shortName mangledName", "gridX", "gridY", "gridZ",
+        )  # fmt: skip
+        name_ids, name = np.unique(name, return_inverse=True)
+        launch = _launch(process, correlation)
+        calls = np.hstack([self._calls(table) for table in (_CALLS, "CUPTI_ACTIVITY_KIND_DRIVER")])
+        ranges, labels = self._ranges()
+        gpus = self._rows("TARGET_INFO_GPU", ["id", "name", "computeMajor", "computeMinor", "smCount", "totalMemory"])
+        transfers = [self._spans(f"CUPTI_ACTIVITY_KIND_{kind}") for kind in ("MEMCPY", "MEMSET")]
+        return Recording(
+            profiler=PROFILER,
+            gpus={row[0]: Gpu.of(*row[1:]) for batch in gpus for row in batch},
+            kernels=Kernels(start, end, self._gpu(process, device), stream, name, np.prod(grid, axis=0), launch),
+            kernel_names=self._strings(name_ids.tolist()),
+            launched=Moments(*looked_up(launch, *calls)),
+            ranges=ranges,
+            labels=labels,
+            transfers=Spans(*np.hstack(transfers)),
+            whole_graphs=Spans(*self._spans("CUPTI_ACTIVITY_KIND_GRAPH_TRACE")),
+            captured=self._captured(process, node),
+        )
+
+    def _rows(self, table: str, fields: Sequence[str], absent: str = "NULL") -> Iterator[list[tuple[Any, ...]]]:
+        """In batches. A field is the first of its names that has a value, and with `!` the table must have it."""
+        if table not in self.tables:
+            return
+        present = {row[1] for row in self._connection.execute(f"PRAGMA table_info({table})")}
+
+        def expression(field: str) -> str:
+            if field.endswith("!") and field[:-1] not in present:
+                raise InputError(f"{self._source}: {table} has no column {field[:-1]}; export it again, whole")
+            columns = [f"[{name}]" for name in field.rstrip("!").split() if name in present]
+            return f"coalesce({', '.join([*columns, absent, 'NULL'])})"
+
+        (total,) = self._connection.execute(f"SELECT count(*) FROM {table}").fetchone()
+        rows, done = self._connection.execute(f"SELECT {', '.join(map(expression, fields))} FROM {table}"), 0
+        while batch := rows.fetchmany(_BATCH_ROWS):
+            yield batch
+            done += len(batch)
+            self._progress(f"Reading {table}", done, total)
+
+    def _columns(self, table: str, *fields: str) -> Ints:
+        rows = Rows(len(fields))
+        for batch in self._rows(table, fields, str(UNKNOWN)):
+            rows.add_all(batch)
+        return rows.columns()
+
+    def _strings(self, ids: list[int]) -> list[str]:
+        wanted, found = set(ids), dict[int, str]()
+        for batch in self._rows("StringIds", ["id", "value"]):
+            found |= {number: printable(str(text)) for number, text in batch if number in wanted}
+        return [found.get(number, "unnamed") for number in ids]
+
+    def _calls(self, table: str) -> Ints:
+        start, end, thread, correlation = self._columns(table, "start!", "end start", "globalTid", "correlationId")
+        return np.array([_launch(thread, correlation), thread, start + (end - start) // 2])[:, correlation >= 0]
+
+    def _spans(self, table: str) -> Ints:
+        start, end, process, device = self._columns(table, "start!", "end!", "globalPid", "deviceId")
+        return np.array([start, end, self._gpu(process, device)])
+
+    def _gpu(self, process: Ints, device: Ints) -> Ints:
+        """Under CUDA_VISIBLE_DEVICES, each process has its own numbers for the GPUs."""
+        pid, seen_as, gpu = self._columns("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId")
+        (found,) = looked_up((_process(process) & _PID_MASK) << 16 | device & 0xFFFF, pid << 16 | seen_as, gpu)
+        return np.where(found == UNKNOWN, np.maximum(device, 0), found)
+
+    def _ranges(self) -> tuple[Ranges, list[Label]]:
+        """One that was never closed lasts for ever. One that another thread closed holds no thread's calls."""
+        rows, labels = Rows(5), Numbering[Label]()
+        fields = ["start!", "end", "globalTid", "endGlobalTid globalTid", "text", "textId", "eventType"]
+        for batch in self._rows(_NVTX, fields):
+            for start, end, thread, last_thread, text, text_id, kind in batch:
+                is_range = end is not None if kind is None else kind in _RANGE_TYPES
+                if is_range and thread is not None and last_thread in (thread, 0):
+                    label = labels[text_label(text)] if text else UNKNOWN
+                    rows.add(
+                        (start, FOREVER if end is None else end, thread, label, UNKNOWN if text_id is None else text_id)
+                    )
+        start, end, thread, label, text_id = rows.columns()
+        ids, places = np.unique(text_id[label == UNKNOWN], return_inverse=True)
+        registered = [labels[text_label(text)] for text in self._strings(ids.tolist())]
+        label[label == UNKNOWN] = np.array(registered, np.int64)[places]
+        return Ranges(start, end, thread, label), list(labels)
+
+    def _captured(self, process: Ints, node: Ints) -> Moments | None:
+        """Instantiating a graph copies its nodes, so each is followed back to the one that the program made."""
+        made: dict[tuple[int, int], tuple[int, int]] = {}
+        events = self._columns("CUDA_GRAPH_NODE_EVENTS", "start", "globalTid", "graphNodeId", "originalGraphNodeId")
+        events = events[:, np.argsort(events[0], kind="stable")]
+        for owner, at, thread, number, original in zip(_process(events[1]).tolist(), *events.tolist(), strict=True):
+            if original > 0:
+                made[owner, number] = made.get((owner, original), (UNKNOWN, UNKNOWN))
+            else:
+                made.setdefault((owner, number), (thread, at))
+        if not made:
+            return None
+        rows = Rows(2)
+        rows.add_all(
+            made.get(key, (UNKNOWN, UNKNOWN)) for key in zip(_process(process).tolist(), node.tolist(), strict=True)
+        )
+        return Moments(*rows.columns())

@@ -1,0 +1,120 @@
+"""A trace's GEMMs by the time that they could give back. docs/traces.md has the method."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from engine.dtypes import DTYPES
+from engine.importers.folding import Fold
+from engine.result.schema import GemmShape, Prediction, Recoverable, StepResult
+from engine.simulate.nearby import VECTOR_BYTES, GemmCall, nearby, same_work
+from engine.simulate.simulator import Simulator
+
+TRACING_US = 1.5
+"""What a kernel may take longer when it is launched alone under a profiler than it does in a graph."""
+
+_WORTH_A_CHANGE = 1.1
+_CLEARLY_BETTER = 1.05
+_CONTENDED_SHARE = 0.25
+
+Calls = list[tuple[StepResult, Fold]]
+
+
+class _Option(NamedTuple):
+    call: GemmCall
+    time_us: float
+    high_us: float
+
+
+def ranked(steps: Sequence[StepResult], folds: Sequence[Fold], simulator: Simulator | None) -> list[Recoverable]:
+    """Every GEMM with a shape. Without a simulator for it, one has its observed time and at most a cause."""
+    groups: defaultdict[GemmCall, Calls] = defaultdict(list)
+    for step, fold in zip(steps, folds, strict=True):
+        if (gemm := step.gemm) and step.time_us and (owner := fold.call.place.owner) and owner.shape:
+            sizes = (gemm.m, gemm.n, gemm.k, gemm.batch, gemm.trans_x, gemm.trans_w)
+            call = GemmCall(*sizes, step.dtype or "", tuple(step.ops), step.backend, owner.shape.x, owner.shape.w)
+            groups[call].append((step, fold))
+    known = simulator.profile.specs.peak_tflops if simulator else {}
+    options = {call: [call, *nearby(call)] for call in groups if call.dtype in known}
+    found = iter(
+        simulator.rows([each.work() for near in options.values() for each in near]) if simulator and options else ()
+    )
+    entries = []
+    for call, calls in groups.items():
+        near = options.get(call, [])
+        entries.append(_entry(call, calls, list(zip(near, islice(found, len(near)), strict=True))))
+    return sorted(entries, key=lambda entry: (-(entry.recoverable_us or 0), -entry.observed_us * entry.count))
+
+
+def _entry(call: GemmCall, calls: Calls, predictions: list[tuple[GemmCall, Prediction]]) -> Recoverable:
+    count = sum(step.count for step, _ in calls)
+    entry = Recoverable(
+        gemm=_shape(call),
+        dtype=call.dtype or None,
+        ops=list(call.ops),
+        steps=[step.name for step, _ in calls],
+        count=count,
+        observed_us=sum(fold.calls * (fold.time_us - fold.waited_us) for _, fold in calls) / count,
+    )
+    if not predictions:
+        if call.dtype in DTYPES and call.misaligned:
+            entry.cause, entry.fix = "alignment", _alignment_fix(call, call.aligned())
+        return entry
+    for step, _ in calls:
+        step.prediction = predictions[0][1]
+    own, *others = (_Option(c, p.time_us * same_work(call, c), p.high_us * same_work(call, c)) for c, p in predictions)
+    best = _best(own, others)
+    entry.predicted_us = own.time_us
+    if best is not own:
+        entry.nearby, entry.nearby_us = _shape(best.call), best.time_us
+    entry.recoverable_us = count * max(0.0, entry.observed_us - min(own.high_us, best.high_us) - TRACING_US)
+    if entry.recoverable_us:
+        shared_us = sum(fold.calls * fold.shared_us for _, fold in calls) / count
+        entry.cause, entry.fix = _explained(own, best, entry.observed_us, shared_us)
+    return entry
+
+
+def _best(own: _Option, others: Iterable[_Option]) -> _Option:
+    """A later one is a larger change, so it must be clearly better."""
+    best = own
+    for other in others:
+        if other.time_us * (_WORTH_A_CHANGE if best is own else _CLEARLY_BETTER) < best.time_us:
+            best = other
+    return best
+
+
+def _explained(own: _Option, best: _Option, observed_us: float, shared_us: float) -> tuple[str, str]:
+    call = own.call
+    if shared_us > _CONTENDED_SHARE * observed_us and observed_us - own.time_us > own.time_us - best.time_us:
+        return "contention", (
+            f"kernels of other streams run during {shared_us / observed_us:.0%} of it; nothing is lost if that "
+            "overlap is meant"
+        )
+    if call.misaligned:
+        return "alignment", _alignment_fix(call, call.aligned() if best is own else best.call)
+    if own.time_us - best.time_us > observed_us - own.time_us and best is not own:
+        size = "m" if best.call.m != call.m else "n"
+        return "wave tail", (
+            f"make {size} {getattr(best.call, size)} in place of {getattr(call, size)}, so that the last wave of tiles "
+            "is not nearly empty"
+        )
+    return "slow kernel", "save it with --gemms and run that, to see whether another kernel is faster on this GPU"
+
+
+def _alignment_fix(call: GemmCall, aligned: GemmCall) -> str:
+    changes = [
+        f"pad {size} from {getattr(call, size)} to {getattr(aligned, size)}"
+        for size in "mnk"
+        if getattr(call, size) != getattr(aligned, size)
+    ]
+    changes += [
+        f"make {operand} contiguous (its rows lie {call.layout(operand).ld} apart)"
+        for operand in call.misaligned
+        if getattr(call, call.rows[operand]) == getattr(aligned, call.rows[operand])
+    ]
+    return f"{' and '.join(changes)}, so that every row starts at a multiple of {VECTOR_BYTES} bytes"
+
+
+def _shape(call: GemmCall) -> GemmShape:
+    return GemmShape.model_validate(dict(zip(GemmShape.model_fields, call, strict=False)))

@@ -1,0 +1,164 @@
+"""A trace into a result: a variant for each GPU, and one for each of our own variants that was recorded."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.importers.attribution import Attribution, Place, attribute
+from engine.importers.caveats import lacks, profile_for
+from engine.importers.folding import MAX_STEPS, Call, Fold, Folded, fold_calls
+from engine.importers.formats import read_recording
+from engine.importers.labels import GEMM_OPS, Label, printable
+from engine.importers.ranking import ranked
+from engine.importers.recording import UNKNOWN, Gpu, Ints, Kernels, Numbering, Recording, Spans
+from engine.importers.schedule import Overlaps, gaps_of
+from engine.importers.traced_steps import layers_of, steps_of, summed, told_apart
+from engine.importers.unfused import unfused_of
+from engine.progress import Progress, silent
+from engine.result.schema import Result, StepResult, Timeline, Variant
+from engine.runs import software
+from engine.simulate.profile import Profile
+from engine.simulate.simulator import Simulator
+from engine.simulate.specs import short_name
+
+TIMELINE_KERNELS = 10_000
+
+_LONGEST_SPAN_NS = 10**15
+_OWN_GAPS = (
+    "These passes were launched step by step, so that each kernel has its range and none overlaps another. The gaps "
+    "are the capture's own: `gemmscope run` times a pass as one graph."
+)
+
+
+def import_trace(path: Path, profile: Profile | None = None, progress: Progress = silent) -> Result:
+    """GEMMs are ranked by the `profile`, or else by that of the GPU that the trace names."""
+    recording = read_recording(path, progress)
+    kernels = recording.kernels
+    if (
+        len(kernels.start)
+        and int(max(kernels.end.max(), kernels.start.max())) - int(kernels.start.min()) > _LONGEST_SPAN_NS
+    ):
+        raise InputError(f"{path}: is damaged: its kernels lie over ten days apart; record it again")
+    attribution = attribute(recording, progress)
+    parts, variants = list(_parts(kernels, attribution)), []
+    for done, (gpu, ours, chosen) in enumerate(parts):
+        progress("Folding calls", done, len(parts))
+        variants.append(_variant(recording, attribution, gpu, ours, chosen, profile))
+    variants = variants or [_without_kernels(recording)]
+    for variant, name in zip(variants, told_apart(variant.id for variant in variants), strict=True):
+        variant.id = name
+    name = printable(path.name)
+    return Result(
+        workload={"kind": "trace", "name": name.partition(".")[0] or name},
+        environment=software() | {"profiler": recording.profiler, "trace": name} | _gpu_fields(recording, parts),
+        variants=variants,
+    )
+
+
+def _parts(kernels: Kernels, attribution: Attribution) -> Iterator[tuple[int, Label | None, Ints]]:
+    """Each GPU's kernels by their starts, apart from those of our own variants."""
+    labels = Numbering[Label | None]({None: 0})
+    ours = np.array([labels[place.variant] for place in attribution.places])[attribution.place]
+    order = np.lexsort((kernels.start, ours, kernels.gpu))
+    cuts = np.flatnonzero(np.diff(kernels.gpu[order]) | np.diff(ours[order])) + 1
+    for chosen in np.split(order, cuts) if len(order) else ():
+        yield int(kernels.gpu[chosen[0]]), list(labels)[ours[chosen[0]]], chosen
+
+
+def _variant(
+    recording: Recording, attribution: Attribution, gpu: int, ours: Label | None, chosen: Ints, profile: Profile | None
+) -> Variant:
+    kernels = Kernels(*(column[chosen] for column in recording.kernels))
+    origin, backwards = kernels.start[0], int((kernels.end < kernels.start).sum())
+    kernels = kernels._replace(start=kernels.start - origin, end=np.maximum(kernels.end, kernels.start) - origin)
+    overlaps = Overlaps.of(kernels)
+    folded = fold_calls(
+        kernels, overlaps, attribution.places, attribution.place[chosen], attribution.call[chosen], bool(ours)
+    )
+    steps = steps_of(folded.folds, recording.kernel_names)
+    transfers, graphs = (_of_gpu(spans, gpu, origin) for spans in (recording.transfers, recording.whole_graphs))
+    gaps = gaps_of(kernels, transfers, graphs, [step.name for step in steps], folded.fold)
+
+    card, notes = recording.gpus.get(gpu, Gpu()), list(lacks(recording, steps, 0 if ours else len(graphs.start)))
+    if profile is None:
+        profile, choice = profile_for(card, recording.is_amd)
+        notes += choice
+    if folded.blurred:
+        notes.append(f"Steps are not told apart by {folded.blurred}, since there would be over {MAX_STEPS:,}.")
+    if backwards:
+        notes.append(f"{backwards:,} kernels end before they start, and count as taking no time.")
+    identity: dict[str, Any] = {"id": f"gpu{gpu}", "dtype": _dtype(steps)}
+    if ours and ours.variant:
+        identity = {"id": ours.name, **dict(zip(("backend", "fusion", "dtype"), ours.variant, strict=True))}
+        identity["passes"] = int((recording.ranges.label == recording.labels.index(ours)).sum())
+        notes.append(_OWN_GAPS)
+    figures = summed(steps)
+    return Variant(
+        **identity,
+        **figures,
+        device=card.name and short_name(card.name),
+        options={"profile": profile.name} if profile else {},
+        source="traced",
+        notes=notes,
+        steps_time_us=figures["time_us"],
+        span_us=kernels.end.max() / 1e3,
+        idle_us=gaps.launch_us + gaps.graph_us + gaps.pause_us,
+        gaps=gaps,
+        recoverable=ranked(steps, folded.folds, Simulator(profile) if profile else None),
+        unfused=unfused_of(steps, folded, overlaps.previous, kernels.end - kernels.start - overlaps.waited),
+        layers=layers_of(steps),
+        steps=steps,
+        timeline=_timeline(kernels, folded),
+    )
+
+
+def _without_kernels(recording: Recording) -> Variant:
+    """The GEMMs' shapes are still worth having."""
+    calls = Counter(recording.ranges.label.tolist())
+    folds = [
+        Fold(Call(Place(label, "host"), (), UNKNOWN), calls[number], 0.0, None, 0.0, 0.0)
+        for number, label in enumerate(recording.labels)
+        if label.shape and label.name in GEMM_OPS and calls[number]
+    ]
+    steps = steps_of(folds, [])
+    notes = list(lacks(recording, steps, len(recording.whole_graphs.start)))
+    return Variant(
+        id="host", dtype=_dtype(steps), source="traced", kernels=0, notes=notes, layers=layers_of(steps), steps=steps
+    )
+
+
+def _of_gpu(spans: Spans, gpu: int, origin: int) -> Spans:
+    start, end, own = (column[spans.gpu == gpu] for column in spans)
+    return Spans(start - origin, np.maximum(start, end) - origin, own)
+
+
+def _dtype(steps: list[StepResult]) -> str | None:
+    dtypes = {step.dtype for step in steps if step.kind == "gemm" and step.dtype}
+    return "mixed" if len(dtypes) > 1 else next(iter(dtypes), None)
+
+
+def _timeline(kernels: Kernels, folded: Folded) -> Timeline:
+    columns = (folded.fold, folded.position, kernels.stream, kernels.start / 1e3, (kernels.end - kernels.start) / 1e3)
+    return Timeline(
+        **{
+            field: column[:TIMELINE_KERNELS].tolist()
+            for field, column in zip(Timeline.model_fields, columns, strict=True)
+        }
+    )
+
+
+def _gpu_fields(recording: Recording, parts: list[tuple[int, Label | None, Ints]]) -> dict[str, Any]:
+    """Where all the GPUs are alike."""
+    cards = [recording.gpus.get(gpu, Gpu()) for gpu, _, _ in parts]
+    if len({card.name for card in cards}) != 1:
+        return {}
+    return {
+        "gpu": cards[0].name,
+        "capability": cards[0].capability,
+        "sms": cards[0].sms,
+        "memory_bytes": cards[0].memory_bytes,
+    }

@@ -1,0 +1,24 @@
+"""`FILE` or `FILE#ID`, as commands take a saved result."""
+
+import os
+from pathlib import Path
+
+from engine.errors import InputError, suggest
+from engine.result.schema import Result
+from engine.workload.values import shown
+
+_MOST_IDS = 8
+
+
+def open_reference(text: str) -> tuple[Path, Result]:
+    """With an id, the result keeps only that variant. A file's own name may have a `#` in it."""
+    cuts = [len(text), *(place for place in reversed(range(len(text))) if text[place] == "#")]
+    cut = next((place for place in cuts if os.path.isfile(text[:place])), cuts[-1])  # noqa: PTH113 - Path's raises
+    path, wanted = Path(text[:cut]), text[cut + 1 :]
+    result = Result.load(path)
+    if wanted:
+        ids = [variant.id for variant in result.variants]
+        if wanted not in ids:
+            raise InputError(f"{path}: has no variant {shown(wanted)}; {suggest(wanted, ids, _MOST_IDS)}")
+        result.variants = [result.variants[ids.index(wanted)]]
+    return path, result
