@@ -22,6 +22,9 @@ KIND_COLOURS = {
     "copy": "#BBBBBB",
     "routing": "#882255",
     "quantise": "#EE8866",
+    # Only traces have these, so they can share the colours of kinds that only workloads have.
+    "convolution": "#AA4499",
+    "communication": "#117733",
 }
 OTHER_COLOUR = "#999999"
 ALARM_COLOUR = "#D55E00"
@@ -76,7 +79,7 @@ def categories(names: Iterable[str]) -> dict[str, object]:
 
 
 def titled(figure: go.Figure, title: str, sources: Iterable[object], height: int) -> go.Figure:
-    """Every title ends with whether its figures are measured or predicted."""
+    """Every title ends with whether its figures are measured, predicted or traced."""
     known = " and ".join(dict.fromkeys(source for source in sources if isinstance(source, str)))
     return figure.update_layout(
         title={"text": f"{title}, {known}" if known else title, "y": 1, "yanchor": "top", "pad": {"t": 12}},

@@ -4,7 +4,14 @@ import streamlit as st
 
 from dashboard import charts, widgets
 from dashboard.library import opened
-from engine.analysis.breakdown import convolution_table, folded_step_table, layer_totals, totals
+from engine.analysis.breakdown import (
+    convolution_table,
+    folded_step_table,
+    layer_totals,
+    recoverable_table,
+    totals,
+    unfused_table,
+)
 from engine.analysis.convolutions import CONVOLUTION_NOTE, convolution_lines, fold_convolutions
 from engine.analysis.summary import borrows_backends
 
@@ -48,8 +55,36 @@ widgets.table(
 widgets.say_if_cut(folded, "steps")
 st.caption(
     "Steps that do the same work in different layers share a row, under their common name or the first one's. "
-    + widgets.ROOFLINE_NOTE
+    + widgets.ROOFLINE_NOTE * (variant.source != "traced")
 )
+
+if variant.recoverable:
+    st.subheader("GEMMs by recoverable time", anchor=False)
+    ranking = recoverable_table(variant, widgets.MAX_ROWS)
+    widgets.table(
+        ranking.table,
+        {
+            "shape": "m x n x k",
+            "dtype": "dtype",
+            "count": ("calls", "%,d"),
+            "observed_us": ("traced µs", "%,.1f"),
+            "predicted_us": ("predicted µs", "%,.1f"),
+            "nearby": "nearby shape",
+            "nearby_us": ("its predicted µs", "%,.1f"),
+            "recoverable_us": ("recoverable µs in all", "%,.1f"),
+            "cause": "cause",
+        },
+    )
+    widgets.say_if_cut(ranking, "GEMMs")
+    fixes = ranking.table.dropna(subset="fix")
+    widgets.lines([f"{shape}: {fix}." for shape, fix in zip(fixes["shape"], fixes["fix"], strict=True)])
+
+if variant.unfused:
+    st.subheader("Fusions left undone, traced", anchor=False)
+    unfused = unfused_table(variant, widgets.MAX_ROWS)
+    columns = {"count": ("calls", "%,d"), "total_us": ("µs in all", "%,.1f")}
+    widgets.table(unfused.table, {"after": "after the GEMM", "ops": "kernel", **columns})
+    widgets.say_if_cut(unfused, "kernels")
 
 if variant.convolutions:
     st.subheader(f"im2col + GEMM against cuDNN, {variant.convolutions[0].source}", anchor=False)

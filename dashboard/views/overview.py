@@ -8,9 +8,11 @@ from dashboard.library import opened
 from engine.analysis.breakdown import layer_totals, memory_table, variant_table
 from engine.analysis.context import environment_fields, note_lines, workload_fields
 from engine.analysis.summary import has_wrong_kernel
+from engine.analysis.trace_summary import gap_lines
 
 result, steps = opened().result, opened().steps
 variants = variant_table(result.variants)
+is_traced = result.variants[0].source == "traced"
 
 if has_wrong_kernel(result):
     st.error("A kernel's output is wrong. It has no time, and neither has any total that includes it.")
@@ -35,12 +37,14 @@ widgets.table(
     {
         "variant": "variant",
         "source": "times are",
-        "time_us": ("burst µs", "%,.1f"),
+        "time_us": ("kernels' µs" if is_traced else "burst µs", "%,.1f"),
+        "idle_us": ("idle µs", "%,.1f"),
+        "span_us": ("span µs", "%,.1f"),
         **widgets.prediction_columns(result.variants[0]),
         "summed_blocks": ("blocks summed", "%,d"),
         "tokens_per_s": ("tokens/s", "%,.0f"),
         "spread_us": ("spread µs", "%,.1f"),
-        "steps_time_us": ("steps' sum µs", "%,.1f"),
+        **({} if is_traced else {"steps_time_us": ("steps' sum µs", "%,.1f")}),
         "sustained_time_us": ("sustained µs", "%,.1f"),
         "tflops": ("TFLOP/s", "%,.1f"),
         "roofline_share": ("roofline", "%.0f%%"),
@@ -48,7 +52,11 @@ widgets.table(
         "status": "status",
     },
 )
-st.caption(f"The charts show burst times; sustained is under continuous load. {widgets.ROOFLINE_NOTE}")
+if is_traced:
+    st.caption("The charts show summed kernel times. The span runs from the first kernel to the last.")
+    widgets.lines([f"{variant.id}: {line}" for variant in result.variants for line in gap_lines(variant, "µs")])
+else:
+    st.caption(f"The charts show burst times; sustained is under continuous load. {widgets.ROOFLINE_NOTE}")
 
 if result.workload.get("kind") != "gemm" and not (memory := memory_table(result.variants)).empty:
     st.subheader("Memory, computed", anchor=False)

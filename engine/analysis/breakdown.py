@@ -7,18 +7,20 @@ import pandas as pd
 
 from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, shape_text
+from engine.analysis.trace_summary import fold_unfused
 from engine.result.schema import PassPrediction, Prediction, Variant
 
 _VARIANT_LABELS = ("backend", "source", "status")
 _VARIANT_FIGURES = (
     "time_us", "spread_us", "steps_time_us", "sustained_time_us", "kernels", "tflops", "roofline_share", "error",
-    "tokens_per_s", "summed_blocks",
+    "tokens_per_s", "summed_blocks", "idle_us", "span_us",
 )  # fmt: skip
 _FOLDED_LABELS = ("step", "ops", "backend", "shape", "bound", "status")
 _FOLDED_FIGURES = ("calls", "time_us", "spread_us", "total_us", "tflops", "roofline_share")
 _PREDICTED = ("predicted_us", "low_us", "high_us")
 _CONVOLUTION_LABELS = ("site", "kernel", "shape", "verdict")
 _CONVOLUTION_FIGURES = ("calls", "im2col_us", "gemm_us", "cudnn_us", "saved_us")
+_RECOVERABLE = ("dtype", "count", "observed_us", "predicted_us", "nearby_us", "recoverable_us", "cause", "fix")
 _MEMORY_PARTS = ("weights", "cache", "activations", "total", "device")
 
 
@@ -120,6 +122,21 @@ def convolution_table(variant: Variant, limit: int) -> Largest:
     table = pd.DataFrame([[getattr(c, field) for field in fields] for c in fold_convolutions(variant)], columns=fields)
     table = table.astype(dict.fromkeys(_CONVOLUTION_FIGURES, "float64"))
     return largest(table, "site", table["saved_us"], limit)
+
+
+def recoverable_table(variant: Variant, limit: int) -> Largest:
+    """A trace's GEMMs, in the order of their ranks."""
+    rows = [
+        (shape_text(each.gemm), shape_text(each.nearby) or None, *(getattr(each, field) for field in _RECOVERABLE))
+        for each in variant.recoverable[:limit]
+    ]
+    return Largest(pd.DataFrame(rows, columns=["shape", "nearby", *_RECOVERABLE]), len(rows), len(variant.recoverable))
+
+
+def unfused_table(variant: Variant, limit: int) -> Largest:
+    folded = fold_unfused(variant)
+    rows = [(each.after, "+".join(each.ops), each.count, each.total_us) for each in folded[:limit]]
+    return Largest(pd.DataFrame(rows, columns=["after", "ops", "count", "total_us"]), len(rows), len(folded))
 
 
 def kernel_name_table(variant: Variant) -> pd.DataFrame:

@@ -5,16 +5,30 @@ from collections.abc import Iterator
 from engine.analysis.summary import role
 from engine.result.schema import Unfused, Variant
 
+_BRIEF = 56
+
+
+def brief(name: str) -> str:
+    """Programs put sizes and hashes into their ranges' names, and the end of a step's says what it is."""
+    return name if len(name) <= _BRIEF else f"{name[:12]}...{name[15 - _BRIEF :]}"
+
 
 def gap_lines(variant: Variant, unit: str) -> Iterator[str]:
     """Nothing for our own passes, whose gaps are the capture's."""
     gaps = variant.gaps
-    if gaps is None or variant.passes or not variant.idle_us:
+    if gaps is None or variant.passes:
+        return
+    if gaps.transfer_us > (variant.time_us or 0):
+        yield (
+            f"It waits longer for copies than it computes: they alone run for {gaps.transfer_us:,.1f} {unit}. Keep "
+            "the data on the GPU, or copy from pinned memory on another stream."
+        )
+    if not variant.idle_us:
         return
     parts = {"between launches": gaps.launch_us, "within graphs": gaps.graph_us, "in longer pauses": gaps.pause_us}
     where = ", ".join(f"{time_us:,.1f} {unit} {place}" for place, time_us in parts.items() if time_us)
     longest = "".join(
-        f" The longest gap is {gap.time_us:,.1f} {unit}, before {gap.before}." for gap in gaps.longest[:1]
+        f" The longest gap is {gap.time_us:,.1f} {unit}, before {brief(gap.before)}." for gap in gaps.longest[:1]
     )
     yield f"The GPU is idle for {where}.{longest}"
     if gaps.launch_bound:

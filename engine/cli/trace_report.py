@@ -7,7 +7,7 @@ from rich.console import Console
 
 from engine.analysis.context import headline
 from engine.analysis.summary import fold_steps, shape_text
-from engine.analysis.trace_summary import fold_unfused, gap_lines
+from engine.analysis.trace_summary import brief, fold_unfused, gap_lines
 from engine.cli.table import largest, number, print_table
 from engine.result.schema import Result, Variant
 
@@ -21,15 +21,21 @@ def print_trace(result: Result, console: Console) -> None:
             _print_steps(variant, console)
         if variant.time_us:
             _print_kinds(variant, variant.time_us, console)
-        if variant.recoverable:
+        if variant.recoverable and all(each.recoverable_us == 0 for each in variant.recoverable):
+            console.print(f"No GEMM of {variant.id} is clearly slower than predicted for it or a nearby shape.\n")
+        elif variant.recoverable:
             _print_ranking(variant, console)
         if variant.unfused:
             _print_unfused(variant, console)
     rows = [
-        (v.id, number(v.kernels, ",d"), *map(number, (v.time_us, v.span_us, v.idle_us)), _share(v.idle_us, v.span_us))
+        (
+            *(v.id, number(v.kernels, ",d")),
+            *map(number, (v.time_us, v.gaps.transfer_us if v.gaps else None, v.idle_us, v.span_us)),
+            _share(v.idle_us, v.span_us),
+        )
         for v in result.variants
     ]
-    headers = ("variant", "kernels", "their us", "span us", "idle us", "idle")
+    headers = ("variant", "kernels", "their us", "copies alone us", "idle us", "span us", "idle")
     print_table(console, headline(result), headers, rows, 1)
     for variant in result.variants[:_MOST_VARIANTS]:
         for line in gap_lines(variant, "us"):
@@ -46,7 +52,13 @@ def _print_steps(variant: Variant, console: Console) -> None:
     folded = fold_steps(variant)
     rows = [
         (
-            *(step.name, step.first.kind, step.first.phase or "", step.first.dtype or "", shape_text(step.first.gemm)),
+            *(
+                brief(step.name),
+                step.first.kind,
+                step.first.phase or "",
+                step.first.dtype or "",
+                shape_text(step.first.gemm),
+            ),
             *(f"{step.calls:,}", number(step.first.time_us), _share(step.total_us, variant.time_us)),
             *(number(step.first.kernels, "d"), number(step.first.tflops or None)),
         )
@@ -100,7 +112,7 @@ def _print_unfused(variant: Variant, console: Console) -> None:
     folded = fold_unfused(variant)
     rows = [
         (
-            each.after,
+            brief(each.after),
             "+".join(each.ops),
             f"{each.count:,}",
             number(each.total_us),

@@ -62,7 +62,7 @@ def function_name(kernel: str) -> str:
 
 def short_kernel_name(kernel: str) -> str:
     name = function_name(kernel).rpartition("::")[2]
-    return name if len(name) <= 48 else f"{name[:45]}..."
+    return name if len(name) <= 38 else f"{name[:35]}..."
 
 
 @lru_cache(maxsize=1 << 14)
@@ -79,6 +79,12 @@ def kind_of(kernel: str, op: str) -> str:
 @lru_cache(maxsize=1 << 14)
 def gemm_dtype(kernel: str) -> str | None:
     return _first(_DTYPES, kernel.lower())
+
+
+def is_for_unaligned(kernel: str, per_vector: int) -> bool:
+    """Whether it reads less than a vector at a time. Kernels without tensor cores do so whatever their operands."""
+    width = re.search(r"tensorop.*align(\d\d?)(?!\d)", function_name(kernel))
+    return width is not None and int(width[1]) < per_vector
 
 
 def transposes(kernel: str) -> tuple[bool, bool] | None:

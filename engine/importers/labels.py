@@ -26,6 +26,7 @@ _DTYPES = {
 _SCALED_BIAS, _BETA, _USES_GELU = 4, 3, 5  # places among the arguments
 _EMITTED = re.compile(r", (?:seq|op_id|sizes|stashed seq) = ")
 _OP_NAME = re.compile(r"\w+::\w+|autograd::engine::.*|torch::autograd::.*|\w+Backward\d*")
+_COMPILED_GRAPH = "## Call CompiledFxGraph"
 _LARGEST = 2**40
 
 
@@ -76,7 +77,7 @@ def op_label(name: str, dims: Any = None, strides: Any = None, types: Any = None
     name, sizes = printable(name), [_sizes(entry) for entry in _entries(dims)]
     if name in ADD_OPS and len(sizes) > 1 and sizes[0] and sizes[1]:
         small, large = sorted(sizes[:2], key=math.prod)
-        return Label(name, True, ops=_added(small, large), elements=math.prod(large))
+        return Label(name, True, ops=_added(small, large) if large[1:] else ("add",), elements=math.prod(large))
     if name not in GEMM_OPS:
         return Label(name, True)
     first = GEMM_OPS[name]
@@ -161,6 +162,8 @@ def _emitted_label(name: str, sizes: str) -> Label:
 @lru_cache(maxsize=1 << 14)
 def named_label(text: str) -> Label:
     """Of a range that a program named itself."""
+    if text.startswith(_COMPILED_GRAPH):  # a hash follows, and it would hide the program's own range
+        return Label("CompiledFxGraph", True)
     text = printable(text)
     name, fields = parse_range(text)
     if {"backend", "fusion", "dtype"} <= fields.keys():

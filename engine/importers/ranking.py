@@ -7,16 +7,23 @@ from typing import NamedTuple
 
 from engine.dtypes import DTYPES
 from engine.importers.folding import Fold
+from engine.importers.kernel_names import is_for_unaligned
 from engine.result.schema import GemmShape, Prediction, Recoverable, StepResult
 from engine.simulate.nearby import VECTOR_BYTES, GemmCall, nearby, same_work
 from engine.simulate.simulator import Simulator
 
-TRACING_US = 1.5
+TRACING_US = 2.0
 """What a kernel may take longer when it is launched alone under a profiler than it does in a graph."""
 
 _WORTH_A_CHANGE = 1.1
 _CLEARLY_BETTER = 1.05
 _CONTENDED_SHARE = 0.25
+_GEMM_BACKENDS = ("cublas", "cublaslt", "hgemm")
+_UNALIGNED_VIEW = (
+    "alignment",
+    f"its kernel is for unaligned operands, so one is a view whose rows do not start at multiples of {VECTOR_BYTES} "
+    "bytes; clone it, or pad what it is cut from",
+)
 
 Calls = list[tuple[StepResult, Fold]]
 
@@ -29,25 +36,30 @@ class _Option(NamedTuple):
 
 def ranked(steps: Sequence[StepResult], folds: Sequence[Fold], simulator: Simulator | None) -> list[Recoverable]:
     """Every GEMM with a shape. Without a simulator for it, one has its observed time and at most a cause."""
-    groups: defaultdict[GemmCall, Calls] = defaultdict(list)
+    groups: defaultdict[tuple[GemmCall, bool], Calls] = defaultdict(list)
     for step, fold in zip(steps, folds, strict=True):
         if (gemm := step.gemm) and step.time_us and (owner := fold.call.place.owner) and owner.shape:
             sizes = (gemm.m, gemm.n, gemm.k, gemm.batch, gemm.trans_x, gemm.trans_w)
-            call = GemmCall(*sizes, step.dtype or "", tuple(step.ops), step.backend, owner.shape.x, owner.shape.w)
-            groups[call].append((step, fold))
+            backend = step.backend if step.backend in _GEMM_BACKENDS else None
+            call = GemmCall(*sizes, step.dtype or "", tuple(step.ops), backend, owner.shape.x, owner.shape.w)
+            groups[call, _is_unaligned_view(call, step.kernel_names or ())].append((step, fold))
     known = simulator.profile.specs.peak_tflops if simulator else {}
-    options = {call: [call, *nearby(call)] for call in groups if call.dtype in known}
+    options = {call: [call, *nearby(call)] for call, _ in groups if call.dtype in known}
     found = iter(
         simulator.rows([each.work() for near in options.values() for each in near]) if simulator and options else ()
     )
-    entries = []
-    for call, calls in groups.items():
-        near = options.get(call, [])
-        entries.append(_entry(call, calls, list(zip(near, islice(found, len(near)), strict=True))))
+    predicted = {call: list(zip(near, islice(found, len(near)), strict=True)) for call, near in options.items()}
+    entries = [_entry(call, calls, predicted.get(call, []), is_view) for (call, is_view), calls in groups.items()]
     return sorted(entries, key=lambda entry: (-(entry.recoverable_us or 0), -entry.observed_us * entry.count))
 
 
-def _entry(call: GemmCall, calls: Calls, predictions: list[tuple[GemmCall, Prediction]]) -> Recoverable:
+def _is_unaligned_view(call: GemmCall, kernels: Iterable[str]) -> bool:
+    """No trace has the operands' addresses, and some have no strides, but the library's choice of kernel tells."""
+    dtype = DTYPES.get(call.dtype)
+    return bool(dtype and not call.misaligned and any(is_for_unaligned(name, dtype.per_vector) for name in kernels))
+
+
+def _entry(call: GemmCall, calls: Calls, predictions: list[tuple[GemmCall, Prediction]], is_view: bool) -> Recoverable:
     count = sum(step.count for step, _ in calls)
     entry = Recoverable(
         gemm=_shape(call),
@@ -60,6 +72,8 @@ def _entry(call: GemmCall, calls: Calls, predictions: list[tuple[GemmCall, Predi
     if not predictions:
         if call.dtype in DTYPES and call.misaligned:
             entry.cause, entry.fix = "alignment", _alignment_fix(call, call.aligned())
+        elif is_view:
+            entry.cause, entry.fix = _UNALIGNED_VIEW
         return entry
     for step, _ in calls:
         step.prediction = predictions[0][1]
@@ -71,7 +85,7 @@ def _entry(call: GemmCall, calls: Calls, predictions: list[tuple[GemmCall, Predi
     entry.recoverable_us = count * max(0.0, entry.observed_us - min(own.high_us, best.high_us) - TRACING_US)
     if entry.recoverable_us:
         shared_us = sum(fold.calls * fold.shared_us for _, fold in calls) / count
-        entry.cause, entry.fix = _explained(own, best, entry.observed_us, shared_us)
+        entry.cause, entry.fix = _UNALIGNED_VIEW if is_view else _explained(own, best, entry.observed_us, shared_us)
     return entry
 
 

@@ -6,7 +6,9 @@ import pytest
 
 import engine
 from engine.files import bundled
+from engine.importers.traced import import_trace
 from engine.result.schema import ConvolutionResult, Result
+from tests.importers.made import RECORDED, TorchTrace
 
 PAGES = ("overview", "layers", "kernels", "fusion", "precision")
 MARKDOWN = ("markdown", "caption", "header", "subheader", "error", "warning", "info")
@@ -352,3 +354,30 @@ def test_precision_shows_a_budgets_plan_and_each_steps_figures(dashboard):
     assert len({trace["x"][-1] for trace in dashboard.traces("Accumulated error, predicted").values()}) == 1
     assert "Error budget 0.01: best/full/fp16" in dashboard.said("text")
     assert "not the model's accuracy" in dashboard.said("caption")
+
+
+def test_a_traced_result_on_every_page(dashboard):
+    result = import_trace(RECORDED / "torch.json.gz")
+    (variant,) = result.variants
+    dashboard.start(result)
+    assert dashboard.charts["Total time, traced"]["data"][0]["x"] == [variant.time_us]
+    assert "launch-bound" in dashboard.said("text")
+    assert "burst" not in dashboard.said("caption")
+
+    dashboard.page("layers")
+    steps, ranking, unfused = (table.value for table in dashboard.app.dataframe)
+    assert steps["total_us"].sum() == pytest.approx(variant.time_us)
+    assert list(ranking["recoverable_us"]) == [entry.recoverable_us for entry in variant.recoverable]
+    assert unfused["total_us"].sum() == pytest.approx(sum(entry.total_us for entry in variant.unfused))
+    assert "384x1001x1024: pad n from 1001 to 1008" in dashboard.said("text")
+
+    assert dashboard.page("kernels").app.dataframe[0].value["launches"].sum() == variant.kernels
+    for page in ("fusion", "precision"):
+        assert "gemmscope run" in dashboard.page(page).said("code")
+
+
+def test_a_trace_without_kernels_on_every_page(dashboard, tmp_path):
+    dashboard.start(TorchTrace().op("aten::relu", 0, 1).imported(tmp_path))
+    assert "no GPU kernels" in dashboard.said("text")
+    for page in PAGES:
+        assert not dashboard.page(page).app.error

@@ -1,0 +1,83 @@
+"""How long `gemmscope trace import` takes on large traces, and in how much memory. Needs no GPU, and 2 GB of disk.
+
+python benchmarks/trace_import.py
+
+The traces are the tests' recordings, repeated in time. Each repeat has its own correlations and range texts.
+"""
+
+import gzip
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+RECORDED = Path(__file__).resolve().parent.parent / "tests" / "data" / "traces"
+_PERIOD_NS, _IDS = 500_000_000, 10_000  # more than one recording takes of each
+
+
+def write_export(path: Path, kernels: int) -> None:
+    shutil.copy(RECORDED / "nsys_nodes.sqlite", path)
+    shifted = {
+        "start": f"start + i * {_PERIOD_NS}",
+        "end": f"end + i * {_PERIOD_NS}",
+        "correlationId": f"correlationId + i * {_IDS}",
+        "text": "replace(text, 'op_id = ', 'op_id = ' || i)",
+    }
+    with closing(sqlite3.connect(path)) as database, database:
+        (recorded,) = database.execute("SELECT count(*) FROM CUPTI_ACTIVITY_KIND_KERNEL").fetchone()
+        for table in ("CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUNTIME", "NVTX_EVENTS"):
+            columns = [shifted.get(name, name) for _, name, *_ in database.execute(f"PRAGMA table_info({table})")]
+            database.execute(
+                "WITH RECURSIVE repeats(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM repeats WHERE i + 1 < ?) "
+                f"INSERT INTO {table} SELECT {', '.join(columns)} FROM repeats CROSS JOIN {table}",
+                (kernels // recorded,),
+            )
+
+
+def write_json(path: Path, megabytes: int) -> None:
+    trace = json.loads(gzip.decompress((RECORDED / "torch.json.gz").read_bytes()))
+    with path.open("w") as file:
+        file.write(f'{{"deviceProperties": {json.dumps(trace["deviceProperties"])}, "traceEvents": [\n')
+        for repeat in count():
+            for event in trace["traceEvents"]:
+                args = event.get("args", {})
+                ids = {key: args[key] + repeat * _IDS for key in ("correlation", "External id") if key in args}
+                moved = {"ts": round(event["ts"] + repeat * _PERIOD_NS / 1e3, 3), "args": args | ids}
+                file.write(json.dumps(event | moved) + ",\n")
+            if file.tell() >= megabytes * 10**6:
+                break
+        file.write("{}]}")
+
+
+def imported(path: Path) -> str:
+    out, start = path.with_name("result.json"), time.monotonic()
+    command = [sys.executable, "-c", "import engine.cli; engine.cli.main()", "trace", "import", path, "--out", out]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    seconds = time.monotonic() - start
+    if status:
+        sys.exit(f"the import of {path.name} failed")
+    (variant,) = json.loads(out.read_text())["variants"]
+    figures = (
+        f"{path.stat().st_size / 1e6:,.0f} | {variant['kernels']:,} | {seconds:.0f} | {usage.ru_maxrss / 1e3:,.0f}"
+    )
+    return f"| {path.suffix} | {figures} |"
+
+
+def main() -> None:
+    print("| format | file, MB | kernels | seconds | peak memory, MB |")
+    for name, write, sizes in (("a.sqlite", write_export, (250_000, 10**6)), ("a.json", write_json, (125, 500))):
+        for size in sizes:
+            with tempfile.TemporaryDirectory() as folder:
+                write(Path(folder, name), size)
+                print(imported(Path(folder, name)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""Scripts stand in for Nsight Systems here. tests/gpu/test_capture.py runs the real one."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+
+import engine
+from engine.capture import nsys
+from engine.capture.child import OUTCOME
+from engine.capture.ranges import layer_range, step_range
+from engine.cli import trace_command
+from engine.errors import MachineError
+from engine.files import bundled
+from engine.importers.labels import named_label
+from engine.models import decompose
+from engine.progress import silent
+from engine.simulate.catalogue import load_profile
+from engine.simulate.predictor import Predictor
+
+NSYS = """#!{python}
+import shutil, sys
+from pathlib import Path
+output = next((word.partition("=")[2] for word in sys.argv if word.startswith("--output=")), None)
+if sys.argv[1] == "--version":
+    print("NVIDIA Nsight Systems version 2025.3")
+elif sys.argv[1] == "export":
+    shutil.copy({export!r}, output)
+elif {outcome!r}:
+    Path(sys.argv[-1], {outcome_name!r}).write_bytes({outcome!r})
+    Path(output + {suffix!r}).write_bytes({head!r})
+else:
+    print("Error: the driver is too new")
+"""
+HEADS = {".nsys-rep": b"NVIDIA Tegra Profiler Report", ".qdstrm": b"U3w[END]NVIDIA Nsight Systems Stream"}
+NO_LIBDW = "#!/bin/sh\necho 'x: error while loading shared libraries: libdw.so.1: cannot open' >&2; exit 127"
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Of an nsys whose capture leaves a file of some suffix, on a machine that has no other."""
+    monkeypatch.setattr(nsys, "_SYSTEM_ROOTS", ())
+    monkeypatch.setattr(nsys, "_ROOT_VARIABLES", ("CUDA_HOME",))
+    monkeypatch.setattr(trace_command, "require_driver", lambda: None)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "cuda"))
+
+    def installed(place="bin/nsys", suffix=".nsys-rep", outcome=(engine.Result(workload={"name": "mine"}), False)):  # noqa: B008
+        text = NSYS.format(
+            python=sys.executable, export=str(bundled("traces") / "bert-capture.sqlite"), suffix=suffix,
+            head=HEADS[suffix], outcome=outcome and pickle.dumps(outcome), outcome_name=OUTCOME,
+        )  # fmt: skip
+        return script(tmp_path / place, text)
+
+    return installed
+
+
+@pytest.mark.parametrize(
+    "place", ["bin/nsys", "cuda/bin/nsys", "cuda/nsight-compute-2025.3.1/host/target-linux-x64/nsys"]
+)
+def test_nsys_is_found_past_a_stub_that_does_not_run(install, tmp_path, place):
+    script(tmp_path / "bin/nsys", "#!/bin/sh\necho 'Error: Nsight Systems has not been installed'; exit 1")
+    with pytest.raises(MachineError, match=r"bin/nsys does not run .*has not been installed"):
+        nsys.find_nsys()
+    assert install(place) == nsys.find_nsys()
+
+
+def test_without_nsys_both_commands_say_how_to_get_it(install, cli):
+    Path("a.nsys-rep").write_bytes(HEADS[".nsys-rep"])
+    for arguments in (("capture", "bert"), ("import", "a.nsys-rep")):
+        status, _, err = cli("trace", *arguments)
+        assert (status, "install Nsight Systems" in err) == (3, True)
+    assert "nsys export --type sqlite" in err
+
+
+def test_a_capture_leaves_its_report_beside_its_result(install, cli):
+    install()
+    assert cli("trace", "capture", "bert", "--out", "deep/a.json")[0] == 0
+    result = engine.Result.load("deep/a.json")
+    assert (result.workload["name"], result.environment["trace"], len(result.variants)) == ("mine", "a.nsys-rep", 5)
+    assert Path("deep/a.nsys-rep").exists()
+
+
+def test_a_failed_importer_is_explained_and_the_raw_capture_imports_once_it_is_mended(install, cli, tmp_path):
+    install("cuda/host/target-linux-x64/nsys", ".qdstrm")
+    importer = script(tmp_path / "cuda/host/linux-desktop-x64/QdstrmImporter", NO_LIBDW)
+    status, _, err = cli("trace", "capture", "bert", "--out", "a.json")
+    assert status == 3
+    assert "apt install libdw1" in err
+    assert "gemmscope trace import a.qdstrm" in err
+    script(importer, '#!/bin/sh\n: > "$4"')
+    assert cli("trace", "import", "a.qdstrm")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message"), [(None, "ended early: Error: the driver is too new"), (MachineError("no room"), "no room")]
+)
+def test_a_failed_run_says_why(install, cli, outcome, message):
+    install(outcome=outcome)
+    status, _, err = cli("trace", "capture", "bert")
+    assert (status, message in err, Path("results").exists()) == (3, True, False)
+
+
+@pytest.mark.parametrize("name", ["plain", "a | m=1 n=2 k=3", "größe + 100%"])
+def test_a_range_gives_back_its_step_whatever_the_name(name):
+    rows = [{"name": name, "m": 8, "n": 16, "k": 32, "batch": 2, "trans_w": True, "bias": True}]
+    graph = decompose(engine.load("gemm", gemms=rows, dtype="bf16"))
+    (step,) = Predictor(load_profile("h100")).plan(graph, "hgemm", "epilogues", silent).steps
+    label = named_label(step_range(step))
+    assert (label.name, label.shape[:6], label.dtype) == (name, (8, 16, 32, 2, False, True), "bf16")
+    assert (label.ops, label.step.covers) == (("gemm", "bias"), (name, f"{name}.bias"))
+    assert named_label(layer_range(name))[:3] == (name, False, None)
