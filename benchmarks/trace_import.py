@@ -1,6 +1,6 @@
 """How long `gemmscope trace import` takes on large traces, and in how much memory. Needs no GPU, and 2 GB of disk.
 
-python benchmarks/trace_import.py
+python -m benchmarks.trace_import
 
 The traces are the tests' recordings, repeated in time. Each repeat has its own correlations and range texts.
 """

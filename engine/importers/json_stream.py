@@ -2,10 +2,11 @@
 
 import codecs
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +18,9 @@ from engine.progress import Progress
 MAX_UNPACKED_GIB = 64
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
+_VALUES_A_REPORT = 1000
+_SHORT_VALUE_BYTES = 1 << 20
 _LONGEST_VALUE_MIB = 64
 _NOT_FINITE = re.compile(r'(": ?)-?(?:inf|nan|NaN|Infinity)(?=\s*(?:[,}]|$))')
 
@@ -67,14 +70,23 @@ def opening(path: Path) -> str:
         return source.read(_CHUNK_BYTES).decode().lstrip()
 
 
-def streamed(path: Path, prefix: str, activity: str, progress: Progress) -> Iterator[Any]:
-    """The values at one of ijson's prefixes, such as `events.item`. A fraction is a `Decimal`."""
-    found = ijson.sendable_list()
-    parser = ijson.items_coro(found, prefix)
-    with _opened(path) as (raw, source):
+def first_value(path: Path, key: str) -> Any:
+    """A short one, or None. It may come last or never, and searching is ten times as fast as parsing."""
+    pattern = re.compile(rf'"{key}"\s*:\s*'.encode())
+    with _opened(path) as (_, source):
         while chunk := source.read(_CHUNK_BYTES):
-            progress(f"{activity}, in MB", raw.tell() // 10**6, path.stat().st_size // 10**6)
-            parser.send(chunk)
-            yield from found
-            found.clear()
-        parser.close()
+            if found := pattern.search(chunk):
+                with suppress(ValueError, RecursionError):
+                    text = chunk[found.end() :] + source.read(_SHORT_VALUE_BYTES)
+                    return json.JSONDecoder().raw_decode(text.decode())[0]
+    return None
+
+
+def streamed(path: Path, prefix: str, progress: Progress) -> Iterator[Any]:
+    """The values at one of ijson's prefixes, such as `events.item`. A fraction is a `Decimal`."""
+    with _opened(path) as (raw, source):
+        size = path.stat().st_size
+        for number, value in enumerate(ijson.items(source, prefix, buf_size=_CHUNK_BYTES)):
+            if number % _VALUES_A_REPORT == 0:
+                progress("Reading, in MB", raw.tell() // 10**6, size // 10**6)
+            yield value

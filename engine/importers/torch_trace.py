@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from engine.errors import InputError
-from engine.importers.json_stream import streamed
+from engine.importers.json_stream import first_value, streamed
 from engine.importers.labels import ADD_OPS, GEMM_OPS, Label, named_label, op_label, printable
 from engine.importers.recording import (
     UNKNOWN,
@@ -28,13 +29,15 @@ from engine.workload.values import shown
 PROFILER = "PyTorch profiler"
 
 _AMD_WARP = 64
+_NUMBERS = (Decimal, int)
+_LATEST_US = 4 * 10**15  # so that an end still fits 64 bits as nanoseconds
 
 Event = dict[str, Any]
 
 
 def read_torch_trace(path: Path, is_bare_list: bool, progress: Progress) -> Recording:
     events = _Events()
-    for index, event in enumerate(streamed(path, "item" if is_bare_list else "traceEvents.item", "Reading", progress)):
+    for index, event in enumerate(streamed(path, "item" if is_bare_list else "traceEvents.item", progress)):
         try:
             events.add(event)
         except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError):
@@ -47,15 +50,16 @@ def read_torch_trace(path: Path, is_bare_list: bool, progress: Progress) -> Reco
             f"{path}: is JSON, but has none of the PyTorch profiler's events; give a file from "
             "torch.profiler's export_chrome_trace, or from Nsight Systems"
         )
-    listed = None if is_bare_list else next(streamed(path, "deviceProperties", "Finding the GPUs", progress), None)
+    listed = None if is_bare_list else first_value(path, "deviceProperties")
     return events.recording([each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else [])
 
 
 def _times(event: Event) -> tuple[int, int]:
-    if isinstance(event["ts"], str) or isinstance(event["dur"], str):
+    start, time = event["ts"], event["dur"]
+    if type(start) not in _NUMBERS or type(time) not in _NUMBERS or max(abs(start), abs(time)) > _LATEST_US:
         raise TypeError
-    start = round(event["ts"] * 1000)
-    return start, start + round(event["dur"] * 1000)
+    start = round(start * 1000)
+    return start, start + round(time * 1000)
 
 
 def _whole(value: Any) -> int:
@@ -72,7 +76,7 @@ class _Events:
     def __init__(self) -> None:
         self.is_recognised = self._calls_hip = False
         self._kernels, self._launches, self._ranges, self._transfers = Rows(8), Rows(3), Rows(5), Rows(3)
-        self._threads: Numbering[object] = Numbering()
+        self._threads: Numbering[str] = Numbering()
         self._names: Numbering[str] = Numbering()
         self._labels: Numbering[Label] = Numbering()
         self._known_ops: dict[object, int] = {}
@@ -92,7 +96,7 @@ class _Events:
             read(event, event.get("args") or {})
 
     def _thread(self, event: Event) -> int:
-        return self._threads[str(event.get("pid")), str(event.get("tid"))]
+        return self._threads[f"{event.get('pid')} {event.get('tid')}"]
 
     def _kernel(self, event: Event, args: Event) -> None:
         name, blocks = self._names[str(event["name"])], _whole(math.prod(map(_whole, args.get("grid") or [None])))
