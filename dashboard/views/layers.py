@@ -59,7 +59,7 @@ st.caption(
 )
 
 if variant.recoverable:
-    st.subheader("GEMMs by recoverable time", anchor=False)
+    st.subheader(f"GEMMs by {'recoverable ' * ('profile' in variant.options)}time", anchor=False)
     ranking = recoverable_table(variant, widgets.MAX_ROWS)
     widgets.table(
         ranking.table,

@@ -7,7 +7,7 @@ import pandas as pd
 
 from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, shape_text
-from engine.analysis.trace_summary import fold_unfused
+from engine.analysis.trace_summary import brief, fold_unfused
 from engine.result.schema import PassPrediction, Prediction, Variant
 
 _VARIANT_LABELS = ("backend", "source", "status")
@@ -100,7 +100,12 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     """The steps that take longest, with equal ones folded. `share` is of the sum of all the variant's steps."""
     rows = [
         (
-            *(step.name, "+".join(step.first.ops), step.first.backend, shape_text(step.first.gemm)),
+            *(
+                brief(step.name) if variant.source == "traced" else step.name,
+                "+".join(step.first.ops),
+                step.first.backend,
+                shape_text(step.first.gemm),
+            ),
             *(step.first.bound, step.status),
             *(step.calls, step.first.time_us, step.first.spread_us, step.total_us),
             *(step.first.tflops or None, step.first.roofline_share),
@@ -135,7 +140,7 @@ def recoverable_table(variant: Variant, limit: int) -> Largest:
 
 def unfused_table(variant: Variant, limit: int) -> Largest:
     folded = fold_unfused(variant)
-    rows = [(each.after, "+".join(each.ops), each.count, each.total_us) for each in folded[:limit]]
+    rows = [(brief(each.after), "+".join(each.ops), each.count, each.total_us) for each in folded[:limit]]
     return Largest(pd.DataFrame(rows, columns=["after", "ops", "count", "total_us"]), len(rows), len(folded))
 
 

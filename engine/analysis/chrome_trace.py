@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from engine.analysis.summary import shape_text
 from engine.result.schema import Result, StepResult, Timeline, Variant
 
-_APART_NS = 2
-"""A viewer rounds microseconds, and drops a slice that then overlaps the one before it."""
-
 Event = dict[str, Any]
 
 
 class _Slice(NamedTuple):
+    """In whole nanoseconds, since Perfetto drops one that rounding makes overlap the one before."""
+
     lane: str
     name: str
     kind: str
@@ -68,7 +67,7 @@ def _as_traced(variant: Variant, timeline: Timeline) -> Iterator[_Slice]:
             round(time_us * 1e3),
             ends.setdefault(stream, []),
         )
-        lane = next((index for index, end in enumerate(lanes) if end + _APART_NS <= start), len(lanes))
+        lane = next((index for index, end in enumerate(lanes) if end <= start), len(lanes))
         lanes[lane : lane + 1] = [start + time]
         name = f"stream {stream if stream >= 0 else 'unknown'}{f', lane {lane + 1}' * bool(lane)}"
         yield _Slice(
@@ -85,6 +84,6 @@ def _end_to_end(variant: Variant) -> Iterator[_Slice]:
             time = None if step.time_us is None else round(step.time_us * step.count * 1e3)
             figures = {"calls": step.count, "us each": step.time_us, "kernels": step.kernels, "status": step.status}
             slices.append(_Slice("steps", step.name, step.kind, now, time, _details(step) | figures))
-            now += (time or 0) + _APART_NS
-        yield _Slice("layers", layer, "layer", first, now - first - _APART_NS, {"source": variant.source})
+            now += time or 0
+        yield _Slice("layers", layer, "layer", first, now - first, {"source": variant.source})
         yield from slices

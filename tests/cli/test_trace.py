@@ -122,7 +122,7 @@ def exported(cli, reference):
     lanes = {event["tid"]: (event["args"]["name"], []) for event in events if event["name"] == "thread_name"}
     for event in (event for event in events if event["ph"] == "X"):
         earlier = lanes[event["tid"]][1]
-        assert not earlier or earlier[-1]["ts"] + earlier[-1]["dur"] < event["ts"]
+        assert not earlier or round(earlier[-1]["ts"] + earlier[-1]["dur"], 3) <= event["ts"]
         earlier.append(event)
     return [event["args"]["name"] for event in events if event["name"] == "process_name"], dict(lanes.values())
 

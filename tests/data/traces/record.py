@@ -1,4 +1,4 @@
-"""The program behind the traces in this folder. Each call's shape is known from here, whatever a trace says.
+"""The program behind torch.json.gz and the SQLite exports here. Each call's shape is known, whatever a trace says.
 
 python record.py torch OUT.json.gz          under the PyTorch profiler
 nsys profile -t cuda,nvtx --capture-range=cudaProfilerApi --capture-range-end=stop [--cuda-graph-trace=node] \
