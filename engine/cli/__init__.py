@@ -11,34 +11,12 @@ from typing import Annotated
 
 import typer
 
+from engine.cli.options import Backends, DTypes, Format, Fusions, ResultFile, Settings, Style, WorkloadName, joined
 from engine.errors import InputError, MachineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 trace = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(trace, name="trace", help="Capture a workload with Nsight Systems, import a trace, or export one.")
-
-
-class Format(StrEnum):
-    table = "table"
-    json = "json"
-    csv = "csv"
-
-
-_WORKLOADS = "A YAML, CSV or config.json file, a model's folder, hf:org/name, or a bundled workload such as bert."
-
-WorkloadName = Annotated[str, typer.Argument(help=_WORKLOADS)]
-Backends = Annotated[list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm, best.")]
-Fusions = Annotated[list[str] | None, typer.Option(metavar="A,B", help="none, framework, epilogues, full.")]
-DTypes = Annotated[list[str] | None, typer.Option(metavar="A,B", help="fp32, tf32, fp16, bf16, fp8, fp8_row.")]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a workload's field; repeatable.")
-]
-Style = Annotated[Format, typer.Option("--format", help="What goes to stdout.")]
-ResultFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The saved result; default under results/.")]
-
-
-def _joined(repeated: list[str] | None) -> str | None:
-    return ",".join(repeated) if repeated else None
 
 
 @app.callback()
@@ -75,7 +53,7 @@ def run(
     from engine.cli.run_command import run_workload
     from engine.profiling import Selection
 
-    selection = Selection.parse(_joined(backend), _joined(fusion), _joined(dtype), _joined(accumulate), error_budget)
+    selection = Selection.parse(joined(backend), joined(fusion), joined(dtype), joined(accumulate), error_budget)
     raise typer.Exit(run_workload(workload, settings or [], device, selection, not no_error, output_format.value, out))
 
 
@@ -93,7 +71,7 @@ def bench(
     """Race our HGEMM against the best of cuBLAS and cuBLASLt on a GPU."""
     from engine.cli.bench_command import run_bench
 
-    raise typer.Exit(run_bench(shapes, ladder, device, _joined(dtype), output_format.value, out))
+    raise typer.Exit(run_bench(shapes, ladder, device, joined(dtype), output_format.value, out))
 
 
 @app.command()
@@ -146,7 +124,7 @@ def capture(
     from engine.cli.trace_command import run_capture
     from engine.profiling import Selection
 
-    selection = Selection.parse(_joined(backend), _joined(fusion), _joined(dtype))
+    selection = Selection.parse(joined(backend), joined(fusion), joined(dtype))
     raise typer.Exit(run_capture(workload, settings or [], device, selection, passes, output_format.value, out))
 
 
