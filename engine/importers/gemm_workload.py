@@ -2,31 +2,19 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from engine.analysis.step_rows import rows_csv
 from engine.dtypes import DTYPES
 from engine.errors import InputError
 from engine.result.schema import Result, StepResult
 from engine.simulate.nearby import activation_of
+from engine.workload.blas_call import Row
+from engine.workload.schema import GemmRow
 from engine.workload.values import ACTIVATIONS, MAX_NAME, MAX_SIZE, shown
 from engine.workload.yaml_file import yaml_text
 
 _SUFFIXES = (".yaml", ".yml", ".csv")
 _UNKNOWN_DTYPE = "fp16"
-
-
-class _Row(NamedTuple):
-    m: int
-    n: int
-    k: int
-    dtype: str
-    batch: int = 1
-    trans_x: bool = False
-    trans_w: bool = False
-    bias: bool = False
-    activation: str = "none"
-    residual: bool = False
 
 
 def check_suffix(path: Path) -> None:
@@ -36,11 +24,11 @@ def check_suffix(path: Path) -> None:
 
 def workload_text(result: Result, path: Path) -> tuple[str | None, list[str]]:
     """In the format that the path asks for, or None without a GEMM; and how the rows differ from the calls."""
-    names: dict[_Row, str] = {}
-    counts: Counter[_Row] = Counter()
+    names: dict[Row, str] = {}
+    counts: Counter[Row] = Counter()
     changes: Counter[str] = Counter()
     for variant in result.variants:
-        own: Counter[_Row] = Counter()
+        own: Counter[Row] = Counter()
         changed: Counter[str] = Counter()
         for step in (step for step in variant.steps if step.gemm):
             row, change = _row(step)
@@ -57,12 +45,12 @@ def workload_text(result: Result, path: Path) -> tuple[str | None, list[str]]:
     rows = [{"name": name, **row._asdict(), "count": counts[row]} for row, name in names.items()]
     if path.suffix.lower() == ".csv":
         return rows_csv(rows[0], (row.values() for row in rows)), notes
-    usual: dict[str, Any] = _Row._field_defaults | {"count": 1}
+    usual = {name: field.default for name, field in GemmRow.model_fields.items()}
     gemms = [{key: value for key, value in row.items() if usual.get(key) != value} for row in rows]
     return yaml_text({"kind": "gemm", **({"notes": notes} if notes else {}), "gemms": gemms}, is_table=True), notes
 
 
-def _row(step: StepResult) -> tuple[_Row | None, str | None]:
+def _row(step: StepResult) -> tuple[Row | None, str | None]:
     gemm, dtype, activation, change = step.gemm, step.dtype, activation_of(step.ops) or "none", None
     assert gemm
     if dtype and dtype not in DTYPES:
@@ -74,4 +62,4 @@ def _row(step: StepResult) -> tuple[_Row | None, str | None]:
     if dtype is None:
         dtype, change = _UNKNOWN_DTYPE, f"have no recorded dtype, and are saved as {_UNKNOWN_DTYPE}"
     epilogue = "bias" in step.ops, activation, "residual" in step.ops
-    return _Row(gemm.m, gemm.n, gemm.k, dtype, gemm.batch, gemm.trans_x, gemm.trans_w, *epilogue), change
+    return Row(gemm.m, gemm.n, gemm.k, gemm.batch, gemm.trans_x, gemm.trans_w, dtype, *epilogue), change
