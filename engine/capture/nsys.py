@@ -77,8 +77,9 @@ def convert_raw(nsys: Path, raw: Path, report: Path) -> None:
             "LD_LIBRARY_PATH"
         )
     if done.returncode or not report.exists():
-        raise MachineError(
-            f"Nsight Systems' importer failed ({_last_line(done)}); it must be of the version that recorded"
+        raise InputError(
+            f"Nsight Systems' importer failed on {raw.name} ({_last_line(done)}); it is cut short, or another version "
+            f"than {nsys} recorded it"
         )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from engine.capture.child import OUTCOME, PROGRESS, REQUEST, Request
 from engine.capture.nsys import convert_raw, last_line
-from engine.errors import MachineError
+from engine.errors import InputError, MachineError
 from engine.progress import Progress
 from engine.result.schema import Result
 
@@ -68,7 +68,7 @@ def _convert(nsys: Path, made: Path, kept: Path, output: str) -> None:
         raise MachineError(f"{nsys} left no capture ({last_line(output)}); it must be as new as the GPU's driver")
     try:
         convert_raw(nsys, raw, made)
-    except MachineError as error:
+    except (InputError, MachineError) as error:
         _keep(raw, kept)
         raise MachineError(f"{error}. The raw capture is kept: then run `gemmscope trace import {kept}`") from None
 

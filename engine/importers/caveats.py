@@ -26,12 +26,12 @@ def profile_for(gpu: Gpu, is_amd: bool) -> tuple[Profile | None, list[str]]:
     profile, notes = profile_of(gpu.name or "")
     if profile:
         return profile, notes
-    alike = [p for p in map(shipped, shipped_files()) if (p.specs.capability, p.specs.sms) == (gpu.capability, gpu.sms)]
-    if alike:
-        profile = min(alike, key=lambda each: abs(each.specs.memory_gib * 2**30 - (gpu.memory_bytes or 0)))
+    # The chip alone is not enough: an L40's tensor cores have half the rate of an L40S's.
+    alike = (each for each in map(shipped, shipped_files()) if each.name in (gpu.name or "").lower())
+    if profile := next((p for p in alike if (p.specs.capability, p.specs.sms) == (gpu.capability, gpu.sms)), None):
         return profile, [
             *notes,
-            f"No profile is of {gpu.name or 'this GPU'}. Predictions are for {profile.name}, which has the same chip, "
+            f"No profile is of {gpu.name}. Predictions are for {profile.name}, which has the same chip, "
             "and may differ in clocks and memory.",
         ]
     if gpu.name:
@@ -47,7 +47,7 @@ def lacks(recording: Recording, steps: Sequence[StepResult], whole_graphs: int) 
     is_torch = recording.profiler == torch_trace.PROFILER
     if whole_graphs:
         yield (
-            f"{whole_graphs:,} graph replays were recorded without their kernels, and are in no figure but the span. "
+            f"{whole_graphs:,} graph replays were recorded without their kernels, and are in no step. "
             "Record with `nsys profile --cuda-graph-trace=node`."
         )
     kernels = _kernels(steps)

@@ -80,8 +80,9 @@ def fold_calls(
     for what, blur in _BLURS.items():
         if len(calls) > MAX_STEPS and not is_ours:
             fewer: Numbering[Call] = Numbering()
-            fold = np.array([fewer[blur(each)] for each in calls])[fold]
-            calls, blurred = list(fewer), what
+            merged = np.array([fewer[blur(each)] for each in calls])
+            if len(fewer) <= max(MAX_STEPS, len(calls) / 2):  # else it is the shapes that differ, and they must stay
+                fold, calls, blurred = merged[fold], list(fewer), what
 
     counts = np.bincount(fold)
     each_call = [

@@ -22,11 +22,13 @@ _CHUNK_BYTES = 1 << 16
 _VALUES_A_REPORT = 1000
 _SHORT_VALUE_BYTES = 1 << 20
 _LONGEST_VALUE_MIB = 64
+_BACKSLASH = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
+_CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(1, 32)), b" " * 31)
 _NOT_FINITE = re.compile(r'(": ?)-?(?:inf|nan|NaN|Infinity)(?=\s*(?:[,}]|$))')
 
 
 class _Mended:
-    """Profilers write `inf`, `nan` and bytes that are not UTF-8, and a strict parser would stop at each."""
+    """Profilers write `inf`, `nan`, bytes that are not UTF-8, and unescaped line breaks and Windows paths."""
 
     def __init__(self, file: IO[bytes] | gzip.GzipFile, path: Path) -> None:
         self._file, self._path, self._held = file, path, ""
@@ -47,7 +49,9 @@ class _Mended:
                 raise InputError(f"{self._path}: unpacks to more than the limit of {limits}; record fewer steps")
             if not raw:
                 break
-        return _NOT_FINITE.sub(r"\1null", text).encode()
+        if "\\" in text:
+            text = _BACKSLASH.sub(lambda found: found[0] if found[1] else "\\\\", text)
+        return _NOT_FINITE.sub(r"\1null", text).encode().translate(_CONTROLS_TO_SPACES)
 
 
 @contextmanager
@@ -59,8 +63,8 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], _Mended]]:
             yield raw, _Mended(gzip.GzipFile(fileobj=raw) if is_packed else raw, path)
     except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise InputError(
-            f"{path}: is cut short or damaged ({first_line(error)}); copy it again, or record it again and let the "
-            "program end"
+            f"{path}: is cut short or damaged ({first_line(error)}); copy it again, or record it again without "
+            "with_stack, and let the program end"
         ) from None
 
 

@@ -14,6 +14,7 @@ _COPY = r"copy|memcpy|memset|transpose|n[chw]{3}ton[chw]{3}|gather|scatter|index
 _POINTWISE = r"elementwise|pointwise|multi_tensor_apply|dropout|rotary|rope|act_and_mul|gelu|silu|relu|quant"
 _OF_FUNCTIONS = {
     r"^triton_poi_": "pointwise",
+    r"^triton_tem_.*_(add|badd|b)?b?mm(_|$)": "gemm",
     r"^triton_(per|red)_.*(norm(?!al)|softmax|rsqrt)": "norm",
     r"^triton_(per|red)_": "other",
     r"[nr]ccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device|deep_ep": "communication",
@@ -27,7 +28,7 @@ _OF_FUNCTIONS = {
 }
 """The first pattern that a function's name matches decides."""
 _OF_OPS = {_ATTENTION: "attention", r"conv(?!ert|ers)": "convolution", r"norm(?!al)": "norm"}
-_WRAPPER = re.compile(r"(cutlass\w*::(Kernel\d?|device_kernel)|kernel|kernel_cutlass)")
+_WRAPPER = re.compile(r"(cutlass\w*::(Kernel\d?|device_kernel)|kernel|kernel_cutlass|[\w:]*enable_\w*sm\d\w*)")
 
 _DTYPES = {
     r"e5m2": "fp8_e5m2",
@@ -55,9 +56,9 @@ def _first(patterns: dict[str, str], text: str) -> str | None:
 @lru_cache(maxsize=1 << 14)
 def function_name(kernel: str) -> str:
     """Without its type, template arguments and parameters; or what a CUTLASS wrapper wraps."""
-    plain = re.sub(r"^void |\(anonymous namespace\)::|<unnamed>::", "", kernel)
-    outer, *inner = re.split(r"[<>(,]", plain, maxsplit=2)
-    return (inner[0] if inner and _WRAPPER.fullmatch(outer) else outer).strip() or kernel
+    plain = re.sub(r"^void |^std::enable_if<.*?>::type |\(anonymous namespace\)::|<unnamed>::", "", kernel)
+    names = (name.strip() for name in re.split(r"[<>(,]", plain))
+    return next((name for name in names if not _WRAPPER.fullmatch(name)), "") or plain.partition("(")[0] or kernel
 
 
 def short_kernel_name(kernel: str) -> str:

@@ -17,13 +17,18 @@ _FIRST_OPERAND = {
 }  # fmt: skip
 GEMM_OPS = {f"aten::{name}": place for name, place in _FIRST_OPERAND.items()}
 """Each with the place of x among its arguments. Before x comes what it adds to the product."""
-ADD_OPS = ("aten::add", "aten::add_")
+_ADD_OPS = ("aten::add", "aten::add_")
+_ACTIVATIONS = ("relu", "clamp_min", "threshold", "gelu", "silu", "sigmoid", "tanh", "mish", "elu", "softplus")
+SIZED_OPS = {*GEMM_OPS, *_ADD_OPS, *(f"aten::{name}{ending}" for name in _ACTIVATIONS for ending in ("", "_"))}
+"""Those whose arguments are read."""
 
 _DTYPES = {
     "float": "fp32", "double": "fp64", "c10::Half": "fp16", "c10::BFloat16": "bf16", "signed char": "int8",
     "c10::Float8_e4m3fn": "fp8", "c10::Float8_e4m3fnuz": "fp8", "c10::Float8_e5m2": "fp8_e5m2",
+    "c10::Float4_e2m1fn_x2": "fp4",
 }  # fmt: skip
-_SCALED_BIAS, _BETA, _USES_GELU = 4, 3, 5  # places among the arguments
+_BETA, _USES_GELU = 3, 5  # places among the arguments
+_SCALED_BIAS = {"aten::_scaled_mm": 4, "aten::_scaled_mm_v2": 8}
 _EMITTED = re.compile(r", (?:seq|op_id|sizes|stashed seq) = ")
 _OP_NAME = re.compile(r"\w+::\w+|autograd::engine::.*|torch::autograd::.*|\w+Backward\d*")
 _COMPILED_GRAPH = "## Call CompiledFxGraph"
@@ -61,7 +66,7 @@ class Label(NamedTuple):
     dtype: str | None = None
     ops: tuple[str, ...] = ()
     elements: int | None = None
-    """Of an addition's result."""
+    """Of an addition's or an activation's result."""
     step: Described | None = None
     variant: tuple[str, str, str] | None = None
     """The backend, fusion and dtype of a range around one of our passes."""
@@ -75,15 +80,17 @@ def printable(text: str) -> str:
 def op_label(name: str, dims: Any = None, strides: Any = None, types: Any = None, scalars: Any = None) -> Label:
     """The lists have an entry for each of the op's arguments, and a trace may lack any of them."""
     name, sizes = printable(name), [_sizes(entry) for entry in _entries(dims)]
-    if name in ADD_OPS and len(sizes) > 1 and sizes[0] and sizes[1]:
+    if name in _ADD_OPS and len(sizes) > 1 and sizes[0] and sizes[1]:
         small, large = sorted(sizes[:2], key=math.prod)
         return Label(name, True, ops=_added(small, large) if large[1:] else ("add",), elements=math.prod(large))
     if name not in GEMM_OPS:
-        return Label(name, True)
+        return Label(name, True, elements=math.prod(sizes[0]) if sizes and sizes[0] else None)
     first = GEMM_OPS[name]
     shape = _shape(sizes[first : first + 2], [_sizes(entry) for entry in _entries(strides)[first : first + 2]])
     dtypes = [_DTYPES.get(str(entry), printable(str(entry))) for entry in _entries(types)[first : first + 2]]
     dtype = "fp8" if "fp8" in dtypes else dtypes[0] if dtypes else None
+    if dtype == "fp4" and shape:  # two to an element
+        shape = shape._replace(k=2 * shape.k, x=None, w=None)
     if dtype == "fp8" and len(sizes) > 2 and math.prod(sizes[2]) > 1:
         dtype = "fp8_row" if shape and math.prod(sizes[2]) == shape.m else "fp8_block"
     return Label(name, True, shape, dtype, ("gemm", *_epilogue(name, sizes, _entries(scalars), shape)))
@@ -94,6 +101,9 @@ def _entries(value: Any) -> list[Any]:
 
 
 def _sizes(entry: Any) -> list[int]:
+    """Of a tensor, or of the first in a list of them."""
+    if isinstance(entry, list) and entry and isinstance(entry[0], list):
+        entry = entry[0]
     return entry if isinstance(entry, list) and all(type(x) is int and 0 <= x < _LARGEST for x in entry) else []
 
 
@@ -104,8 +114,8 @@ def _added(term: Sequence[int], result: Sequence[int]) -> tuple[str, ...]:
 
 
 def _epilogue(name: str, sizes: list[list[int]], scalars: list[Any], shape: Shape | None) -> tuple[str, ...]:
-    if name == "aten::_scaled_mm":
-        return ("bias",) * any(sizes[_SCALED_BIAS : _SCALED_BIAS + 1])
+    if name in _SCALED_BIAS:
+        return ("bias",) * any(sizes[_SCALED_BIAS[name] :][:1])
     if not GEMM_OPS[name] or not shape or not sizes[0] or scalars[_BETA : _BETA + 1] in (["0"], ["0."]):
         return ()
     added = "bias" if _added(sizes[0], (shape.batch, shape.m, shape.n)) == ("bias",) else "residual"
@@ -144,7 +154,7 @@ def text_label(text: str) -> Label:
     if emitted is None:
         return named_label(text)
     name = text[: emitted.start()]
-    if name in GEMM_OPS or name in ADD_OPS:
+    if name in SIZED_OPS:
         return _emitted_label(name, text.partition("sizes = ")[2].partition(", input_op_ids")[0])
     return _emitted_label(name, "")
 

@@ -32,6 +32,7 @@ _KERNELS, _CALLS, _NVTX = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_RUN
 _OWN_TABLES = ("StringIds", "CUPTI_ACTIVITY_", "NVTX_", "TARGET_INFO_")
 _RANGE_TYPES = (59, 60, 70, 71)  # pushed and started, live and from an .nvtxt file
 _PID_SHIFT, _PID_MASK = 24, 0xFFFFFF  # a global id packs a machine, a process and a thread
+_STREAMS_A_PROCESS = 1_000_000
 _BATCH_ROWS = 50_000
 
 
@@ -73,7 +74,9 @@ class _Export:
             "demangledName shortName mangledName", "gridX", "gridY", "gridZ",
         )  # fmt: skip
         name_ids, name = np.unique(name, return_inverse=True)
-        launch = _launch(process, correlation)
+        launch, gpu = _launch(process, correlation), self._gpu(process, device)
+        for own in (gpu == each for each in np.unique(gpu)):  # processes that share a GPU number their streams alike
+            stream[own] += _STREAMS_A_PROCESS * np.unique(process[own], return_inverse=True)[1]
         calls = np.hstack([self._calls(table) for table in (_CALLS, "CUPTI_ACTIVITY_KIND_DRIVER")])
         ranges, labels = self._ranges()
         gpus = self._rows("TARGET_INFO_GPU", ["id", "name", "computeMajor", "computeMinor", "smCount", "totalMemory"])
@@ -81,7 +84,7 @@ class _Export:
         return Recording(
             profiler=PROFILER,
             gpus={row[0]: Gpu.of(*row[1:]) for batch in gpus for row in batch},
-            kernels=Kernels(start, end, self._gpu(process, device), stream, name, np.prod(grid, axis=0), launch),
+            kernels=Kernels(start, end, gpu, stream, name, np.prod(grid, axis=0), launch),
             kernel_names=self._strings(name_ids.tolist()),
             launched=Moments(*looked_up(launch, *calls)),
             ranges=ranges,

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from heapq import nlargest
 from itertools import islice
 from typing import NamedTuple
 
 from engine.dtypes import DTYPES
+from engine.graph.ops import Layout
 from engine.importers.folding import Fold
 from engine.importers.kernel_names import is_for_unaligned
 from engine.result.schema import GemmShape, Prediction, Recoverable, StepResult
@@ -15,8 +17,11 @@ from engine.simulate.simulator import Simulator
 TRACING_US = 2.0
 """What a kernel may take longer when it is launched alone under a profiler than it does in a graph."""
 
+MAX_PREDICTED = 2000
+
 _WORTH_A_CHANGE = 1.1
 _CLEARLY_BETTER = 1.05
+_MISALIGNED_KERNEL = 1.25  # such kernels differ twofold, so any more time is put down to them too
 _CONTENDED_SHARE = 0.25
 _GEMM_BACKENDS = ("cublas", "cublaslt", "hgemm")
 _UNALIGNED_VIEW = (
@@ -44,7 +49,8 @@ def ranked(steps: Sequence[StepResult], folds: Sequence[Fold], simulator: Simula
             call = GemmCall(*sizes, step.dtype or "", tuple(step.ops), backend, owner.shape.x, owner.shape.w)
             groups[call, _is_unaligned_view(call, step.kernel_names or ())].append((step, fold))
     known = simulator.profile.specs.peak_tflops if simulator else {}
-    options = {call: [call, *nearby(call)] for call, _ in groups if call.dtype in known}
+    costliest = nlargest(MAX_PREDICTED, groups, key=lambda key: sum(f.calls * f.time_us for _, f in groups[key]))
+    options = {call: [call, *nearby(call)] for call, _ in costliest if call.dtype in known}
     found = iter(
         simulator.rows([each.work() for near in options.values() for each in near]) if simulator and options else ()
     )
@@ -105,9 +111,10 @@ def _explained(own: _Option, best: _Option, observed_us: float, shared_us: float
             f"kernels of other streams run during {shared_us / observed_us:.0%} of it; nothing is lost if that "
             "overlap is meant"
         )
-    if call.misaligned:
-        return "alignment", _alignment_fix(call, call.aligned() if best is own else best.call)
-    if own.time_us - best.time_us > observed_us - own.time_us and best is not own:
+    is_the_shape = best is not own and own.time_us - best.time_us > observed_us - own.time_us
+    if call.misaligned and (is_the_shape or own.time_us > _MISALIGNED_KERNEL * best.time_us):
+        return "alignment", _alignment_fix(call, best.call)
+    if is_the_shape:
         size = "m" if best.call.m != call.m else "n"
         return "wave tail", (
             f"make {size} {getattr(best.call, size)} in place of {getattr(call, size)}, so that the last wave of tiles "
@@ -123,11 +130,15 @@ def _alignment_fix(call: GemmCall, aligned: GemmCall) -> str:
         if getattr(call, size) != getattr(aligned, size)
     ]
     changes += [
-        f"make {operand} contiguous (its rows lie {call.layout(operand).ld} apart)"
+        f"make {operand} contiguous ({_strides(call.layout(operand))})"
         for operand in call.misaligned
         if getattr(call, call.rows[operand]) == getattr(aligned, call.rows[operand])
     ]
     return f"{' and '.join(changes)}, so that every row starts at a multiple of {VECTOR_BYTES} bytes"
+
+
+def _strides(layout: Layout) -> str:
+    return f"its rows lie {layout.ld} apart" + f", and its matrices {layout.batch_stride}" * bool(layout.batch_stride)
 
 
 def _shape(call: GemmCall) -> GemmShape:

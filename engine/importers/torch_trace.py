@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.importers.json_stream import first_value, streamed
-from engine.importers.labels import ADD_OPS, GEMM_OPS, Label, named_label, op_label, printable
+from engine.importers.labels import SIZED_OPS, Label, named_label, op_label, printable
 from engine.importers.recording import (
     UNKNOWN,
     Gpu,
@@ -50,6 +50,11 @@ def read_torch_trace(path: Path, is_bare_list: bool, progress: Progress) -> Reco
             f"{path}: is JSON, but has none of the PyTorch profiler's events; give a file from "
             "torch.profiler's export_chrome_trace, or from Nsight Systems"
         )
+    if events.is_merged():
+        raise InputError(
+            f"{path}: merges the traces of several processes, whose kernels cannot be told apart; import each one's "
+            "own file"
+        )
     listed = None if is_bare_list else first_value(path, "deviceProperties")
     return events.recording([each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else [])
 
@@ -76,7 +81,7 @@ class _Events:
     def __init__(self) -> None:
         self.is_recognised = self._calls_hip = False
         self._kernels, self._launches, self._ranges, self._transfers = Rows(8), Rows(3), Rows(5), Rows(3)
-        self._threads: Numbering[str] = Numbering()
+        self._threads: Numbering[tuple[str, str]] = Numbering()
         self._names: Numbering[str] = Numbering()
         self._labels: Numbering[Label] = Numbering()
         self._known_ops: dict[object, int] = {}
@@ -96,7 +101,7 @@ class _Events:
             read(event, event.get("args") or {})
 
     def _thread(self, event: Event) -> int:
-        return self._threads[f"{event.get('pid')} {event.get('tid')}"]
+        return self._threads[str(event.get("pid")), str(event.get("tid"))]
 
     def _kernel(self, event: Event, args: Event) -> None:
         name, blocks = self._names[str(event["name"])], _whole(math.prod(map(_whole, args.get("grid") or [None])))
@@ -121,7 +126,7 @@ class _Events:
         details: tuple[Any, ...] = ()
         if name.startswith(("ProfilerStep#", "Optimizer.")):
             return self._annotation(event, args)
-        if name in GEMM_OPS or name in ADD_OPS:
+        if name in SIZED_OPS:
             dims = args.get("Input Dims", args.get("Input dims"))
             details = (dims, *map(args.get, ("Input Strides", "Input type", "Concrete Inputs")))
         key = (name, repr(details)) if details else name
@@ -131,6 +136,13 @@ class _Events:
 
     def _range(self, event: Event, args: Event, label: int) -> None:
         self._ranges.add((*_times(event), self._thread(event), label, _external_id(args)))
+
+    def is_merged(self) -> bool:
+        """A kernel names its launch by a number that each process counts for itself."""
+        correlation, thread, _ = self._launches.columns()
+        _, process = np.unique([pid for pid, _ in self._threads], return_inverse=True)
+        (first,) = looked_up(correlation, correlation, process[thread])
+        return bool(((first != process[thread]) & (correlation > 0)).any())
 
     def recording(self, devices: list[Event]) -> Recording:
         *columns, op_ids = self._kernels.columns()

@@ -117,12 +117,16 @@ def _variant(
 
 
 def _without_kernels(recording: Recording) -> Variant:
-    """The GEMMs' shapes are still worth having."""
-    calls = Counter(recording.ranges.label.tolist())
+    """The GEMMs' shapes are still worth having. Under autocast an op calls itself, and the inner call is what ran."""
+    is_gemm = np.array([label.name in GEMM_OPS for label in recording.labels], bool)[recording.ranges.label]
+    start, end, thread, label = (column[is_gemm] for column in recording.ranges)
+    order = np.lexsort((-end, start, thread))
+    outer = order[:-1][(thread[order[:-1]] == thread[order[1:]]) & (end[order[1:]] <= end[order[:-1]])]
+    calls = Counter(np.delete(label, outer).tolist())
     folds = [
-        Fold(Call(Place(label, "host"), (), UNKNOWN), calls[number], 0.0, None, 0.0, 0.0)
-        for number, label in enumerate(recording.labels)
-        if label.shape and label.name in GEMM_OPS and calls[number]
+        Fold(Call(Place(recording.labels[number], "host"), (), UNKNOWN), count, 0.0, None, 0.0, 0.0)
+        for number, count in calls.items()
+        if recording.labels[number].shape
     ]
     steps = steps_of(folds, [])
     notes = list(lacks(recording, steps, len(recording.whole_graphs.start)))

@@ -71,6 +71,7 @@ def test_json_as_profilers_and_editors_leave_it(cli, tmp_path):
         "wide": text.encode("utf-16"),
         "bare list": json.dumps(json.loads(text)["traceEvents"]).encode(),
         "not finite": text.replace('"correlation"', '"occupancy": inf, "correlation"').encode(),
+        "unescaped": text.replace("model", "C:\\users\\me\nmodel").encode(),
         "not UTF-8": text.encode().replace(b"model", b"mod\xe8le"),
     }
     for name, content in forms.items():

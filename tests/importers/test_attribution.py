@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.importers import attribution, folding, traced
+from engine.errors import InputError
+from engine.importers import attribution, folding, ranking, traced
 from engine.importers.kernel_names import kind_of
 from engine.importers.traced import import_trace
 from tests.importers.made import TorchTrace, nsys_export, sizes
@@ -66,6 +67,51 @@ def test_processes_share_correlations_and_number_their_gpus_differently(tmp_path
     assert found == [("gpu1", "registered", 3), ("gpu3", "never closed", 1)]
 
 
+def test_a_kernel_of_another_process_on_the_gpu_is_no_early_start(tmp_path):
+    kernels = ["start end streamId globalPid", (0, 9000, 7, 10 << 24), (1000, 10_000, 7, 11 << 24)]
+    (variant,) = import_trace(nsys_export(tmp_path / "a", CUPTI_ACTIVITY_KIND_KERNEL=kernels)).variants
+    assert [(step.count, step.time_us, step.overlap_us) for step in variant.steps] == [(2, 9, 0)]
+
+
+def test_merged_ranks_are_refused(tmp_path):
+    trace = TorchTrace().gemm(8, 8, 8, 10, 1)
+    trace.events += [event | {"pid": 2} for event in trace.events]
+    with pytest.raises(InputError, match="several processes"):
+        trace.imported(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "rest", "expected"),
+    [
+        ("aten::_scaled_mm", "Float8_e4m3fn", [[], [], [32]], ("fp8", 256, ["bias"])),
+        ("aten::_scaled_mm", "Float8_e4m3fn", [[16, 1], [1, 32], []], ("fp8_row", 256, [])),
+        ("aten::_scaled_mm", "Float8_e4m3fn", [[16, 2], [2, 1], []], ("fp8_block", 256, [])),
+        ("aten::_scaled_mm", "Float4_e2m1fn_x2", [[512], [1024], []], ("fp4", 512, [])),
+        (
+            "aten::_scaled_mm_v2",
+            "Float8_e4m3fn",
+            [[[16, 1]], [], [], [[1, 32]], [], [], [32]],
+            ("fp8_row", 256, ["bias"]),
+        ),
+    ],
+)
+def test_scaled_gemms(tmp_path, op, dtype, rest, expected):
+    trace = TorchTrace().op(op, 0, 2, [[16, 256], [256, 32], *rest], f"c10::{dtype}").kernel("k", 1, 5, 3)
+    (step,) = trace.imported(tmp_path).variants[0].steps
+    assert (step.dtype, step.gemm.k, step.ops[1:]) == expected
+
+
+def test_many_shapes_keep_their_layers_and_the_costliest_are_predicted(tmp_path, monkeypatch):
+    monkeypatch.setattr(folding, "MAX_STEPS", 3)
+    monkeypatch.setattr(ranking, "MAX_PREDICTED", 2)
+    trace = TorchTrace().range("experts", 0, 100)
+    for rows in range(1, 6):
+        trace.gemm(rows, 64, 64, 10 * rows, rows)
+    (variant,) = trace.imported(tmp_path).variants
+    assert [step.layer for step in variant.steps] == ["experts"] * 5
+    assert [entry.gemm.m for entry in variant.recoverable if entry.predicted_us] == [5, 4]
+
+
 def test_ones_own_ranges_can_describe_their_gemms(tmp_path):
     trace = TorchTrace().range("head | m=141 n=30522 k=512 dtype=bfloat16 backend=mine ops=gemm+odd", 0, 5)
     trace.kernel("mine", 1, 10, 40).range("a | b=c", 6, 8).kernel("mine", 7, 60, 1)
@@ -104,6 +150,9 @@ def test_steps_and_the_timeline_are_bounded_and_still_add_up(tmp_path, monkeypat
         ("void at::native::elementwise_kernel<128, 4, at::native::direct_copy_kernel_cuda>(int)", "copy"),
         ("void vllm::reshape_and_cache_flash_kernel<half>(half*)", "copy"),
         ("ncclDevKernel_AllGather_RING_LL(ncclDevKernelArgsStorage<4096ul>)", "communication"),
+        ("std::enable_if<!T7, void>::type internal::gemvx::kernel<int, int, __half>(Params)", "gemm"),
+        ("void cutlass::device_kernel<at::enable_3x_kernel_for_sm9x<cutlass::gemm::GemmUniversal<int>>>(P)", "gemm"),
+        ("triton_tem_fused_addmm_relu_3", "gemm"),
         ("my_solver", "other"),
     ],
 )

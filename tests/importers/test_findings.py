@@ -16,7 +16,7 @@ def test_idle_time_is_where_no_stream_runs_a_kernel_or_a_copy(tmp_path):
     assert [(gap.start_us, gap.before) for gap in gaps.longest] == [(110, "unattributed.d"), (60, "unattributed.c")]
 
 
-@pytest.mark.parametrize(("time", "is_bound"), [(2, True), (19, False)])
+@pytest.mark.parametrize(("time", "is_bound"), [(13, True), (14, False)])
 def test_launch_bound(tmp_path, time, is_bound):
     trace = TorchTrace()
     for number in range(10):
@@ -53,19 +53,31 @@ def test_a_nearly_empty_last_wave_is_a_tail(tmp_path):
     as_predicted = TorchTrace().gemm(1160, 1536, 8192, 10, 1.05 * entry.predicted_us)
     (entry,) = as_predicted.imported(tmp_path, profile=a100).variants[0].recoverable
     assert (entry.cause, sizes(entry.nearby)) == ("wave tail", (1152, 1536, 8192))
+    (cut,) = TorchTrace().gemm(1152, 1536, 8192, 10, 1).imported(tmp_path, profile=a100).variants[0].recoverable
+    assert entry.nearby_us == pytest.approx(cut.predicted_us * 1160 / 1152)
 
 
-def test_an_addition_of_another_size_or_stream_is_no_fusion_left_undone(tmp_path):
+def test_alignment_is_not_blamed_where_padding_would_gain_little(tmp_path):
+    trace = TorchTrace().gemm(4096, 4096, 4097, 10, 6000, dtype="float")
+    assert trace.imported(tmp_path).variants[0].recoverable[0].cause == "slow kernel"
+
+
+def test_a_kernel_of_another_size_or_stream_is_no_fusion_left_undone(tmp_path):
     trace = TorchTrace()
     for start, rows, stream in ((100, 64, 7), (200, 32, 7), (300, 64, 8)):
         trace.gemm(64, 128, 256, start, 5).op("aten::add", start + 1, start + 3, [[rows, 128], [128]])
         trace.kernel("elementwise_kernel", start + 2, start + 10, start / 100, stream=stream)
+    trace.gemm(64, 128, 256, 400, 5).op("aten::relu", 401, 403, [[8192, 8192]]).kernel("relu_kernel", 402, 410, 500)
     assert [(u.ops, u.count, u.total_us) for u in trace.imported(tmp_path).variants[0].unfused] == [(["bias"], 1, 1)]
 
 
 @pytest.mark.parametrize(
     ("device", "advice"),
-    [(None, "does not name its GPU"), ({"id": 0, "name": "NVIDIA Future"}, "calibrate"), ({"warpSize": 64}, "AMD")],
+    [
+        (None, "does not name its GPU"),
+        (H100 | {"name": "NVIDIA L40", "computeMajor": 8, "computeMinor": 9, "numSms": 142}, "calibrate"),
+        ({"warpSize": 64}, "AMD"),
+    ],
 )
 def test_without_a_profile_nothing_is_predicted_unless_one_is_named(tmp_path, device, advice):
     trace = TorchTrace(device).gemm(141, 30522, 512, 10, 41)
@@ -77,7 +89,7 @@ def test_without_a_profile_nothing_is_predicted_unless_one_is_named(tmp_path, de
 
 
 def test_a_gpu_with_a_known_chip_borrows_its_profile_and_says_so(tmp_path):
-    device = H100 | {"name": "NVIDIA H100 Special", "totalGlobalMem": 80 << 30}
+    device = H100 | {"name": "NVIDIA H100 Special"}
     (variant,) = TorchTrace(device).gemm(64, 64, 64, 10, 3).imported(tmp_path).variants
     assert variant.options == {"profile": "h100"}
     assert "same chip" in variant.notes[0]
@@ -95,7 +107,8 @@ def test_a_trace_without_shapes_or_ranges_says_how_to_record_them(tmp_path):
 
 
 def test_a_trace_without_kernels_keeps_its_shapes_and_has_no_times(tmp_path):
-    trace = TorchTrace().op("aten::mm", 0, 2, [[2, 3], [3, 4]]).op("aten::mm", 3, 4, [[2, 3], [3, 4]])
+    trace = TorchTrace().op("aten::mm", 0, 2, [[2, 3], [3, 4]]).op("aten::mm", 4, 5, [[2, 3], [3, 4]])
+    trace.op("aten::mm", 3, 6, [[2, 3], [3, 4]], "float")  # which autocast turned into the second
     (variant,) = trace.imported(tmp_path).variants
     assert [(sizes(step.gemm), step.count, step.time_us) for step in variant.steps] == [((2, 4, 3), 2, None)]
     assert variant.time_us is variant.span_us is None
