@@ -74,6 +74,32 @@ def bench(
 
 
 @app.command()
+def advise(
+    workload: Annotated[
+        str,
+        typer.Argument(metavar="WORKLOAD|RESULT[#ID]", help="A workload as for run, or a saved result of any source."),
+    ],
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="auto|cuda[:N]|NAME|FILE", help="Where changes are tried; for a result, its GPU's profile."
+        ),
+    ] = None,
+    backend: Annotated[str | None, typer.Option(help="The one to start from; default cublaslt.")] = None,
+    fusion: Annotated[str | None, typer.Option(help="The one to start from; default framework, as in PyTorch.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The one to start from; default the workload's.")] = None,
+    settings: Settings = None,
+    no_error: Annotated[bool, typer.Option("--no-error", help="Skip finding the error that FP8 costs.")] = False,
+    output_format: Style = Format.table,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the advice as JSON.")] = None,
+) -> None:
+    """Rank the changes that would make it faster, each by running or predicting it."""
+    from engine.cli.advise_command import run_advise
+
+    run_advise(workload, settings or [], device, (backend, fusion, dtype), not no_error, output_format.value, out)
+
+
+@app.command()
 def calibrate(
     device: Annotated[str, typer.Option(metavar="cuda[:N]", help="The GPU to measure.")] = "cuda",
     seconds: Annotated[int, typer.Option(min=20, max=3600, help="How long to measure; fitting takes 15 more.")] = 80,

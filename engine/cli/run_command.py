@@ -6,12 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from engine.analysis.error_summary import budget_lines
 from engine.analysis.summary import has_wrong_kernel
+from engine.cli.advice_report import print_top_advice
 from engine.cli.output import check_writable, deliver, new_path, rendered, save_beside
 from engine.cli.progress import shown_progress
 from engine.cli.report import notices, print_report
 from engine.profiling import Selection, run_variants
+from engine.result.schema import Result
 from engine.workload.loading import parse_setting, read
 
 
@@ -35,7 +39,7 @@ def run_workload(
     deliver(
         out,
         result.save,
-        partial(rendered, result, style, print_report),
+        partial(rendered, result, style, partial(_print_summary, device=device)),
         [*notices(result), *budget_lines(result) * (style != "table")],
     )
     budget = result.error_budget
@@ -51,6 +55,12 @@ def run_workload(
         )
         return 1
     return 0
+
+
+def _print_summary(result: Result, console: Console, device: str) -> None:
+    print_report(result, console)
+    is_profile = device.lower() != "auto" and result.variants[0].source == "predicted"
+    print_top_advice(result, console, device if is_profile else None)
 
 
 def _save_plan(path: Path, fields: dict[str, Any], selection: Selection) -> None:

@@ -8,6 +8,7 @@ from rich.console import Console
 from engine.analysis.context import headline
 from engine.analysis.summary import fold_steps, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused, gap_lines
+from engine.cli.advice_report import print_top_advice
 from engine.cli.table import largest, number, print_table
 from engine.result.schema import Result, Variant
 
@@ -42,6 +43,7 @@ def print_trace(result: Result, console: Console) -> None:
             console.print(f"{variant.id}: {line}", soft_wrap=True)
     if len(result.variants) > _MOST_VARIANTS:
         console.print(f"The tables of the other {len(result.variants) - _MOST_VARIANTS} are in the saved result.")
+    print_top_advice(result, console)
 
 
 def _share(part: float | None, whole: float | None) -> str:

@@ -44,9 +44,10 @@ def ranked(steps: Sequence[StepResult], folds: Sequence[Fold], simulator: Simula
     groups: defaultdict[tuple[GemmCall, bool], Calls] = defaultdict(list)
     for step, fold in zip(steps, folds, strict=True):
         if (gemm := step.gemm) and step.time_us and (owner := fold.call.place.owner) and owner.shape:
-            sizes = (gemm.m, gemm.n, gemm.k, gemm.batch, gemm.trans_x, gemm.trans_w)
             backend = step.backend if step.backend in _GEMM_BACKENDS else None
-            call = GemmCall(*sizes, step.dtype or "", tuple(step.ops), backend, owner.shape.x, owner.shape.w)
+            call = GemmCall.of(gemm, step.dtype or "", step.ops)._replace(
+                backend=backend, x=owner.shape.x, w=owner.shape.w
+            )
             groups[call, _is_unaligned_view(call, step.kernel_names or ())].append((step, fold))
     known = simulator.profile.specs.peak_tflops if simulator else {}
     costliest = nlargest(MAX_PREDICTED, groups, key=lambda key: sum(f.calls * f.time_us for _, f in groups[key]))

@@ -10,11 +10,16 @@ from engine.workload.values import shown
 _MOST_IDS = 8
 
 
-def open_reference(text: str) -> tuple[Path, Result]:
-    """With an id, the result keeps only that variant. A file's own name may have a `#` in it."""
+def split_reference(text: str) -> tuple[Path, str]:
+    """The file, and the id or nothing. A file's own name may have a `#` in it."""
     cuts = [len(text), *(place for place in reversed(range(len(text))) if text[place] == "#")]
     cut = next((place for place in cuts if os.path.isfile(text[:place])), cuts[-1])  # noqa: PTH113 - Path's raises
-    path, wanted = Path(text[:cut]), text[cut + 1 :]
+    return Path(text[:cut]), text[cut + 1 :]
+
+
+def open_reference(text: str) -> tuple[Path, Result]:
+    """With an id, the result keeps only that variant."""
+    path, wanted = split_reference(text)
     result = Result.load(path)
     if wanted:
         ids = [variant.id for variant in result.variants]

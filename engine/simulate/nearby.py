@@ -6,7 +6,9 @@ from typing import NamedTuple, Self
 
 from engine.dtypes import DTYPES
 from engine.graph.ops import GATES, Layout
+from engine.result.schema import GemmShape
 from engine.simulate.work import Work, plain_gemm
+from engine.workload.schema import GemmRow
 
 VECTOR_BYTES = 16
 
@@ -35,6 +37,10 @@ class GemmCall(NamedTuple):
     x: Layout | None = None
     w: Layout | None = None
     """None if it is packed."""
+
+    @classmethod
+    def of(cls, shape: GemmShape | GemmRow, dtype: str, ops: Sequence[str] = ("gemm",)) -> Self:
+        return cls(shape.m, shape.n, shape.k, shape.batch, shape.trans_x, shape.trans_w, dtype, tuple(ops))
 
     @property
     def rows(self) -> dict[str, str]:

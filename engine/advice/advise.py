@@ -1,0 +1,170 @@
+"""The ranked advice for a variant of a result, or for a workload."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+from pydantic import ValidationError
+
+from engine.advice import decoding, kernels, recorded, rows, sizes
+from engine.advice.schema import Advice, Item
+from engine.advice.traced import traced_items
+from engine.advice.trials import Trials, is_worthwhile
+from engine.devices import Device, cuda_index, open_device
+from engine.dtypes import FULL_SUMS
+from engine.errors import InputError, WrongOutputError
+from engine.importers.caveats import profile_for
+from engine.importers.recording import Gpu
+from engine.plan.backends import BACKENDS
+from engine.plan.fusion import FUSIONS
+from engine.profiling import Selection, time_variants
+from engine.progress import Progress, silent
+from engine.result.assemble import assemble
+from engine.result.schema import Result, Variant
+from engine.runs import Run, separated
+from engine.simulate.catalogue import load_profile
+from engine.simulate.predictor import Predictor
+from engine.simulate.profile import Profile
+from engine.simulate.simulator import Simulator
+from engine.workload.schema import KINDS, GemmList, Workload, with_dtype
+from engine.workload.values import shown
+
+USUAL = ("cublaslt", "framework")
+"""What PyTorch runs."""
+MAX_ITEMS = 8
+
+
+def advise_workload(
+    workload: Workload, device_name: str, selection: Selection, error: bool = True, progress: Progress = silent
+) -> Advice:
+    """For the selection's one variant. Every change is measured or predicted as the workload is."""
+    with closing(open_device(device_name)) as device:
+        run, variant = _first_run(workload, device, selection, progress)
+        return _advice(workload.name, variant, run.workload, device, error, progress, list(run.timing.notes))
+
+
+def _first_run(workload: Workload, device: Device, selection: Selection, progress: Progress) -> tuple[Run, Variant]:
+    (run,), _ = separated(time_variants([workload], device, selection, progress))
+    return run, assemble(run.plan, run.timing, None)
+
+
+def advise_result(
+    result: Result,
+    device_name: str | None = None,
+    error: bool = True,
+    progress: Progress = silent,
+    only_top: bool = False,
+) -> Advice:
+    """For its `subject`. Changes are predicted for its own GPU, unless a device is named."""
+    variant = subject(result)
+    name, is_traced = result.workload.get("name"), result.workload.get("kind") == "trace"
+    if device_name and not is_traced:
+        with closing(open_device(device_name)) as device:
+            return _advice(name, variant, _workload(result, variant), device, error, progress, [], only_top)
+    if device_name and cuda_index(device_name) is not None:
+        raise InputError("a trace cannot be run again; give --device a profile, or advise on what --gemms saves of it")
+    profile, notes = (load_profile(device_name), []) if device_name else _own_profile(result, variant)
+    if is_traced:
+        return _ranked(name, variant, traced_items(variant, Simulator(profile) if profile else None), [*variant.notes])
+    predictor = Predictor(profile) if profile else None
+    return _advice(name, variant, _workload(result, variant), predictor, error, progress, notes, only_top)
+
+
+def subject(result: Result) -> Variant:
+    """An error budget's choice, else the variant that runs as PyTorch does, else the first."""
+    if not result.variants:
+        raise InputError("the result has no variants, so there is nothing to advise on")
+    chosen = result.error_budget and result.error_budget.chosen
+    return max(result.variants, key=lambda v: (v.id == chosen, v.time_us is not None, (v.backend, v.fusion) == USUAL))
+
+
+def _own_profile(result: Result, variant: Variant) -> tuple[Profile | None, list[str]]:
+    name = variant.options.get("profile") or (variant.device if variant.source == "predicted" else None)
+    try:
+        if isinstance(name, str):
+            return load_profile(name), []
+    except InputError:
+        return None, [f"The profile {name} is not on this machine, so no change was tried; give it as --device."]
+    gpu, capability, sms = map(result.environment.get, ("gpu", "capability", "sms"))
+    profile, notes = profile_for(Gpu(gpu if isinstance(gpu, str) else None, capability, sms), is_amd=False)
+    if profile:
+        return profile, notes
+    return None, [
+        "No profile is of its GPU, so no change was tried; `gemmscope calibrate` makes one, or use --device cuda."
+    ]
+
+
+def _workload(result: Result, variant: Variant) -> Workload:
+    budget = result.error_budget
+    fields = budget.workload if budget and budget.workload and budget.chosen == variant.id else result.workload
+    if variant.source != "traced":
+        fields = fields | {"accumulate": variant.options.get("accumulate", FULL_SUMS)}
+    if variant.dtype not in (None, "mixed"):
+        fields = fields | {"dtype": variant.dtype, "step_dtypes": None}
+    try:
+        workload = KINDS[fields["kind"]].model_validate(fields)
+    except (KeyError, TypeError, ValidationError):
+        raise InputError("the result's workload cannot be read, so no change can be tried on it") from None
+    return workload if variant.dtype in (None, "mixed") else with_dtype(workload, workload.dtype)
+
+
+def _advice(
+    name: str | None, variant: Variant, workload: Workload, device: Device | None, error: bool, progress: Progress,
+    notes: list[str], only_top: bool = False,
+) -> Advice:  # fmt: skip
+    if variant.backend not in BACKENDS or variant.fusion not in FUSIONS:
+        raise InputError(f"{shown(variant.id)} has no backend and fusion that this gemmscope knows")
+    strategy = str(variant.backend), str(variant.fusion)
+    if variant.source == "traced":  # our own capture, whose figures are not those of one pass
+        if device is None:
+            return _ranked(name, variant, traced_items(variant, None), notes)
+        _, variant = _first_run(workload, device, Selection((strategy,), ()), progress)
+    if variant.time_us is None:
+        raise WrongOutputError(f"{variant.id} has a kernel whose output is wrong, and so no time to improve")
+    items = [*recorded.candidates(variant), *recorded.buffers(variant)]
+    places: dict[str, int] = {}
+    if isinstance(workload, GemmList):
+        if len(workload.gemms) > rows.MAX_ROWS:
+            notes.append(f"Changes were tried on the {rows.MAX_ROWS} costliest of the {len(workload.gemms):,} rows.")
+        workload, places = rows.costliest_rows(workload, variant)
+    else:
+        items += recorded.launches(variant)
+    if device:
+        trials = Trials(workload, strategy, device, variant.time_us, progress)
+        for stage in _stages(trials, places, error):
+            items += stage
+            if only_top and any(item.keeps_function and is_worthwhile(item, variant.time_us) for item in items):
+                break
+        notes += trials.notes
+    return _ranked(name, variant, items, notes)
+
+
+def _stages(trials: Trials, places: dict[str, int], error: bool) -> Iterator[list[Item]]:
+    """The first has every change that keeps the model's function."""
+    workload = trials.workload
+    others = [*kernels.fusions(trials), *kernels.backends(trials)]
+    if isinstance(workload, GemmList):
+        yield [*rows.reshaped_rows(trials, workload, places), *others]
+        return
+    padded = dict(sizes.paddings(trials))
+    is_weight_bound = decoding.weight_bound_share(trials.before)
+    batch = (decoding.larger_batch if is_weight_bound else sizes.batch_tail)(trials, workload.batch)
+    yield [*padded.values(), *others, *batch]
+    yield [*sizes.architecture_tails(trials, set(padded)), *(decoding.fp8(trials, error) if is_weight_bound else ())]
+
+
+def _ranked(name: str | None, variant: Variant, found: Iterable[Item], notes: list[str]) -> Advice:
+    total_us = variant.time_us or 0
+    items = [item for item in found if total_us and is_worthwhile(item, total_us)]
+    for item in items:
+        item.share = item.share or item.saved_us / total_us
+    items.sort(key=lambda item: -item.saved_us)
+    kept = [[item for item in items if item.keeps_function is keeps][:MAX_ITEMS] for keeps in (True, False)]
+    return Advice(
+        workload=name,
+        variant=variant.id,
+        source=variant.source,
+        device=variant.device,
+        time_us=variant.time_us,
+        items=kept[0] + kept[1],
+        notes=list(dict.fromkeys(notes)),
+    )

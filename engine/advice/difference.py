@@ -1,0 +1,98 @@
+"""What differs between a variant and a changed one, and how sure the difference is."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from engine.advice.schema import Item
+from engine.analysis.summary import shape_text
+from engine.result.schema import StepResult, Variant
+from engine.result.timing import SAME_WITHIN
+
+Steps = Sequence[StepResult]
+
+
+class Difference(NamedTuple):
+    """Steps that compute the same ops, before and after a change."""
+
+    before: Steps
+    after: Steps
+
+    @classmethod
+    def sum(cls, parts: Iterable["Difference"]) -> "Difference":
+        whole = list(parts)
+        return cls([s for part in whole for s in part.before], [s for part in whole for s in part.after])
+
+    @property
+    def saved_us(self) -> float:
+        return time_us(self.before) - time_us(self.after)
+
+    @property
+    def is_other_work(self) -> bool:
+        """Equal steps have one time, unless `best` has given them to another backend."""
+        work, backends = ([[get(step) for step in side] for side in self] for get in (_work, attrgetter("backend")))
+        return work[0] != work[1] or (backends[0] == backends[1] and self.saved_us != 0)
+
+    def uncertainty_us(self, work_ratio: float = 1.0) -> float:
+        return math.hypot(margin_us(self.before, "low_us"), margin_us(self.after, "high_us") / work_ratio)
+
+    def item(self, work_ratio: float = 1.0, **words: Any) -> Item:
+        before_us, after_us = map(time_us, self)
+        return Item(
+            steps=[step.name for step in self.before],
+            source=self.after[0].source,
+            before_us=before_us,
+            after_us=after_us,
+            work_ratio=work_ratio,
+            saved_us=before_us - after_us / work_ratio,
+            uncertainty_us=self.uncertainty_us(work_ratio),
+            **words,
+        )
+
+
+def _work(step: StepResult) -> object:
+    return shape_text(step.gemm), step.flops, step.bytes, step.dtype
+
+
+def time_us(steps: Steps) -> float:
+    return sum((step.time_us or 0) * step.count for step in steps)
+
+
+def margin_us(steps: Steps, end: str) -> float:
+    """Towards one end of the predictions' intervals. Equal steps share their error, and others' are independent."""
+    margins: defaultdict[object, float] = defaultdict(float)
+    for step in steps:
+        each_us = step.time_us or 0
+        if step.source == "predicted" and step.prediction:
+            margin = abs(getattr(step.prediction, end) - each_us)
+        else:
+            margin = max(step.spread_us or 0, SAME_WITHIN * each_us)
+        margins[_work(step), *step.ops] += margin * step.count
+    return math.hypot(*margins.values())
+
+
+def differences(before: Variant, after: Variant) -> Iterator[Difference]:
+    """The smallest groups of steps that cover the same ops. A group with a wrong kernel is left out."""
+    for old, new in matched(before.steps, after.steps):
+        if old and new and all(step.time_us is not None for step in (*old, *new)):
+            yield Difference(old, new)
+
+
+def matched(before: Steps, after: Steps) -> Iterator[tuple[Steps, Steps]]:
+    leaders: dict[str, str] = {}
+
+    def leader(op: str) -> str:
+        while (next_op := leaders.get(op, op)) != op:
+            op = next_op
+        return op
+
+    for step in (*before, *after):
+        for op in step.covers[1:]:
+            leaders[leader(op)] = leader(step.covers[0])
+    groups: defaultdict[str, tuple[list[StepResult], list[StepResult]]] = defaultdict(lambda: ([], []))
+    for side, steps in enumerate((before, after)):
+        for step in steps:
+            groups[leader(step.covers[0])][side].append(step)
+    return iter(groups.values())

@@ -1,0 +1,92 @@
+"""Advice that a variant's own figures give, with no further run."""
+
+import math
+from collections.abc import Iterator
+
+from engine.advice.difference import Difference, margin_us, time_us
+from engine.advice.schema import Item
+from engine.result.schema import StepResult, Variant
+
+HOST_US, QUICK_HOST_US = 20.0, 10.0
+"""What Python takes to launch a step: usually, and on a quick host."""
+
+_RACE_NOISE = 0.02  # a race's bursts are shorter than a step's
+_COSTLY_BUFFER = 0.7  # of its GEMM's time; with the predictions' error, it may cost more than that
+_IMPLICIT_GEMM_NOISE = 0.35  # how much longer than the GEMM alone cuDNN may take
+
+
+def candidates(variant: Variant) -> Iterator[Item]:
+    """The variant's own time is of the winners already."""
+    steps, first_us, chosen_us = [], 0.0, 0.0
+    for step in (step for step in variant.steps if step.backend == "cublaslt"):
+        if tuning := step.tuning:
+            first, chosen = tuning.first_time_us, tuning.candidates[tuning.chosen].time_us
+            if first and chosen and first > chosen * (1 + 2 * _RACE_NOISE):
+                steps.append(step.name)
+                first_us, chosen_us = first_us + first * step.count, chosen_us + chosen * step.count
+    if steps:
+        yield Item(
+            cause="candidate",
+            why="cuBLASLt's first candidate, which a framework takes, is not its fastest",
+            change="time its candidates, as this run did; PyTorch does with PYTORCH_TUNABLEOP_ENABLED=1",
+            steps=steps,
+            source=variant.source,
+            before_us=first_us,
+            after_us=chosen_us,
+            saved_us=first_us - chosen_us,
+            uncertainty_us=_RACE_NOISE * math.hypot(first_us, chosen_us),
+        )
+
+
+def _eager_us(steps: list[StepResult], host_us: float) -> float:
+    """A step starts when the host has launched it and the one before has ended."""
+    end_us = 0.0
+    for launched, step in enumerate(steps, 1):
+        end_us = max(end_us, launched * host_us) + (step.time_us or 0)
+    return end_us
+
+
+def launches(variant: Variant) -> Iterator[Item]:
+    """Only if even a quick host would hold the GPU up."""
+    graph_us, (eager_us, quick_us) = variant.time_us, (_eager_us(variant.steps, us) for us in (HOST_US, QUICK_HOST_US))
+    if graph_us and quick_us - QUICK_HOST_US > 1.1 * graph_us:
+        each_us = graph_us / len(variant.steps)
+        yield Item(
+            cause="launch",
+            why=f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f}",
+            change="replay the pass as a CUDA graph, as this run's time assumes",
+            steps=[step.name for step in variant.steps],
+            source="predicted",
+            before_us=eager_us,
+            after_us=graph_us,
+            saved_us=eager_us - graph_us,
+            uncertainty_us=eager_us - quick_us,
+            share=1 - graph_us / eager_us,
+        )
+
+
+def buffers(variant: Variant) -> Iterator[Item]:
+    """Against cuDNN where that was measured, and otherwise against the GEMM alone."""
+    steps, cudnn = {step.name: step for step in variant.steps}, {each.site: each for each in variant.convolutions}
+    buffered, gemms = [], []
+    for im2col in (step for step in variant.steps if step.kind == "im2col"):
+        gemm = steps.get(im2col.name.removesuffix(".im2col"))
+        if gemm and gemm.time_us and im2col.time_us:
+            if (timed := cudnn.get(gemm.name)) and timed.cudnn_us and timed.gemm_us:
+                implicit_us = timed.cudnn_us + max(0.0, gemm.time_us - timed.gemm_us)  # with the GEMM's epilogue
+                if implicit_us < im2col.time_us + gemm.time_us:
+                    buffered += [im2col, gemm]
+                    gemms.append(gemm.model_copy(update={"time_us": implicit_us}))
+            elif not cudnn and im2col.time_us > _COSTLY_BUFFER * gemm.time_us:
+                buffered += [im2col, gemm]
+                gemms.append(gemm)
+    if gemms:
+        writing_us, gemms_us = time_us(buffered[::2]), time_us(buffered[1::2])
+        item = Difference(buffered, gemms).item(
+            cause="im2col",
+            why=f"writing {len(gemms)} buffers takes {writing_us:,.0f} us, and their GEMMs {gemms_us:,.0f}",
+            change="run them as cuDNN's convolutions, which need no buffer",
+        )
+        if not cudnn:
+            item.uncertainty_us = math.hypot(margin_us(buffered[::2], "low_us"), _IMPLICIT_GEMM_NOISE * item.after_us)
+        yield item

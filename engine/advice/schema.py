@@ -1,0 +1,44 @@
+"""The advice format. docs/advice.md describes each field."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from engine.result.schema import Record, Source
+
+FORMAT = 1
+
+
+class Item(Record):
+    """Times are over all calls of the steps."""
+
+    cause: str
+    why: str
+    change: str
+    options: list[str] = Field(default_factory=list)
+    """Of `gemmscope run`, to try it."""
+    keeps_function: bool = True
+    steps: list[str]
+    source: Source
+    before_us: float
+    after_us: float
+    work_ratio: float = 1.0
+    """The work that `after_us` does, over that of `before_us`."""
+    saved_us: float
+    uncertainty_us: float
+    share: float | None = None
+    error_before: float | None = None
+    error_after: float | None = None
+    error_of: str | None = None
+
+
+class Advice(Record):
+    type: Literal["advice"] = "advice"
+    format: int = FORMAT
+    workload: str | None
+    variant: str
+    source: Source
+    device: str | None
+    time_us: float | None
+    items: list[Item]
+    notes: list[str]

@@ -1,0 +1,74 @@
+"""`gemmscope advise`: find what to change, and print it."""
+
+import re
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from engine.advice.advise import USUAL, advise_result, advise_workload
+from engine.advice.schema import Advice, Item
+from engine.analysis.step_rows import rows_csv
+from engine.cli.advice_report import print_advice
+from engine.cli.output import check_writable, deliver, drawn, print_output
+from engine.cli.progress import shown_progress
+from engine.errors import InputError
+from engine.files import write_atomically
+from engine.profiling import Selection
+from engine.result.reference import open_reference, split_reference
+from engine.workload.loading import parse_setting, read
+
+_RESULT = re.compile(rb'"type"\s*:\s*"result"')
+_SNIFFED_BYTES = 1 << 26
+
+
+def run_advise(
+    name: str, settings: Sequence[str], device: str | None, choices: tuple[str | None, str | None, str | None],
+    error: bool, style: str, out: Path | None,
+) -> None:  # fmt: skip
+    """`choices` are the backend, the fusion and the dtype."""
+    notices: list[str] = []
+    if _is_result(split_reference(name)[0]):
+        if settings or any(choices):
+            raise InputError(f"{name}: is a result, which cannot be changed; choose its variant as FILE#ID")
+        path, result = open_reference(name)
+        inputs, find = [path], partial(advise_result, result, device)
+        notices += [f"Its other variants are advised on as {path}#ID."] * (len(result.variants) > 1)
+    else:
+        backend, fusion, dtype = choices
+        selection = Selection.parse(backend or USUAL[0], fusion or (None if backend else USUAL[1]), dtype)
+        if max(len(selection.strategies), len(selection.dtypes)) > 1:
+            raise InputError("advice is for one backend, fusion and dtype; give one of each")
+        reading = read(name, dict(map(parse_setting, settings)))
+        inputs, find = list(reading.files), partial(advise_workload, reading.workload, device or "auto", selection)
+        for notice in reading.notices:
+            print(notice, file=sys.stderr)
+    if out:
+        check_writable(out, [*inputs, Path(device or "auto")])
+    with shown_progress() as progress:
+        advice = find(error, progress)
+    render, notices = partial(_rendered, advice, style), [*advice.notes, *notices]
+    if out:
+        deliver(out, partial(write_atomically, content=_rendered(advice, "json").encode()), render, notices)
+    else:
+        print_output(render(), notices)
+
+
+def _is_result(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return bool(_RESULT.search(file.read(_SNIFFED_BYTES).replace(b"\0", b"")))  # UTF-16 has the zeros
+    except OSError:  # reading it as a workload will say what is wrong
+        return False
+
+
+def _rendered(advice: Advice, style: str) -> str:
+    if style == "json":
+        return advice.model_dump_json(indent=1, ensure_ascii=True) + "\n"
+    if style == "csv":
+        lists = [{"steps": "; ".join(item.steps), "options": " ".join(item.options)} for item in advice.items]
+        rows = ((item.model_dump() | joined).values() for item, joined in zip(advice.items, lists, strict=True))
+        return rows_csv(Item.model_fields, rows)
+    return drawn(partial(print_advice, advice))
