@@ -9,7 +9,8 @@ from engine.advice import decoding, kernels, recorded, rows, sizes
 from engine.advice.schema import Advice, Item
 from engine.advice.traced import traced_items
 from engine.advice.trials import Trials, is_worthwhile
-from engine.devices import Device, cuda_index, open_device
+from engine.analysis.trace_summary import copy_lines
+from engine.devices import Device, open_device
 from engine.dtypes import FULL_SUMS
 from engine.errors import InputError, WrongOutputError
 from engine.importers.caveats import profile_for
@@ -60,11 +61,15 @@ def advise_result(
     if device_name and not is_traced:
         with closing(open_device(device_name)) as device:
             return _advice(name, variant, _workload(result, variant), device, error, progress, [], only_top)
-    if device_name and cuda_index(device_name) is not None:
-        raise InputError("a trace cannot be run again; give --device a profile, or advise on what --gemms saves of it")
-    profile, notes = (load_profile(device_name), []) if device_name else _own_profile(result, variant)
+    if device_name:
+        raise InputError("a trace's GEMMs were ranked as it was imported; give --device to `trace import`")
+    profile, notes = _own_profile(result, variant)
     if is_traced:
-        return _ranked(name, variant, traced_items(variant, Simulator(profile) if profile else None), [*variant.notes])
+        notes = [*variant.notes, *copy_lines(variant, "us")]
+        is_complete = bool(profile) and all(step.gemm for step in variant.steps if step.kind == "gemm")
+        return _ranked(
+            name, variant, traced_items(variant, Simulator(profile) if profile else None), notes, is_complete
+        )
     predictor = Predictor(profile) if profile else None
     return _advice(name, variant, _workload(result, variant), predictor, error, progress, notes, only_top)
 
@@ -116,7 +121,7 @@ def _advice(
     strategy = str(variant.backend), str(variant.fusion)
     if variant.source == "traced":  # our own capture, whose figures are not those of one pass
         if device is None:
-            return _ranked(name, variant, traced_items(variant, None), notes)
+            return _ranked(name, variant, traced_items(variant, None), notes, False)
         _, variant = _first_run(workload, device, Selection((strategy,), ()), progress)
     if variant.time_us is None:
         raise WrongOutputError(f"{variant.id} has a kernel whose output is wrong, and so no time to improve")
@@ -128,6 +133,7 @@ def _advice(
         workload, places = rows.costliest_rows(workload, variant)
     else:
         items += recorded.launches(variant)
+    is_complete = False
     if device:
         trials = Trials(workload, strategy, device, variant.time_us, progress)
         for stage in _stages(trials, places, error):
@@ -135,7 +141,8 @@ def _advice(
             if only_top and any(item.keeps_function and is_worthwhile(item, variant.time_us) for item in items):
                 break
         notes += trials.notes
-    return _ranked(name, variant, items, notes)
+        is_complete = not trials.notes
+    return _ranked(name, variant, items, notes, is_complete)
 
 
 def _stages(trials: Trials, places: dict[str, int], error: bool) -> Iterator[list[Item]]:
@@ -152,7 +159,7 @@ def _stages(trials: Trials, places: dict[str, int], error: bool) -> Iterator[lis
     yield [*sizes.architecture_tails(trials, set(padded)), *(decoding.fp8(trials, error) if is_weight_bound else ())]
 
 
-def _ranked(name: str | None, variant: Variant, found: Iterable[Item], notes: list[str]) -> Advice:
+def _ranked(name: str | None, variant: Variant, found: Iterable[Item], notes: list[str], is_complete: bool) -> Advice:
     total_us = variant.time_us or 0
     items = [item for item in found if total_us and is_worthwhile(item, total_us)]
     for item in items:
@@ -165,6 +172,7 @@ def _ranked(name: str | None, variant: Variant, found: Iterable[Item], notes: li
         source=variant.source,
         device=variant.device,
         time_us=variant.time_us,
+        is_complete=is_complete,
         items=kept[0] + kept[1],
         notes=list(dict.fromkeys(notes)),
     )

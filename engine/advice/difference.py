@@ -13,6 +13,9 @@ from engine.result.timing import SAME_WITHIN
 
 Steps = Sequence[StepResult]
 
+_ALIKE_PREDICTIONS = 0.8
+"""The correlation of the errors on both sides, where one library runs both. docs/advice.md has the check."""
+
 
 class Difference(NamedTuple):
     """Steps that compute the same ops, before and after a change."""
@@ -36,7 +39,10 @@ class Difference(NamedTuple):
         return work[0] != work[1] or (backends[0] == backends[1] and self.saved_us != 0)
 
     def uncertainty_us(self, work_ratio: float = 1.0) -> float:
-        return math.hypot(margin_us(self.before, "low_us"), margin_us(self.after, "high_us") / work_ratio)
+        before, after = margin_us(self.before, "low_us"), margin_us(self.after, "high_us") / work_ratio
+        was, now = ({(step.backend, step.dtype) for step in side if step.gemm} for side in self)
+        shared = _ALIKE_PREDICTIONS if was == now and self.after[0].source == "predicted" else 0
+        return math.sqrt(before**2 + after**2 - 2 * shared * before * after)
 
     def item(self, work_ratio: float = 1.0, **words: Any) -> Item:
         before_us, after_us = map(time_us, self)

@@ -46,7 +46,7 @@ def _fusions_on(trials: Trials, backend: str) -> Iterator[Item]:
         item = found.item(
             cause="fusion",
             why=f"{apart} are separate kernels",
-            change=f"fuse them as {fused}"
+            change=f"fuse as {fused}"
             + f", on {' or '.join(sorted(map(str, movers)))}" * bool(movers)
             + ", whose GELU is the tanh form" * (not is_exact),
             options=["--backend", backend, "--fusion", "full"],
@@ -68,7 +68,10 @@ def backends(trials: Trials) -> Iterator[Item]:
     for (other, is_misaligned), parts in moved.items():
         yield Difference.sum(parts).item(
             cause="backend",
-            why=f"{backend} is slow on misaligned rows" if is_misaligned else f"{other} has faster kernels for them",
-            change=f"run them on {other}" + ", if they cannot be padded" * is_misaligned,
+            why=f"{backend} is slow on misaligned rows"
+            if is_misaligned
+            else f"{other} has faster kernels for these shapes",
+            change=f"run {'these GEMMs' if parts[1:] else 'this GEMM'} on {other}"
+            + ", in place of padding" * is_misaligned,
             options=["--backend", "best", "--fusion", fusion],
         )

@@ -28,7 +28,7 @@ def candidates(variant: Variant) -> Iterator[Item]:
         yield Item(
             cause="candidate",
             why="cuBLASLt's first candidate, which a framework takes, is not its fastest",
-            change="time its candidates, as this run did; PyTorch does with PYTORCH_TUNABLEOP_ENABLED=1",
+            change="time cuBLASLt's candidates, as this run did; PyTorch does with PYTORCH_TUNABLEOP_ENABLED=1",
             steps=steps,
             source=variant.source,
             before_us=first_us,
@@ -85,7 +85,7 @@ def buffers(variant: Variant) -> Iterator[Item]:
         item = Difference(buffered, gemms).item(
             cause="im2col",
             why=f"writing {len(gemms)} buffers takes {writing_us:,.0f} us, and their GEMMs {gemms_us:,.0f}",
-            change="run them as cuDNN's convolutions, which need no buffer",
+            change="use cuDNN's convolutions, which need no buffer",
         )
         if not cudnn:
             item.uncertainty_us = math.hypot(margin_us(buffered[::2], "low_us"), _IMPLICIT_GEMM_NOISE * item.after_us)

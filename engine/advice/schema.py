@@ -40,5 +40,7 @@ class Advice(Record):
     source: Source
     device: str | None
     time_us: float | None
+    is_complete: bool
+    """False if some change could not be tried."""
     items: list[Item]
     notes: list[str]

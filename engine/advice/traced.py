@@ -82,7 +82,7 @@ def _fusions(unfused: Sequence[Unfused], steps: dict[str, StepResult], simulator
         yield Item(
             cause="fusion",
             why=f"{'+'.join(ops)} is a kernel of its own, after a GEMM",
-            change="move it into the GEMM's epilogue"
+            change=f"move {'+'.join(ops)} into the GEMM's epilogue"
             + "; without shapes, that is taken to cost nothing" * bool(unknown_us),
             steps=list(dict.fromkeys(each.step for each in group)),
             source="predicted" if calls else "traced",

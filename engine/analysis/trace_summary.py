@@ -13,16 +13,20 @@ def brief(name: str) -> str:
     return name if len(name) <= _BRIEF else f"{name[:12]}...{name[15 - _BRIEF :]}"
 
 
+def copy_lines(variant: Variant, unit: str) -> Iterator[str]:
+    if variant.gaps and (transfer_us := variant.gaps.transfer_us) > (variant.time_us or 0):
+        yield (
+            f"It waits longer for copies than it computes: they alone run for {transfer_us:,.1f} {unit}. Keep the data "
+            "on the GPU, or copy from pinned memory on another stream."
+        )
+
+
 def gap_lines(variant: Variant, unit: str) -> Iterator[str]:
     """Nothing for our own passes, whose gaps are the capture's."""
     gaps = variant.gaps
     if gaps is None or variant.passes:
         return
-    if gaps.transfer_us > (variant.time_us or 0):
-        yield (
-            f"It waits longer for copies than it computes: they alone run for {gaps.transfer_us:,.1f} {unit}. Keep "
-            "the data on the GPU, or copy from pinned memory on another stream."
-        )
+    yield from copy_lines(variant, unit)
     if not variant.idle_us:
         return
     parts = {"between launches": gaps.launch_us, "within graphs": gaps.graph_us, "in longer pauses": gaps.pause_us}

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 
 from rich.console import Console
-from rich.padding import Padding
 
 from engine.advice.advise import advise_result
 from engine.advice.schema import Advice, Item
@@ -29,20 +28,21 @@ def print_advice(advice: Advice, console: Console) -> None:
         if ranked:
             console.print(heading, style="bold")
         for rank, item in ranked:
-            console.print(f"{rank:>2}. {_summary(item)}", soft_wrap=True)
-            console.print(Padding("\n".join(_details(item)), (0, 0, 1, 4), expand=False))
+            lines = [f"{rank:>2}. {_saving(item)}: {item.change}.", *_details(item)]
+            console.print(*lines, sep="\n    ", end="\n\n", soft_wrap=True)
     console.print("Each saving is for that change alone, so they do not add up." if advice.items else _nothing(advice))
 
 
 def _nothing(advice: Advice) -> str:
     if advice.time_us is None:
         return "It has no times, so there is no advice."
+    if not advice.is_complete:
+        return f"No change that could be tried clearly saves {LEAST_SHARE:.0%}, but not every change could be."
     return f"Nothing is worth changing: no change that was tried clearly saves {LEAST_SHARE:.0%}."
 
 
-def _summary(item: Item) -> str:
-    saving = f"{item.saved_us:,.1f} +-{item.uncertainty_us:,.1f} us ({number(item.share, '.0%')}), {item.source}"
-    return f"{saving}: {item.change}."
+def _saving(item: Item) -> str:
+    return f"{item.saved_us:,.1f} +-{item.uncertainty_us:,.1f} us ({number(item.share, '.0%')}), {item.source}"
 
 
 def _details(item: Item) -> list[str]:
@@ -73,6 +73,9 @@ def print_top_advice(result: Result, console: Console, profile: str | None = Non
     except (InputError, MachineError) as error:
         console.print(f"No advice: {error}.", soft_wrap=True)
         return
-    top = next(iter(advice.items), None)
-    text = f"{_summary(top)} In {_steps(top.steps)}, {top.why}." if top else " ".join([_nothing(advice), *advice.notes])
-    console.print(f"Top advice for {advice.variant}, of `gemmscope advise`: {text}", soft_wrap=True)
+    if not advice.items:
+        console.print(f"Advice for {advice.variant}: {_nothing(advice)}", soft_wrap=True)
+        return
+    top = advice.items[0]
+    text = f"{top.change} ({_steps(top.steps)}), to save {_saving(top)}"
+    console.print(f"Top advice for {advice.variant}: {text}. `gemmscope advise` has more.", soft_wrap=True)

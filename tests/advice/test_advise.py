@@ -1,0 +1,242 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+import engine
+from engine.advice import rows
+from engine.advice.advise import advise_result, advise_workload
+from engine.advice.difference import Difference
+from engine.advice.schema import Advice, Item
+from engine.files import bundled
+from engine.importers.traced import import_trace
+from engine.profiling import Selection
+from engine.result.schema import StepResult
+from tests.helpers import ROOT
+from tests.importers.made import RECORDED, TorchTrace
+
+
+def advised(name, device="h100", backend="cublaslt", fusion="framework", error=False, **fields):
+    return advise_workload(engine.load(name, **fields), device, Selection.parse(backend, fusion, None), error)
+
+
+def of(advice, cause):
+    return [item for item in advice.items if item.cause == cause]
+
+
+def predicted(name, backend="cublaslt", fusion="framework", device="h100", **fields):
+    workload = engine.load(name, **fields)
+    return engine.profile(workload, device=device, backend=backend, fusion=fusion, error=False).variants[0]
+
+
+def settings(item):
+    return dict(word.split("=") for word in item.options[1::2])
+
+
+@pytest.mark.parametrize(("backend", "fusion"), [("cublas", "none"), ("cublaslt", "framework")])
+def test_gpt2s_vocabulary_comes_first_and_saves_what_the_padded_model_does(backend, fusion):
+    advice = advised("gpt2", backend=backend, fusion=fusion)
+    top = advice.items[0]
+    assert (top.cause, top.steps, settings(top), top.keeps_function) == (
+        "alignment",
+        ["head.lm"],
+        {"vocab": "50304"},
+        True,
+    )
+    before, after = predicted("gpt2", backend, fusion), predicted("gpt2", backend, fusion, vocab=50304)
+    assert top.saved_us == pytest.approx(before.steps_time_us - after.steps_time_us)
+    assert top.share == pytest.approx(top.saved_us / before.time_us)
+    assert (top.before_us, top.after_us) == pytest.approx((3002, 440), rel=0.1)  # as measured on an H100
+    assert all(item.saved_us > item.uncertainty_us for item in advice.items)
+    assert advice.items == sorted(advice.items, key=lambda item: (not item.keeps_function, -item.saved_us))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "padded", "keeps"),
+    [
+        ("bert", {"layers": 2, "ffn": 3001}, {"ffn": "3008"}, True),
+        ("bert", {"layers": 2, "hidden": 780, "head_dim": 64}, {"hidden": "784"}, False),
+        ("bert", {"layers": 2, "ffn": 3080, "tensor_parallel": 2}, {"ffn": "3088"}, True),
+        ("mlp", {"widths": [1024, 4097, 1024]}, {"widths.1": "4160"}, True),
+        ("gemm", {}, {"gemms.1.n": "50264"}, True),
+    ],
+)
+def test_other_misaligned_sizes(name, fields, padded, keeps):
+    (item,) = of(advised(name, **fields), "alignment")
+    assert (settings(item), item.keeps_function) == (padded, keeps)
+    before, after = predicted(name, **fields), predicted(name, **fields | padded)
+    assert item.saved_us == pytest.approx(before.steps_time_us - after.steps_time_us)
+
+
+def test_a_tail_is_judged_for_each_flop_and_alters_the_model():
+    (item,) = (each for each in of(advised("bert", seq_len=520), "wave tail") if "seq_len" in each.change)
+    before, after = predicted("bert", seq_len=520), predicted("bert", seq_len=512)
+    assert (settings(item), item.keeps_function) == ({"seq_len": "512"}, False)
+    assert item.saved_us == pytest.approx(before.steps_time_us - after.steps_time_us * before.flops / after.flops)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "change", "keeps"),
+    [
+        ("mlp", {"batch": 1160, "widths": [8192, 1536]}, {"batch": "1152"}, True),
+        (
+            "bert",
+            {"batch": 9, "seq_len": 128, "hidden": 8192, "heads": 64, "ffn": 1600, "layers": 1},
+            {"ffn": "1536"},
+            False,
+        ),
+        ("gemm", {"gemms": [{"m": 1160, "n": 1536, "k": 8192}]}, {"gemms.0.m": "1152"}, True),
+    ],
+)
+def test_one_row_of_tiles_more_than_fills_an_a100(name, fields, change, keeps):
+    tails = of(advised(name, "a100", "cublas", "none", dtype="bf16", **fields), "wave tail")
+    assert (change, keeps) in [(settings(item), item.keeps_function) for item in tails]
+
+
+def test_a_head_size_that_the_kernels_suit():
+    assert settings(*of(advised("bert", hidden=960), "head size")) == {"heads": "15"}
+
+
+def test_fusions_are_those_that_the_framework_leaves_and_another_gelu_is_set_apart():
+    advice = advised("bert")
+    gelus = {item.keeps_function: item for item in of(advice, "fusion") if "layer0.mlp.act" in item.steps}
+    assert ("hgemm" in gelus[True].change, "tanh" in gelus[False].change) == (True, True)
+    saving = [
+        s for s in predicted("bert", fusion="full").savings if (s.baseline, s.rule) == ("framework", "activation")
+    ]
+    assert gelus[False].saved_us == pytest.approx(sum(s.before.time_us - s.after.time_us for s in saving))
+    assert not any("layer0.attn.scores" in item.steps for item in advice.items)
+    assert "hgemm" in of(advice, "backend")[0].change
+    assert not of(advice, "launch")
+
+
+def test_a_small_pass_needs_a_graph():
+    """Eager PyTorch took 2,366 us over these 120 steps on an H100's host."""
+    top = advised("bert", batch=1, seq_len=128).items[0]
+    assert (top.cause, top.before_us) == ("launch", pytest.approx(2366, rel=0.05))
+    assert top.share == pytest.approx(top.saved_us / top.before_us)
+
+
+def test_decode_gains_from_its_batch_and_from_fp8_at_an_error():
+    small = {"layers": 1, "seq_len": 16, "batch": 4, "hidden": 2048, "heads": 16, "ffn": 4096, "vocab": 8192}
+    batch, fp8 = of(advised("llama3-8b-decode", error=True, **small), "memory")
+    before, doubled = (predicted("llama3-8b-decode", **small | {"batch": size}) for size in (4, 8))
+    assert (batch.keeps_function, fp8.keeps_function) == (True, False)
+    assert batch.saved_us == pytest.approx(before.steps_time_us - doubled.steps_time_us / 2)
+    workload = engine.load("llama3-8b-decode", **small)
+    errors = engine.profile(workload, device="h100", backend="cublaslt", fusion="framework", dtype="bf16,fp8").variants
+    assert (fp8.error_before, fp8.error_after) == pytest.approx([variant.error for variant in errors])
+
+
+def test_a_batch_that_would_not_fit_is_not_advised():
+    advice = advised("llama3-8b-decode", "l4")
+    assert not any("batch" in item.change for item in advice.items)
+    assert (advice.is_complete, "would not fit" in advice.notes[0]) == (False, True)
+
+
+def test_a_measured_result_gives_its_candidates_and_convolutions():
+    result = engine.Result.load(bundled("traces") / "resnet50.json")
+    advice, variant = advise_result(result), result.variants[1]
+    (im2col,), (candidate,) = of(advice, "im2col"), of(advice, "candidate")
+    assert (advice.variant, im2col.source, candidate.source) == ("cublaslt/framework/fp16", "measured", "measured")
+    bare_us = sum(max(0, c.im2col_us + c.gemm_us - c.cudnn_us) for c in variant.convolutions if c.im2col_us)
+    assert im2col.saved_us == pytest.approx(bare_us, rel=0.1)
+    tunings = [step.tuning for step in variant.steps if step.name in candidate.steps]
+    assert candidate.saved_us == pytest.approx(sum(t.first_time_us - t.candidates[t.chosen].time_us for t in tunings))
+    assert {item.source for item in of(advice, "fusion")} == {"predicted"}
+
+    (foreseen,) = of(advised("resnet50"), "im2col")
+    names = set(foreseen.steps)
+    measured_us = sum(c.im2col_us + c.gemm_us - c.cudnn_us for c in variant.convolutions if c.site in names)
+    assert abs(foreseen.saved_us - measured_us) < foreseen.uncertainty_us
+
+
+def test_without_a_profile_a_measured_result_says_what_was_not_tried():
+    result = engine.Result.load(bundled("traces") / "gpt2.json")
+    result.environment["gpu"] = "NVIDIA Future"
+    advice = advise_result(result)
+    assert (of(advice, "alignment"), advice.is_complete, "calibrate" in advice.notes[0]) == ([], False, True)
+    assert advise_result(result, "h200").items[0].cause == "alignment"
+
+
+def test_a_difference_within_the_changed_steps_own_noise_is_not_a_saving():
+    def step(time_us, spread_us):
+        return StepResult(name="a", layer="a", kind="gemm", source="measured", time_us=time_us, spread_us=spread_us)
+
+    assert Difference([step(100, 3)] * 2, [step(90, 4)] * 2).uncertainty_us() == 10
+    assert Difference([step(300, 0)], [step(400, 0)]).uncertainty_us() == 5
+
+
+def test_a_long_lists_costliest_rows_are_tried_under_their_own_places(monkeypatch):
+    monkeypatch.setattr(rows, "MAX_ROWS", 1)
+    gemms = [{"name": "a", "m": 64, "n": 64, "k": 64}, {"name": "a", "m": 512, "n": 1001, "k": 1024, "count": 10}]
+    advice = advised("gemm", gemms=gemms)
+    (item,) = of(advice, "alignment")
+    assert (item.steps, settings(item)) == (["a~2"], {"gemms.1.n": "1008"})
+    assert item.before_us == pytest.approx(10 * predicted("gemm", gemms=gemms).steps[1].time_us)
+    assert "1 costliest of the 2 rows" in advice.notes[0]
+
+
+def test_a_trace():
+    result = import_trace(RECORDED / "torch.json.gz")
+    advice, ranking = advise_result(result), result.variants[0].recoverable
+    assert advice.items[0].cause == "launch"
+    padding = of(advice, "alignment")[0]
+    assert padding.steps == ["model.addmm 384x1001x1024"]
+    assert padding.saved_us - padding.uncertainty_us == pytest.approx(ranking[0].recoverable_us)
+    assert not advice.is_complete
+
+
+def test_a_traces_unfused_kernel_and_its_fp32(tmp_path):
+    trace = TorchTrace().gemm(4096, 4096, 4096, 10, 2800, dtype="float").gemm(4096, 3072, 768, 2810, 31)
+    advice = advise_result(trace.kernel("gelu_kernel", 2811, 2841, 60).imported(tmp_path))
+    fusion, tf32 = advice.items
+    assert (fusion.cause, fusion.before_us, 0 <= fusion.after_us < 10) == ("fusion", 60, True)
+    assert (tf32.cause, tf32.keeps_function, tf32.before_us) == ("precision", False, 2800)
+    assert not of(advise_result(import_trace(bundled("traces") / "bert-capture.sqlite")), "launch")
+
+
+def test_a_good_workload_gets_that_answer(cli):
+    Path("good.csv").write_text("m,n,k\n4096,4096,4096\n")
+    status, out, _ = cli("advise", "good.csv", "--device", "h100")
+    assert (status, "Nothing is worth changing" in out) == (0, True)
+    assert cli("advise", "good.csv", "--device", "h100", "--format", "csv")[1].count("\n") == 1
+    assert not Path("results").exists()
+
+
+def test_a_run_ends_with_the_top_item_of_its_saved_result(cli):
+    _, out, _ = cli("run", "gpt2", "--device", "h100", "--no-error", "--dtype", "bf16", "--out", "a.json")
+    status, printed, _ = cli("advise", "a.json", "--format", "json", "--out", "advice.json")
+    advice = json.loads(printed)
+    assert (status, advice["variant"]) == (0, "cublaslt/framework/bf16")
+    assert advice == json.loads(Path("advice.json").read_text())
+    assert (
+        f"{advice['items'][0]['change']} (head.lm), to save {advice['items'][0]['saved_us']:,.1f}"
+        in out.splitlines()[-1]
+    )
+    (first, *_) = csv.DictReader(io.StringIO(cli("advise", "a.json#cublas/none/bf16", "--format", "csv")[1]))
+    assert (first["steps"], first["options"]) == ("head.lm", "'--set vocab=50304")
+    table = cli("advise", "a.json#cublas/none/bf16")[1]
+    assert table.index("keep the model's function") < table.index("vocab") < table.index("alter") < table.index("heads")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("bert", "--backend", "cublas,hgemm"),
+        ("bert", "--set", "hidden=770"),
+        (bundled("traces") / "bert.json", "--set", "batch=2"),
+        (bundled("traces") / "bert.json", "--out", bundled("traces") / "bert.json"),
+        (f"{bundled('traces') / 'bert.json'}#other",),
+    ],
+)
+def test_bad_input(cli, arguments):
+    status, out, err = cli("advise", *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+
+
+def test_every_field_is_documented():
+    manual = (ROOT / "docs" / "advice.md").read_text()
+    assert [field for record in (Advice, Item) for field in record.model_fields if f"`{field}`" not in manual] == []
