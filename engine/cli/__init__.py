@@ -5,7 +5,6 @@ import gc
 import io
 import sys
 from collections.abc import Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -55,6 +54,22 @@ def run(
 
     selection = Selection.parse(joined(backend), joined(fusion), joined(dtype), joined(accumulate), error_budget)
     raise typer.Exit(run_workload(workload, settings or [], device, selection, not no_error, output_format.value, out))
+
+
+@app.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A[#ID]", help="A saved result, or one of its variants: the baseline.")],
+    b: Annotated[str, typer.Argument(metavar="B[#ID]", help="The one to set against it.")],
+    fail_over: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Exit with 1 if B is slower by more than this, such as 5%.")
+    ] = None,
+    output_format: Style = Format.table,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the comparison as JSON.")] = None,
+) -> None:
+    """Set two results or variants side by side, and tell real changes from noise."""
+    from engine.cli.compare_command import run_compare
+
+    raise typer.Exit(run_compare(a, b, fail_over, output_format.value, out))
 
 
 @app.command()

@@ -1,0 +1,69 @@
+"""`gemmscope compare`: two saved results side by side, and a check for CI."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from engine.analysis.step_rows import rows_csv
+from engine.cli.compare_report import gate_lines, notices, print_comparison
+from engine.cli.output import check_writable, deliver, drawn, print_output
+from engine.comparison.compare import compare
+from engine.comparison.gate import judge, parse_limit
+from engine.comparison.match_rows import COLUMNS, match_rows
+from engine.comparison.records import Comparison
+from engine.errors import InputError
+from engine.files import write_atomically
+from engine.result.reference import open_reference
+from engine.result.schema import Result
+
+
+def run_compare(a: str, b: str, fail_over: str | None, style: str, out: Path | None) -> int:
+    """Returns the exit status."""
+    limit = None if fail_over is None else parse_limit(fail_over)
+    (path_a, result_a), (path_b, result_b) = open_reference(a), open_reference(b)
+    if out:
+        check_writable(out, [path_a, path_b])
+    is_one_file = path_a.samefile(path_b)
+    chose_a, chose_b = _names_variant(a, path_a), _names_variant(b, path_b)
+    for is_chosen, own, other in ((chose_a, result_a, result_b), (chose_b, result_b, result_a)):
+        if is_chosen:
+            _narrow(own, other, is_one_file)
+    try:
+        comparison = compare(result_a, result_b, (str(path_a), str(path_b)))
+    except OverflowError:
+        raise InputError(f"{path_a} or {path_b}: a count or size is out of range; run or import it again") from None
+    if limit is not None:
+        comparison = replace(comparison, gate=judge(comparison, limit))
+
+    render, told = partial(_rendered, comparison, style), notices(comparison, style == "table")
+    if out:
+        deliver(out, partial(write_atomically, content=comparison.to_json()), render, told)
+    else:
+        print_output(render(), told)
+    if comparison.gate is None:
+        return 0
+    print(*gate_lines(comparison.gate), sep="\n", file=sys.stderr)
+    return int(not comparison.gate.passed)
+
+
+def _names_variant(reference: str, path: Path) -> bool:
+    return Path(reference) != path and Path(reference.removesuffix("#")) != path
+
+
+def _narrow(chosen: Result, other: Result, is_one_file: bool) -> None:
+    """What the user passed over is not missing. Within one file, a variant is set against the others, not itself."""
+    chosen.skipped = []
+    wanted = chosen.variants[0].id
+    if is_one_file:
+        other.variants = [variant for variant in other.variants if variant.id != wanted] or other.variants
+    elif namesakes := [variant for variant in other.variants if variant.id == wanted]:
+        other.variants, other.skipped = namesakes, []
+
+
+def _rendered(comparison: Comparison, style: str) -> str:
+    if style == "json":
+        return comparison.to_json(indent=1).decode()
+    if style == "csv":
+        return rows_csv(COLUMNS, match_rows(comparison))
+    return drawn(partial(print_comparison, comparison))

@@ -1,0 +1,198 @@
+"""A comparison as terminal tables: each pair's steps, what else differs, and last the totals."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+
+from engine.analysis.summary import shape_text
+from engine.analysis.trace_summary import brief
+from engine.cli.table import MAX_ROWS, Row, number, print_table, size
+from engine.comparison.folding import FoldedMatch, fold_matches
+from engine.comparison.records import Change, Comparison, Difference, Gate, Pair, Whole
+from engine.importers.labels import printable
+from engine.result.timing import total
+
+Value = TypeVar("Value")
+
+_MOST_PAIRS = 8
+_MOST_UNMATCHED = 12
+_ELSEWHERE = "are in --format csv or json"
+
+
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    for pair in comparison.pairs[:_MOST_PAIRS]:
+        _print_matches(pair, console)
+        _print_unmatched(pair, "A", pair.a, console)
+        _print_unmatched(pair, "B", pair.b, console)
+    if unshown := comparison.pairs[_MOST_PAIRS:]:
+        console.print(f"The steps of the other {len(unshown):,} pairs {_ELSEWHERE}.\n")
+    origins = (("A", comparison.a), ("B", comparison.b))
+    _print_lines(console, (f"{name}: {origin.file}: {origin.headline}" for name, origin in origins))
+    _print_lines(console, _difference_lines(comparison))
+    console.print()
+    _print_totals(comparison.pairs, console)
+    _print_lines(console, _unknown_totals(comparison))
+
+
+def notices(comparison: Comparison, has_tables: bool) -> list[str]:
+    """The tables say the rest themselves."""
+    lines = [f"Not compared: {each.id} of {each.side}, as {each.reason}." for each in comparison.unpaired]
+    if not has_tables:
+        lines += [*_difference_lines(comparison), *_unknown_totals(comparison)]
+    return list(map(printable, lines))
+
+
+def gate_lines(gate: Gate) -> list[str]:
+    lines = [*(f"warning: {line}" for line in gate.warnings), *(f"error: {line}" for line in gate.failures)]
+    if gate.passed:
+        lines.append(f"Passed: no total is slower both by over {gate.limit * 100:g}% and beyond noise.")
+    return list(map(printable, lines))
+
+
+def _print_lines(console: Console, lines: Iterable[str]) -> None:
+    for line in lines:
+        console.print(printable(line), soft_wrap=True)
+
+
+def _print_filled(
+    console: Console, title: str, headers: Row, rows: Sequence[Row], text_columns: int, dispensable: Row
+) -> None:
+    kept = [index for index in range(len(headers)) if any(row[index] not in ("", "-") for row in rows)]
+    cells = [[printable(row[index]) for index in kept] for row in rows]
+    names = [headers[index] for index in kept]
+    print_table(console, printable(title), names, cells, sum(index < text_columns for index in kept), dispensable)
+
+
+def _both(a: Value | None, b: Value | None, text: Callable[[Value], str]) -> str:
+    was, now = ("-" if value is None else text(value) for value in (a, b))
+    return was if was == now else f"{was} -> {now}"
+
+
+def _count(value: float) -> str:
+    return f"{value:,.2f}".removesuffix(".00")
+
+
+def _error(value: float) -> str:
+    return f"{value:.1e}"
+
+
+def _time(time_us: float | None, status: str) -> str:
+    return "WRONG" if status == "wrong" else number(time_us) + " OVERFLOW" * (status == "overflow")
+
+
+def _print_matches(pair: Pair, console: Console) -> None:
+    folded = fold_matches([match for match in pair.matches if match.a and match.b])
+    if not folded:
+        _print_lines(console, [f"No step of {pair.title} matches.", ""])
+        return
+    times = (f"A us\n{pair.a.source}", f"B us\n{pair.b.source}", "change", "us in all")
+    headers = ("step", "match", "verdict", "calls", *times, "kernels", "own error")
+    rows = [_match_row(each) for each in folded[:MAX_ROWS]]
+    title = f"Steps of {pair.title}, for one call"
+    _print_filled(console, title, headers, rows, 3, ("own error", "kernels", "calls", "match"))
+    if rest := Counter(each.matches[0].per_call.verdict for each in folded[MAX_ROWS:]):
+        verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in rest.items())
+        _print_lines(console, [f"{rest.total():,} more rows ({verdicts}) {_ELSEWHERE}."])
+    _print_lines(console, [*_note_lines(folded[:MAX_ROWS]), *_matched_lines(pair), ""])
+
+
+def _print_unmatched(pair: Pair, name: str, whole: Whole, console: Console) -> None:
+    folded = fold_matches([match for match in pair.matches if match.by == f"only_{name.lower()}"])
+    if not folded:
+        return
+    rows = [
+        (
+            *(brief(each.name), "+".join(side.first.ops), shape_text(side.first.gemm), _count(side.calls)),
+            *(_time(side.time_us, side.first.status), number(each.impact_us and abs(each.impact_us))),
+        )
+        for each in folded[:_MOST_UNMATCHED]
+        for side in filter(None, each.sides)
+    ]
+    sum_us = total(each.impact_us for each in folded)
+    title = f"Only in {name}, {whole.id}: {number(sum_us and abs(sum_us))} us, {whole.source}"
+    _print_filled(console, title, ("step", "ops", "MxNxK", "calls", "us each", "us in all"), rows, 3, ("ops", "MxNxK"))
+    more = [f"{len(folded) - len(rows):,} more rows {_ELSEWHERE}."] if len(folded) > len(rows) else []
+    if lines := [*more, *_note_lines(folded[:_MOST_UNMATCHED])]:
+        _print_lines(console, [*lines, ""])
+
+
+def _note_lines(folded: Sequence[FoldedMatch]) -> Iterator[str]:
+    carriers: defaultdict[str, list[str]] = defaultdict(list)
+    for each in folded:
+        if notes := each.matches[0].notes:
+            carriers["; ".join(notes)].append(brief(each.name))
+    return (f"{', '.join(names)}: {notes}." for notes, names in carriers.items())
+
+
+def _match_row(folded: FoldedMatch) -> Row:
+    first, (a, b) = folded.matches[0], folded.sides
+    assert a and b
+    sizes = f" {len(a.first.steps)}:{len(b.first.steps)}"
+    return (
+        brief(folded.name),
+        ("fused" if first.by == "covers" else first.by) + sizes * (sizes != " 1:1"),
+        first.per_call.verdict,
+        _both(a.calls, b.calls, _count),
+        *(_time(side.time_us, side.first.status) for side in (a, b)),
+        number(b.time_us / a.time_us - 1 if a.time_us and b.time_us is not None else None, "+.1%"),
+        number(folded.impact_us, "+,.1f"),
+        _both(a.first.kernels, b.first.kernels, _count),
+        _both(a.error, b.error, _error),
+    )
+
+
+def _matched_lines(pair: Pair) -> Iterator[str]:
+    matched = pair.matched
+    if matched.change_us is not None:
+        shares = f"{number(pair.a.matched_share, '.0%')} of A's time and {number(pair.b.matched_share, '.0%')} of B's"
+        yield (
+            f"The matched steps are {shares}. At A's counts: {matched.a_us:,.1f} -> {matched.b_us:,.1f} us, "
+            f"{number(matched.relative, '+.1%')}, {matched.verdict} (noise {number(matched.noise_us)} us)."
+        )
+
+
+def _difference_lines(comparison: Comparison) -> Iterator[str]:
+    """One that all pairs have is told once."""
+
+    def listed(differences: Iterable[Difference]) -> str:
+        return "; ".join(f"{each.field} {each.a or 'not set'} -> {each.b or 'not set'}" for each in differences)
+
+    pairs = comparison.pairs
+    common = [each for each in pairs[0].differences if all(each in pair.differences for pair in pairs)]
+    for about, subject in (("environment", "environments"), ("workload", "workloads"), ("variant", "runs")):
+        if found := [each for each in (*comparison.differences, *common) if each.about == about]:
+            yield f"The {subject} differ: {listed(found)}."
+    for pair in pairs:
+        if own := [each for each in pair.differences if each not in common]:
+            yield f"The runs of {pair.title} differ: {listed(own)}."
+
+
+def _unknown_totals(comparison: Comparison) -> Iterator[str]:
+    return (f"The totals of {pair.title} do not compare: {pair.reason}." for pair in comparison.pairs if pair.reason)
+
+
+def _print_totals(pairs: Sequence[Pair], console: Console) -> None:
+    def heading(name: str, wholes: Iterable[Whole]) -> str:
+        return f"{name} us\n{', '.join(dict.fromkeys(whole.source for whole in wholes))}"
+
+    def noise_share(change: Change) -> float | None:
+        return change.noise_us / change.a_us if change.noise_us is not None and change.a_us else None
+
+    rows = [
+        (
+            *(pair.title, pair.total.verdict),
+            *(_time(whole.time_us, whole.status) for whole in (pair.a, pair.b)),
+            *(number(pair.total.relative, "+.1%"), number(noise_share(pair.total), ".1%")),
+            _both(pair.a.kernels, pair.b.kernels, _count),
+            _both(pair.a.error, pair.b.error, _error),
+            _both(pair.a.memory_bytes, pair.b.memory_bytes, size),
+        )
+        for pair in pairs
+    ]
+    times = heading("A", (pair.a for pair in pairs)), heading("B", (pair.b for pair in pairs))
+    error_sources = ", ".join(dict.fromkeys(w.error_source for p in pairs for w in (p.a, p.b) if w.error_source))
+    others = ("kernels", f"error\n{error_sources}", "memory\ncomputed")
+    headers = ("variant", "verdict", *times, "change", "noise", *others)
+    _print_filled(console, "Totals: B against A", headers, rows, 2, (*reversed(others), "noise"))

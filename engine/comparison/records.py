@@ -1,0 +1,140 @@
+"""What a comparison holds. docs/comparing.md describes each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from engine.graph.value import value_class
+from engine.result.schema import GemmShape, Source, Status
+
+Verdict = Literal["faster", "slower", "same", "unknown"]
+MatchedBy = Literal["name", "covers", "shape", "only_a", "only_b"]
+Extent = Literal["pass", "list", "trace"]
+
+
+@value_class(slots=True)
+class Timed:
+    time_us: float | None
+    spread_us: float | None
+    low_us: float | None
+    high_us: float | None
+    """The ends of the 90% interval, where the time is predicted."""
+
+
+@value_class(slots=True)
+class Side(Timed):
+    """One variant's steps in a match. Figures are for one call of them all, except `calls` and `total_us`."""
+
+    steps: list[str]
+    layer: str
+    ops: list[str]
+    gemm: GemmShape | None
+    dtype: str | None
+    status: Status
+    calls: float
+    total_us: float | None
+    kernels: float | None
+    bytes: float | None
+    error: float | None
+
+
+@value_class(slots=True)
+class Change:
+    """From A's time to B's."""
+
+    a_us: float | None
+    b_us: float | None
+    change_us: float | None
+    relative: float | None
+    noise_us: float | None
+    verdict: Verdict
+
+
+@value_class(slots=True)
+class Match:
+    by: MatchedBy
+    a: Side | None
+    b: Side | None
+    per_call: Change
+    impact_us: float | None
+    """The change over A's calls, so that another count does not pass for another speed."""
+    notes: list[str]
+
+
+@value_class(slots=True)
+class Whole(Timed):
+    """A variant's own figures. Those of a capture are for one of its passes."""
+
+    id: str
+    source: Source
+    extent: Extent
+    status: Status
+    steps_time_us: float | None
+    matched_share: float | None
+    sustained_time_us: float | None
+    kernels: float | None
+    memory_bytes: int | None
+    error: float | None
+    error_source: Source | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    about: Literal["environment", "workload", "variant"]
+    field: str
+    a: str | None
+    b: str | None
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Whole
+    b: Whole
+    total: Change
+    reason: str | None
+    """Why the total's verdict is unknown."""
+    matched: Change
+    differences: list[Difference]
+    matches: list[Match]
+
+    @property
+    def title(self) -> str:
+        return self.a.id if self.a.id == self.b.id else f"{self.a.id} against {self.b.id}"
+
+
+@dataclass(frozen=True)
+class Unpaired:
+    side: Literal["A", "B"]
+    id: str
+    status: Status | Literal["skipped"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    headline: str
+    file: str | None
+
+
+@dataclass(frozen=True)
+class Gate:
+    limit: float
+    passed: bool
+    failures: list[str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    type: Literal["comparison"] = "comparison"
+    format: int = 1
+    a: Origin
+    b: Origin
+    differences: list[Difference]
+    unpaired: list[Unpaired]
+    gate: Gate | None = None
+    pairs: list[Pair]
+
+    def to_json(self, indent: int | None = None) -> bytes:
+        return TypeAdapter(Comparison).dump_json(self, indent=indent, ensure_ascii=True) + b"\n"
