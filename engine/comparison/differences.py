@@ -21,8 +21,8 @@ def result_differences(a: Result, b: Result) -> list[Difference]:
     for field, one in a.workload.items():
         other = b.workload.get(field)
         if field not in (*ours, *theirs, "notes") and isinstance(one, list) and isinstance(other, list):
-            ours[field] = f"{len(one):,} entries"
-            theirs[field] = f"{len(other):,} entries" + ", not the same" * (one != other and len(one) == len(other))
+            ours[field] = f"a list of {len(one):,}"
+            theirs[field] = ours[field] if one == other else f"another list of {len(other):,}"
     if ours.get("kind") == "trace":
         return found  # its name is only the file's
     return found + _differences("workload", ours, theirs)

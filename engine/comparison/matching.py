@@ -13,6 +13,9 @@ _NUMBERED_ROW = re.compile(r"gemm\d+")
 _ORDINAL = re.compile(r"~\d+$")
 _SHAPE_IN_NAME = re.compile(r" \d+(x\d+){2,3}(~\d+)?$")
 
+_Places = tuple[list[int], list[int]]
+"""Of some steps in A and some in B."""
+
 
 class Part(NamedTuple):
     """One variant's steps in a group."""
@@ -79,8 +82,8 @@ def match_steps(a: Variant, b: Variant) -> list[Group]:
     """In A's order, and then what only B has."""
     left, right = _Pool(a), _Pool(b)
     groups = [*_by_covers(left, right, _moved_rows(left, right), _moved_rows(right, left)), *_by_name(left, right)]
-    for key in (_epilogue_key, _operand_key, _shape_key):
-        groups += _by_shape(left, right, key)
+    groups += _by_shape(left, right, _by_epilogue(left, right, _shared(left, right, _operand_key)))
+    groups += _by_shape(left, right, _shared(left, right, _shape_key))
     groups += [*_by_covers(left, right, set(), set()), *_by_op(left, right)]
     groups += [Group("only_a", Part([step], step.count), None) for step in left.free.values()]
     order = {id(step): place for place, step in enumerate(a.steps)}
@@ -126,7 +129,7 @@ def _namesakes(a: Part, b: Part) -> bool:
     return len(a.steps) == len(b.steps) == 1 and a.steps[0].name == b.steps[0].name
 
 
-def _shared(left: _Pool, right: _Pool, key: Callable[[_Pool, int], Hashable]) -> list[tuple[list[int], list[int]]]:
+def _shared(left: _Pool, right: _Pool, key: Callable[[_Pool, int], Hashable]) -> list[_Places]:
     theirs = right.by(key)
     return [(places, theirs[value]) for value, places in left.by(key).items() if value in theirs]
 
@@ -166,13 +169,22 @@ def _operand_key(pool: _Pool, place: int) -> Hashable:
     return step.gemm and (_shape_key(pool, place), step.gemm.trans_x, step.gemm.trans_w, step.dtype)
 
 
-def _epilogue_key(pool: _Pool, place: int) -> Hashable:
-    """Our GEMM's epilogue is part of what was asked for, fused or not; a trace's is only what its call did."""
-    step = pool.steps[place]
-    return step.gemm and (_operand_key(pool, place), pool.functions([place, *pool.tail(place) * bool(step.covers)]))
+def _by_epilogue(left: _Pool, right: _Pool, alike: Iterable[_Places]) -> Iterator[_Places]:
+    """Equal GEMMs are told apart by their epilogues, unless that would leave one without a match."""
+
+    def split(pool: _Pool, gemms: list[int]) -> dict[frozenset[str], list[int]]:
+        """Our GEMM's epilogue is part of what was asked for, fused or not; a trace's is only what its call did."""
+        places = defaultdict(list)
+        for gemm in gemms:
+            places[pool.functions([gemm, *(pool.tail(gemm) if pool.steps[gemm].covers else ())])].append(gemm)
+        return places
+
+    for ours, theirs in alike:
+        a, b = split(left, ours), split(right, theirs)
+        yield from [(a[ops], b[ops]) for ops in a] if a.keys() == b.keys() else [(ours, theirs)]
 
 
-def _by_shape(left: _Pool, right: _Pool, key: Callable[[_Pool, int], Hashable]) -> Iterator[Group]:
+def _by_shape(left: _Pool, right: _Pool, alike: Iterable[_Places]) -> Iterator[Group]:
     def offered(pool: _Pool, gemms: list[int]) -> frozenset[str]:
         return pool.functions(place for gemm in gemms for place in (gemm, *pool.tail(gemm)))
 
@@ -180,7 +192,7 @@ def _by_shape(left: _Pool, right: _Pool, key: Callable[[_Pool, int], Hashable]) 
         tails = (takewhile(lambda place: pool.functions([place]) <= wanted, pool.tail(gemm)) for gemm in gemms)
         return pool.take([*gemms, *(place for tail in tails for place in tail)], gemms)
 
-    for ours, theirs in _shared(left, right, key):
+    for ours, theirs in alike:
         left_has, right_has = offered(left, ours), offered(right, theirs)
         a, b = with_tails(left, ours, right_has), with_tails(right, theirs, left_has)
         yield Group("name" if _namesakes(a, b) and a.steps[0].ops == b.steps[0].ops else "shape", a, b)
