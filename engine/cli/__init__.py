@@ -57,6 +57,22 @@ def run(
 
 
 @app.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A[#ID]", help="A saved result, or one of its variants: the baseline.")],
+    b: Annotated[str, typer.Argument(metavar="B[#ID]", help="The one to set against it.")],
+    fail_over: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="Exit with 1 if B is slower by more than this, such as 5%.")
+    ] = None,
+    output_format: Style = Format.table,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the comparison as JSON.")] = None,
+) -> None:
+    """Set two results or variants side by side, and tell real changes from noise."""
+    from engine.cli.compare_command import run_compare
+
+    raise typer.Exit(run_compare(a, b, fail_over, output_format.value, out))
+
+
+@app.command()
 def bench(
     shapes: Annotated[
         str | None, typer.Argument(help="A workload, such as a CSV of m, n and k; default the bundled shapes.")
