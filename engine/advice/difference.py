@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from engine.advice.schema import Item
 from engine.analysis.summary import shape_text
+from engine.comparison.matching import covering
 from engine.result.schema import StepResult, Variant
 from engine.result.timing import SAME_WITHIN
 
@@ -81,24 +82,6 @@ def margin_us(steps: Steps, end: str) -> float:
 
 def differences(before: Variant, after: Variant) -> Iterator[Difference]:
     """The smallest groups of steps that cover the same ops. A group with a wrong kernel is left out."""
-    for old, new in matched(before.steps, after.steps):
-        if old and new and all(step.time_us is not None for step in (*old, *new)):
+    for old, new in covering(before, after):
+        if all(step.time_us is not None for step in (*old, *new)):
             yield Difference(old, new)
-
-
-def matched(before: Steps, after: Steps) -> Iterator[tuple[Steps, Steps]]:
-    leaders: dict[str, str] = {}
-
-    def leader(op: str) -> str:
-        while (next_op := leaders.get(op, op)) != op:
-            op = next_op
-        return op
-
-    for step in (*before, *after):
-        for op in step.covers[1:]:
-            leaders[leader(op)] = leader(step.covers[0])
-    groups: defaultdict[str, tuple[list[StepResult], list[StepResult]]] = defaultdict(lambda: ([], []))
-    for side, steps in enumerate((before, after)):
-        for step in steps:
-            groups[leader(step.covers[0])][side].append(step)
-    return iter(groups.values())

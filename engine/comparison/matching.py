@@ -91,6 +91,12 @@ def match_steps(a: Variant, b: Variant) -> list[Group]:
     return groups + [Group("only_b", None, Part([step], step.count)) for step in right.free.values()]
 
 
+def covering(a: Variant, b: Variant) -> Iterator[tuple[list[StepResult], list[StepResult]]]:
+    """Only the groups that share ops, for two plans of one graph."""
+    groups = _by_covers(_Pool(a), _Pool(b), set(), set())
+    return ((group.a.steps, group.b.steps) for group in groups if group.a and group.b)
+
+
 def _moved_rows(own: _Pool, other: _Pool) -> set[str]:
     """A list's unnamed rows are named by their place, which one more row above them changes, so shapes go first."""
     shapes = {step.layer: _shape_key(other, place) for place, step in other.free.items() if step.gemm}

@@ -133,7 +133,7 @@ def test_decode_gains_from_its_batch_and_from_fp8_at_an_error():
 def test_a_batch_that_would_not_fit_is_not_advised():
     advice = advised("llama3-8b-decode", "l4")
     assert not any("batch" in item.change for item in advice.items)
-    assert (advice.is_complete, "would not fit" in advice.notes[0]) == (False, True)
+    assert (advice.is_complete, "batch=32 it would not fit" in " ".join(advice.notes)) == (False, True)
 
 
 def test_a_measured_result_gives_its_candidates_and_convolutions():
