@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import chain
 
 from pydantic import ValidationError
 
-from engine.advice import decoding, kernels, recorded, rows, sizes
+from engine.advice import decoding, kernels, precision, recorded, rows, sizes
 from engine.advice.schema import Advice, Item
 from engine.advice.traced import traced_items
 from engine.advice.trials import Trials, is_worthwhile
@@ -32,6 +33,8 @@ from engine.workload.values import shown
 USUAL = ("cublaslt", "framework")
 """What PyTorch runs."""
 MAX_ITEMS = 8
+
+_MOST_STEPS_AFTER_A_RUN = 1000  # for the many changes of architecture, which would take longer than the run
 
 
 def advise_workload(
@@ -136,27 +139,44 @@ def _advice(
     is_complete = False
     if device:
         trials = Trials(workload, strategy, device, variant.time_us, progress)
-        for stage in _stages(trials, places, error):
-            items += stage
-            if only_top and any(item.keeps_function and is_worthwhile(item, variant.time_us) for item in items):
-                break
-        notes += trials.notes
-        is_complete = not trials.notes
+        first, second = _stages(trials, places, error)
+        items += first
+        has_top = any(item.keeps_function and is_worthwhile(item, variant.time_us) for item in items)
+        is_whole = not only_top or (not has_top and len(variant.steps) <= _MOST_STEPS_AFTER_A_RUN)
+        items += second if is_whole else ()
+        doubts = _doubts(trials.doubtful, items, variant.time_us)
+        notes += trials.notes + doubts
+        is_complete = is_whole and not trials.notes and not doubts
     return _ranked(name, variant, items, notes, is_complete)
 
 
-def _stages(trials: Trials, places: dict[str, int], error: bool) -> Iterator[list[Item]]:
-    """The first has every change that keeps the model's function."""
-    workload = trials.workload
+def _stages(trials: Trials, places: dict[str, int], error: bool) -> tuple[list[Item], Iterator[Item]]:
+    """The first has every change that keeps the model's function. The second is tried only as it is read."""
+    workload, before = trials.workload, trials.before
     others = [*kernels.fusions(trials), *kernels.backends(trials)]
     if isinstance(workload, GemmList):
-        yield [*rows.reshaped_rows(trials, workload, places), *others]
-        return
-    padded = dict(sizes.paddings(trials))
-    is_weight_bound = decoding.weight_bound_share(trials.before)
-    batch = (decoding.larger_batch if is_weight_bound else sizes.batch_tail)(trials, workload.batch)
-    yield [*padded.values(), *others, *batch]
-    yield [*sizes.architecture_tails(trials, set(padded)), *(decoding.fp8(trials, error) if is_weight_bound else ())]
+        return [*rows.reshaped_rows(trials, workload, places), *others], precision.narrower(trials, error)
+    padding, padded = sizes.paddings(trials)
+    is_weight_bound = bool(decoding.weight_bound_cause(before))
+    if before.memory and not before.memory.fits:
+        trials.notes.append("It does not fit in the GPU's memory, which comes first; no other batch was tried.")
+    else:
+        others += (decoding.larger_batch if is_weight_bound else sizes.batch_tail)(trials, workload.batch)
+    tails = () if is_weight_bound else sizes.architecture_tails(trials, padded)  # few rows fill no wave at any width
+    return [*padding, *others], chain(tails, sizes.head_sizes(trials), precision.narrower(trials, error))
+
+
+def _doubts(doubtful: list[Item], items: list[Item], total_us: float) -> list[str]:
+    """The largest of each cause that has no item."""
+    listed = {item.cause for item in items}
+    largest = {
+        item.cause: item for item in sorted(doubtful, key=lambda item: item.saved_us) if item.cause not in listed
+    }
+    return [
+        f"Only measuring can tell whether this helps, as its predicted {item.saved_us / total_us:.0%} is within the "
+        f"uncertainty: {item.change}."
+        for item in largest.values()
+    ]
 
 
 def _ranked(name: str | None, variant: Variant, found: Iterable[Item], notes: list[str], is_complete: bool) -> Advice:

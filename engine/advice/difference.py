@@ -2,14 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from engine.advice.schema import Item
 from engine.analysis.summary import shape_text
-from engine.comparison.matching import covering
-from engine.result.schema import StepResult, Variant
+from engine.result.schema import StepResult
 from engine.result.timing import SAME_WITHIN
 
 Steps = Sequence[StepResult]
@@ -78,10 +77,3 @@ def margin_us(steps: Steps, end: str) -> float:
             margin = max(step.spread_us or 0, SAME_WITHIN * each_us)
         margins[_work(step), *step.ops] += margin * step.count
     return math.hypot(*margins.values())
-
-
-def differences(before: Variant, after: Variant) -> Iterator[Difference]:
-    """The smallest groups of steps that cover the same ops. A group with a wrong kernel is left out."""
-    for old, new in covering(before, after):
-        if all(step.time_us is not None for step in (*old, *new)):
-            yield Difference(old, new)

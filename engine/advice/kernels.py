@@ -34,22 +34,30 @@ def fusions(trials: Trials) -> list[Item]:
     return kept
 
 
+def _is_misaligned(part: Difference) -> bool:
+    return any(GemmCall.of(step.gemm, step.dtype or "").misaligned for step in part.before if step.gemm)
+
+
+def _new_backends(part: Difference) -> list[str]:
+    return sorted({str(step.backend) for step in part.after if step.gemm} - {step.backend for step in part.before})
+
+
 def _fusions_on(trials: Trials, backend: str) -> Iterator[Item]:
+    """A misaligned GEMM that gains on another backend does so for its alignment, which is another item."""
     alike: defaultdict[tuple[str, str], list[Difference]] = defaultdict(list)
-    for part in trials.tried(f"every fusion on {backend}", trials.workload, (backend, "full")):
-        if len(part.after) < len(part.before) and part.saved_us > 0:
+    groups = trials.tried(f"every fusion on {backend}", trials.workload, (backend, "full"))
+    for part in (part for part in groups if len(part.after) < len(part.before) and part.saved_us > 0):
+        if not (_new_backends(part) and _is_misaligned(part)):
             alike[_ops(part.before), _ops(part.after)].append(part)
+    exact_backend = backend if all(map(_is_exact, groups)) else "best"
     for (apart, fused), parts in alike.items():
         found = Difference.sum(parts)
-        movers = {step.backend for step in found.after if step.gemm} - {step.backend for step in found.before}
-        is_exact = _is_exact(found)
+        others, is_exact = " or ".join(_new_backends(found)), _is_exact(found)
         item = found.item(
             cause="fusion",
-            why=f"{apart} are separate kernels",
-            change=f"fuse as {fused}"
-            + f", on {' or '.join(sorted(map(str, movers)))}" * bool(movers)
-            + ", whose GELU is the tanh form" * (not is_exact),
-            options=["--backend", backend, "--fusion", "full"],
+            why=f"{apart} are separate kernels" + f"; the saving includes any from {others}'s GEMM" * bool(others),
+            change=f"fuse as {fused}" + f", on {others}" * bool(others) + ", with the tanh GELU" * (not is_exact),
+            options=["--backend", exact_backend if is_exact else backend, "--fusion", "full"],
             keeps_function=is_exact,
         )
         if is_worthwhile(item, trials.total_us):
@@ -61,17 +69,14 @@ def backends(trials: Trials) -> Iterator[Item]:
     backend, fusion = trials.strategy
     moved: defaultdict[tuple[str, bool], list[Difference]] = defaultdict(list)
     for part in trials.tried("the fastest backend", trials.workload, ("best", fusion)) if backend != "best" else ():
-        was, now = (next((step for step in side if step.gemm), None) for side in part)
-        is_clear = part.saved_us > part.uncertainty_us()
-        if was and was.gemm and now and now.backend != backend and len(part.before) == len(part.after) and is_clear:
-            moved[str(now.backend), bool(GemmCall.of(was.gemm, was.dtype or "").misaligned)].append(part)
+        if len(part.before) == len(part.after) and part.saved_us > part.uncertainty_us():
+            for other in _new_backends(part)[:1]:
+                moved[other, _is_misaligned(part)].append(part)
     for (other, is_misaligned), parts in moved.items():
+        gemms = f"{'misaligned ' * is_misaligned}GEMM"
         yield Difference.sum(parts).item(
             cause="backend",
-            why=f"{backend} is slow on misaligned rows"
-            if is_misaligned
-            else f"{other} has faster kernels for these shapes",
-            change=f"run {'these GEMMs' if parts[1:] else 'this GEMM'} on {other}"
-            + ", in place of padding" * is_misaligned,
+            why=f"{backend} is slow on misaligned rows" if is_misaligned else f"{other} is faster on these shapes",
+            change=f"run {f'these {gemms}s' if parts[1:] else f'this {gemms}'} on {other}",
             options=["--backend", "best", "--fusion", fusion],
         )

@@ -41,6 +41,6 @@ class Advice(Record):
     device: str | None
     time_us: float | None
     is_complete: bool
-    """False if some change could not be tried."""
+    """False if some change could not be tried or judged."""
     items: list[Item]
     notes: list[str]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.advice.difference import Difference
 from engine.advice.schema import Item
-from engine.advice.trials import Changes, Trials, set_options
+from engine.advice.trials import Changes, Trials
 from engine.dtypes import DTYPES
 from engine.simulate.nearby import VECTOR_BYTES
 from engine.workload.schema import Bottleneck, ConvNet, MaxPool, Mlp, Workload
@@ -66,28 +66,44 @@ def _up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def paddings(trials: Trials) -> Iterator[tuple[str, Item]]:
-    """Each with its field."""
+def _padded(size: Size, vector: int) -> list[int]:
+    least, roomy = (_up(size.value, multiple * size.ranks) for multiple in (vector, _CACHE_LINE))
+    is_free, is_near = (roomy <= size.value * (1 + growth) for growth in (_NEGLIGIBLE, _NEAR))
+    return list(dict.fromkeys([least] * (not is_free) + [roomy] * is_near))
+
+
+def _padding(trials: Trials, values: dict[Size, int]) -> Iterator[Item]:
+    changes = {size.field: value for size, value in values.items()}
+    if found := trials.resized(changes):
+        now = (f"{s.field} {s.value}" + f" (in {s.ranks} parts)" * (s.ranks > 1) for s in values)
+        moves = (
+            f"pad {s.field} to {value}, {s.padding}" if s.padding else f"change {s.field} to {value}"
+            for s, value in values.items()
+        )
+        yield found.item(
+            cause="alignment",
+            why=f"with {' and '.join(now)}, rows do not start at multiples of {VECTOR_BYTES} bytes",
+            change="; ".join(moves),
+            options=trials.options(changes),
+            keeps_function=all(size.padding for size in values),
+        )
+
+
+def paddings(trials: Trials) -> tuple[list[Item], set[str]]:
+    """With the fields that they pad. Where a GEMM has two misaligned sizes, only padding both helps."""
     dtypes = {trials.workload.dtype, *(step.dtype for step in trials.before.steps if step.dtype)}
     vector = max(DTYPES[name].per_vector for name in dtypes)
-    for size in sizes_of(trials.workload):
-        if size.value % (vector * size.ranks) == 0:
-            continue
-        least, roomy = (_up(size.value, multiple * size.ranks) for multiple in (vector, _CACHE_LINE))
-        is_free, is_near = (roomy <= size.value * (1 + growth) for growth in (_NEGLIGIBLE, _NEAR))
-        items = []
-        for value in dict.fromkeys([least] * (not is_free) + [roomy] * is_near):
-            if found := trials.resized({size.field: value}):
-                verb, how = ("pad", f", {size.padding}") if size.padding else ("change", "")
-                item = found.item(
-                    cause="alignment",
-                    why=f"with {size.field} {size.value}, rows do not start at multiples of {VECTOR_BYTES} bytes",
-                    change=f"{verb} {size.field} to {value}{how}",
-                    options=set_options({size.field: value}),
-                    keeps_function=bool(size.padding),
-                )
-                items.append(item)
-        yield from ((size.field, item) for item in trials.best(items))
+    odd = {size: _padded(size, vector) for size in sizes_of(trials.workload) if size.value % (vector * size.ranks)}
+    alone = {
+        size: item
+        for size, values in odd.items()
+        for item in trials.best([each for value in values for each in _padding(trials, {size: value})])
+    }
+    free = {size: values[0] for size, values in odd.items() if size.padding}
+    for item in _padding(trials, free) if len(free) > 1 else ():
+        if item.saved_us > 1.1 * sum(alone[size].saved_us for size in free if size in alone) and trials.keeps(item):
+            return [item, *(alone[size] for size in alone if size not in free)], {s.field for s in (*free, *alone)}
+    return list(alone.values()), {size.field for size in alone}
 
 
 def _near(value: int, multiples: tuple[int, ...]) -> list[int]:
@@ -114,7 +130,7 @@ def _tail(trials: Trials, field: str, value: int, candidates: list[Changes], kee
                 cause=cause,
                 why=why,
                 change=f"make {field} {changes[field]}" + ", which is faster for each FLOP" * (ratio != 1),
-                options=set_options(changes),
+                options=trials.options(changes),
                 keeps_function=keeps_function,
             )
             items.append(item)
@@ -128,12 +144,14 @@ def batch_tail(trials: Trials, batch: int) -> list[Item]:
 
 
 def architecture_tails(trials: Trials, padded: set[str]) -> Iterator[Item]:
-    model = trials.workload
-    for size in sizes_of(model):
+    for size in sizes_of(trials.workload):
         if size.field not in padded:
             near = _near(size.value, tuple(tile * size.ranks for tile in size.tiles))
             yield from _tail(trials, size.field, size.value, [{size.field: other} for other in near], False)
-    if isinstance(model, Transformer) and not model.latent:
+
+
+def head_sizes(trials: Trials) -> Iterator[Item]:
+    if isinstance(model := trials.workload, Transformer) and not model.latent:
         yield from _tail(trials, "heads", model.heads, list(_other_heads(model)), False)
 
 

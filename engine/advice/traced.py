@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from engine.advice.precision import TF32_CAUSE
 from engine.advice.schema import Item
 from engine.importers.ranking import TRACING_US
 from engine.result.schema import Recoverable, StepResult, Unfused, Variant
@@ -83,6 +84,7 @@ def _fusions(unfused: Sequence[Unfused], steps: dict[str, StepResult], simulator
             cause="fusion",
             why=f"{'+'.join(ops)} is a kernel of its own, after a GEMM",
             change=f"move {'+'.join(ops)} into the GEMM's epilogue"
+            + " (hgemm has the erf form, and cuBLASLt only the tanh one)" * ("gelu" in ops)
             + "; without shapes, that is taken to cost nothing" * bool(unknown_us),
             steps=list(dict.fromkeys(each.step for each in group)),
             source="predicted" if calls else "traced",
@@ -120,7 +122,7 @@ def _tf32(ranking: Sequence[Recoverable], simulator: Simulator) -> Iterator[Item
     before_us, after_us = sum(e.count * e.observed_us for e in entries), sum(e.count * p.time_us for e, p in pairs)
     yield Item(
         cause="precision",
-        why="fp32 GEMMs leave the tensor cores unused",
+        why=TF32_CAUSE,
         change='multiply in TF32, with torch.set_float32_matmul_precision("high"), for an error near 3e-4 in each',
         keeps_function=False,
         steps=[name for entry in entries for name in entry.steps],

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from engine.advice.difference import Difference, differences
+from engine.advice.difference import Difference
 from engine.advice.schema import Item
+from engine.comparison.matching import covering
 from engine.devices import Device
 from engine.errors import MachineError
 from engine.graph.graph import Graph
@@ -19,6 +20,9 @@ from engine.runs import Run, Strategy, timed
 from engine.workload.schema import GemmList, Workload
 
 LEAST_SHARE = 0.01
+
+_TOO_LARGE_TO_IGNORE = 0.05
+_REAL_VALUES = ("weights", "text", "input")
 
 Changes = Mapping[str, Any]
 """Values by the names that `--set` takes."""
@@ -56,7 +60,8 @@ class Trials:
         self.given, self.strategy, self.device, self.total_us = workload, strategy, device, total_us
         self.progress = progress
         self.notes: list[str] = []
-        drawn = {} if isinstance(workload, GemmList) else dict.fromkeys(("weights", "text", "input"))
+        self.doubtful: list[Item] = []
+        drawn = {} if isinstance(workload, GemmList) else dict.fromkeys(_REAL_VALUES)
         self.workload = workload.model_copy(update=drawn)
         """Without real weights, which would not fit other sizes."""
 
@@ -75,34 +80,62 @@ class Trials:
         graph = self._graph if workload is self.workload else decompose(workload)
         return timed(workload, graph, strategy, self.device, self.progress)
 
-    def tried(self, what: str, workload: Workload | None, strategy: Strategy | None = None) -> list[Difference]:
-        """Nothing, with a note, if the changed workload cannot run or no longer fits."""
+    def _after(self, what: str, workload: Workload | None, strategy: Strategy | None) -> Variant | None:
+        """None, with a note, if the changed workload cannot run or no longer fits."""
         if workload is None:
-            return []
+            return None
         before = self.before
         self.progress(f"Trying {what}", 0, 1)
         run = self.run(workload, strategy or self.strategy)
         if isinstance(run, Skipped):
             self.notes.append(f"Not tried, {what}: {run.reason}.")
-            return []
+            return None
         after = assemble(run.plan, run.timing, None)
         if after.status == "wrong":
-            self.notes.append(f"With {what} a kernel's output is wrong, and its steps are left out.")
-        if before.memory and after.memory and before.memory.fits and not after.memory.fits:
+            self.notes.append(f"With {what} a kernel's output is wrong, so it is not advised.")
+        elif before.memory and after.memory and before.memory.fits and not after.memory.fits:
             self.notes.append(f"With {what} it would not fit in the GPU's memory.")
-            return []
-        return list(differences(before, after))
+        else:
+            return after
+        return None
+
+    def tried(self, what: str, workload: Workload | None, strategy: Strategy | None = None) -> list[Difference]:
+        """For a change that can be made to each group of steps alone."""
+        after = self._after(what, workload, strategy)
+        return [Difference(*group) for group in covering(self.before, after)] if after else []
+
+    def differing(self, what: str, workload: Workload | None, strategy: Strategy | None = None) -> Difference | None:
+        """For a change that is made as a whole: all the steps that it touches, adds or removes."""
+        if not (after := self._after(what, workload, strategy)):
+            return None
+        groups = [Difference(*group) for group in covering(self.before, after)]
+        same = Difference.sum(part for part in groups if not (part.saved_us if strategy else part.is_other_work))
+        names = [{step.name for step in side} for side in same]
+        old, new = (
+            [s for s in v.steps if s.name not in own] for v, own in zip((self.before, after), names, strict=True)
+        )
+        return Difference(old, new) if old and new else None
 
     def resized(self, changes: Changes) -> Difference | None:
-        """Of the steps that the changes touch."""
-        found = self.tried(" ".join(set_options(changes)[1::2]), changed(self.workload, changes))
-        parts = [part for part in found if part.is_other_work]
-        return Difference.sum(parts) if parts else None
+        return self.differing(" ".join(set_options(changes)[1::2]), changed(self.workload, changes))
+
+    def options(self, changes: Changes) -> list[str]:
+        """Real weights and inputs would not fit the new sizes."""
+        real = [field for field in _REAL_VALUES if getattr(self.given, field, None)]
+        return set_options({**changes, **dict.fromkeys(real, "none")})
+
+    def keeps(self, item: Item) -> bool:
+        """A large saving that only a prediction's uncertainty rules out is not to pass for none."""
+        if is_worthwhile(item, self.total_us):
+            return True
+        if item.source == "predicted" and item.saved_us >= _TOO_LARGE_TO_IGNORE * self.total_us:
+            self.doubtful.append(item)
+        return False
 
     def best(self, items: list[Item]) -> list[Item]:
         """Of rival changes, the smallest first, the one worth making. A larger change must be clearly better."""
         chosen: list[Item] = []
         for item in items:
-            if is_worthwhile(item, self.total_us) and (not chosen or item.saved_us > 1.1 * chosen[0].saved_us):
+            if self.keeps(item) and (not chosen or item.saved_us > 1.1 * chosen[0].saved_us):
                 chosen = [item]
         return chosen

@@ -105,7 +105,9 @@ def advise(
     fusion: Annotated[str | None, typer.Option(help="The one to start from; default framework, as in PyTorch.")] = None,
     dtype: Annotated[str | None, typer.Option(help="The one to start from; default the workload's.")] = None,
     settings: Settings = None,
-    no_error: Annotated[bool, typer.Option("--no-error", help="Skip finding the error that FP8 costs.")] = False,
+    no_error: Annotated[
+        bool, typer.Option("--no-error", help="Skip finding the error that FP8 or TF32 costs.")
+    ] = False,
     output_format: Style = Format.table,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Also save the advice as JSON.")] = None,
 ) -> None:

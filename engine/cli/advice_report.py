@@ -37,7 +37,7 @@ def _nothing(advice: Advice) -> str:
     if advice.time_us is None:
         return "It has no times, so there is no advice."
     if not advice.is_complete:
-        return f"No change that could be tried clearly saves {LEAST_SHARE:.0%}, but not every change could be."
+        return f"No change clearly saves {LEAST_SHARE:.0%}, but some could not be tried or judged."
     return f"Nothing is worth changing: no change that was tried clearly saves {LEAST_SHARE:.0%}."
 
 
@@ -74,8 +74,11 @@ def print_top_advice(result: Result, console: Console, profile: str | None = Non
         console.print(f"No advice: {error}.", soft_wrap=True)
         return
     if not advice.items:
-        console.print(f"Advice for {advice.variant}: {_nothing(advice)}", soft_wrap=True)
+        more = " `gemmscope advise` says which." * (not advice.is_complete and advice.time_us is not None)
+        console.print(f"Advice for {advice.variant}: {_nothing(advice)}{more}", soft_wrap=True)
         return
     top = advice.items[0]
-    text = f"{top.change} ({_steps(top.steps)}), to save {_saving(top)}"
+    text = f"{top.change} ({_steps(top.steps)}), to save {_saving(top)}" + "; this alters the model" * (
+        not top.keeps_function
+    )
     console.print(f"Top advice for {advice.variant}: {text}. `gemmscope advise` has more.", soft_wrap=True)

@@ -34,6 +34,9 @@ def run_compare(a: str, b: str, fail_over: str | None, style: str, out: Path | N
     except OverflowError:
         raise InputError(f"{path_a} or {path_b}: a count or size is out of range; run or import it again") from None
     if limit is not None:
+        is_stand_in = comparison.pairs[0].a.id != comparison.pairs[0].b.id
+        if is_stand_in and len(result_a.variants) > 1 and not (chose_a or chose_b):
+            raise InputError(f"{path_b}: has none of the variants of {path_a} to check; choose what to, as FILE#ID")
         comparison = replace(comparison, gate=judge(comparison, limit))
 
     render, told = partial(_rendered, comparison, style), notices(comparison, style == "table")

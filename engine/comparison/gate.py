@@ -52,9 +52,15 @@ def _failure(pair: Pair, limit: float) -> str | None:
     if pair.total.verdict == "slower" and _is_over(pair.total, limit):
         culprits = _slower_steps(pair, 0)
         return f"{pair.title} regressed: {_described(pair, limit)}" + (f"; slower are {culprits}" if culprits else "")
+    if pair.matched.verdict == "slower" and _is_over(pair.matched, limit) and _has_dropped_work(pair):
+        return f"{pair.title} regressed in what both do, which B's dropped steps hide: {_slower_steps(pair, 0)}"
     if not any(match.a and match.b for match in pair.matches):
         return f"{pair.title} cannot be checked: no step matches, so A and B are not the same work"
     return None
+
+
+def _has_dropped_work(pair: Pair) -> bool:
+    return pair.a.matched_share is not None and pair.a.matched_share < _LEAST_MATCHED
 
 
 def _warnings(pair: Pair, limit: float) -> Iterator[str]:

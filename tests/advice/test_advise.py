@@ -60,6 +60,7 @@ def test_gpt2s_vocabulary_comes_first_and_saves_what_the_padded_model_does(backe
         ("bert", {"layers": 2, "hidden": 780, "head_dim": 64}, {"hidden": "784"}, False),
         ("bert", {"layers": 2, "ffn": 3080, "tensor_parallel": 2}, {"ffn": "3088"}, True),
         ("mlp", {"widths": [1024, 4097, 1024]}, {"widths.1": "4160"}, True),
+        ("mlp", {"widths": [1001, 4095]}, {"widths.0": "1008", "widths.1": "4096"}, True),
         ("gemm", {}, {"gemms.1.n": "50264"}, True),
     ],
 )
@@ -128,6 +129,31 @@ def test_decode_gains_from_its_batch_and_from_fp8_at_an_error():
     workload = engine.load("llama3-8b-decode", **small)
     errors = engine.profile(workload, device="h100", backend="cublaslt", fusion="framework", dtype="bf16,fp8").variants
     assert (fp8.error_before, fp8.error_after) == pytest.approx([variant.error for variant in errors])
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "fields", "narrowed"),
+    [
+        ("llama3-8b-decode", "cublaslt", {"batch": 1}, ("cublaslt", "fp8")),
+        ("llama3-8b-decode", "hgemm", {}, ("best", "fp8")),
+        ("bert", "cublas", {"dtype": "fp32"}, ("cublas", "tf32")),
+    ],
+)
+def test_a_narrower_dtype_saves_what_its_run_does_with_all_its_quantising(name, backend, fields, narrowed):
+    (item,) = (each for each in advised(name, backend=backend, **fields).items if "--dtype" in each.options)
+    assert item.options[:4] == ["--dtype", narrowed[1], "--backend", narrowed[0]]
+    before, after = predicted(name, backend, **fields), predicted(name, narrowed[0], **fields | {"dtype": narrowed[1]})
+    assert item.saved_us == pytest.approx(before.steps_time_us - after.steps_time_us)
+
+
+def test_fp8_is_not_advised_where_quantising_eats_its_gain():
+    assert not any("FP8" in item.change for item in advised("gpt2", mode="decode", batch=1).items)
+
+
+def test_a_large_saving_that_is_too_uncertain_is_named_and_not_denied():
+    advice = advised("gpt2", "l40s")
+    assert (of(advice, "alignment"), advice.is_complete) == ([], False)
+    assert any("pad vocab to 50304" in note for note in advice.notes)
 
 
 def test_a_batch_that_would_not_fit_is_not_advised():

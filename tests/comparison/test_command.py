@@ -105,6 +105,15 @@ def test_the_gate_fails_a_variant_that_b_lost_unless_the_user_chose_another(comp
     assert compared(a, b, "--fail-over", "5%", ids=("", "#v"))[0] == 0
 
 
+def test_the_gate_is_not_passed_by_dropping_work_or_by_a_stand_in(compared):
+    a = result(variant(step("x", 10), step("y", 90)))
+    status, _, err = compared(a, result(variant(step("x", 50))), "--fail-over", "5%")
+    assert (status, "regressed in what both do" in err) == (1, True)
+    several, other = result(timed(1), timed(1, "w")), result(timed(1, "p"))
+    assert compared(several, other, "--fail-over", "5%")[0] == 2
+    assert compared(several, other, "--fail-over", "5%", ids=("", "#p"))[0] == 0
+
+
 @pytest.mark.parametrize(
     ("limit", "said"),
     [("5", "write 5%"), ("0.05", "write 5% or 0.05%"), *((bad, "such as 5%") for bad in ("-5%", "nan%", "", "5%%"))],
