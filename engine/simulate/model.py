@@ -12,7 +12,7 @@ from engine.simulate.kinds import KINDS, kinds_of
 from engine.simulate.physics import Parts
 from engine.simulate.profile import Fit, Interval, StreamCost
 from engine.simulate.specs import Specs
-from engine.simulate.trees import evaluate, features
+from engine.simulate.trees import evaluate, features, summed
 from engine.simulate.work import Floats, Table
 
 _CHUNK_ROWS = 4096  # their arrays of ways stay in the CPU's cache
@@ -70,9 +70,7 @@ def regimes(parts: Parts) -> NDArray[Any]:
 
 
 def corrected_us(parts: Parts, correction: list[Any], columns: Mapping[str, Floats]) -> Floats:
-    exponent = np.zeros_like(parts.time_us)
-    for tree in correction:
-        exponent += evaluate(tree, columns)
+    exponent = summed(correction, columns, len(parts.time_us))
     return np.asarray(parts.time_us * np.exp(np.clip(exponent, -_MAX_CORRECTION, _MAX_CORRECTION)))
 
 

@@ -1,7 +1,7 @@
 """The small decision trees that a profile lays over the physics, and the features that they may ask about."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ Tree = Any
 """A number, or `[feature, threshold, the tree at or below it, the tree above it]`."""
 
 _MAX_DEPTH = 32
+_FEW_ROWS = 64  # up to here, walking each row down a tree is faster than NumPy's calls at every node
 _FIELDS = ("m", "n", "k", "batch", "align_x", "align_w", "align_y", "trans_x", "trans_w", "strided", "bias",
            "rectified", "residual", "early", "group", "visible")  # fmt: skip
 
@@ -74,6 +75,23 @@ def evaluate(tree: Tree, columns: Mapping[str, Floats]) -> Any:
     leaves: list[float] = []
     places = _descend(tree, columns, leaves)
     return np.array(leaves).take(places) if len(leaves) > 1 else leaves[0]
+
+
+def summed(trees: Sequence[Tree], columns: Mapping[str, Floats], count: int) -> Floats:
+    """Over the trees, for each of `count` rows. Both ways add in the trees' order, so they agree to the last bit."""
+    total = np.zeros(count)
+    if count > _FEW_ROWS:
+        for tree in trees:
+            total += evaluate(tree, columns)
+        return total
+    for place, values in enumerate(zip(*(column.tolist() for column in columns.values()), strict=True)):
+        row, leaves = dict(zip(columns, values, strict=True)), 0.0
+        for node in trees:
+            while isinstance(node, list):
+                node = node[2] if row[node[0]] <= node[1] else node[3]
+            leaves += node
+        total[place] = leaves
+    return total
 
 
 def _descend(tree: Tree, columns: Mapping[str, Floats], leaves: list[float]) -> Any:

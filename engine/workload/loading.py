@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,16 @@ def load(path: str | os.PathLike[str], /, **overrides: Any) -> Workload:
 
 
 def read(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Reading:
-    document, config = _open(os.fspath(name))
+    return _overridden(*_open(os.fspath(name)), overrides)
+
+
+def reader(name: str | os.PathLike[str]) -> Callable[[Mapping[str, Any]], Reading]:
+    """`read` for many sets of overrides, with the file opened once."""
+    opened = _open(os.fspath(name))
+    return lambda overrides: _overridden(*deepcopy(opened), deepcopy(overrides))
+
+
+def _overridden(document: Document, config: Config | None, overrides: Mapping[str, Any]) -> Reading:
     chosen = {keyword(key): value for key, value in (document.fields | dict(overrides)).items()}
     # These come first, since the weights may supply the config that the other overrides apply to.
     early = [key for key in overrides if keyword(key) in PATH_FIELDS]
