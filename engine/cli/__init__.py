@@ -5,13 +5,13 @@ import gc
 import io
 import sys
 from collections.abc import Sequence
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from engine.cli.options import Backends, DTypes, Format, Fusions, ResultFile, Settings, Style, WorkloadName, joined
+from engine.cli.sweep_options import add_sweep
 from engine.errors import InputError, MachineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -106,6 +106,9 @@ def devices(
     from engine.cli.devices_command import run_devices
 
     run_devices(output_format.value)
+
+
+add_sweep(app)
 
 
 @trace.command()

@@ -1,0 +1,32 @@
+"""`gemmscope sweep`: check, run or resume, print."""
+
+import sys
+from pathlib import Path
+
+from engine.cli.output import check_writable, print_output
+from engine.cli.progress import shown_progress
+from engine.cli.sweep_report import notices, plain, rendered_sweep
+from engine.errors import InputError, MachineError, WrongOutputError
+from engine.sweep.driver import run_sweep
+from engine.sweep.grid import Request, make_grid
+from engine.sweep.schema import Sweep
+
+
+def sweep_workload(request: Request, ray: str | None, style: str, out: Path | None) -> None:
+    grid = make_grid(request)
+    if out:
+        check_writable(out, [*grid.files, *map(Path, grid.axes["device"])])
+    with shown_progress() as progress:
+        sweep, out = run_sweep(grid, out, ray, progress, lambda notice: print(notice, file=sys.stderr, flush=True))
+    print_output(rendered_sweep(sweep, style), [*notices(sweep), f"Saved {out}"])
+    _require_sound(sweep)
+
+
+def _require_sound(sweep: Sweep) -> None:
+    if wrong := next((point for point in sweep.points if point.status == "wrong"), None):
+        raise WrongOutputError(plain(wrong.reason))
+    if all(point.time_us is None for point in sweep.points):
+        valid = next((point for point in sweep.points if point.status != "invalid"), None)
+        if valid is None:
+            raise InputError(plain(sweep.points[0].reason))
+        raise MachineError(f"no point can run: {plain(valid.reason)}")

@@ -1,0 +1,73 @@
+"""What `--over KEY=VALUES` stands for."""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import islice
+
+from engine.errors import InputError
+from engine.workload.values import keyword, shown
+
+MAX_POINTS = 100_000
+
+_NUMBER = r"-?(?:(?:0|[1-9]\d{0,18})(?:\.\d{1,18})?|\.\d{1,18})(?:e[+-]?\d{1,2})?"
+_RANGE = re.compile(rf"({_NUMBER}):({_NUMBER})(?::([x*+]?)({_NUMBER}))?", re.ASCII)
+_MEANT_AS_RANGE = re.compile(r"[-+.\d][^:]*:.*|:.*|.*:.*:[x*+].*|\d+(\.\.+|-)\d+")
+_FORMS = "START:END:xFACTOR or START:END:+STEP, such as 128:4096:x2 or 1:8:+1"
+
+
+def field_key(key: str) -> str:
+    return ".".join(map(keyword, key.split(".")))
+
+
+def parse_axis(text: str) -> tuple[str, list[str]]:
+    """The key, and each distinct value as `--set` would take it."""
+    key, equals, listed = text.partition("=")
+    try:
+        if not equals or not key.strip():
+            raise ValueError("must be KEY=VALUES, such as batch=1,2,4 or seq_len=128:4096:x2")
+        values = list(islice((value for item in _items(listed) for value in _expanded(item)), MAX_POINTS + 1))
+        if len(values) > MAX_POINTS:
+            raise ValueError(f"has more than {MAX_POINTS:,} values; take larger steps")
+    except ValueError as error:
+        raise InputError(f"--over {shown(text)}: {error}") from None
+    return field_key(key), list(dict.fromkeys(values))
+
+
+def typed(text: str) -> int | float | str:
+    """A value as a table holds it, so that a column of numbers sorts and plots as numbers."""
+    if not re.fullmatch(_NUMBER, text.lower(), re.ASCII):
+        return text
+    return int(text) if text.removeprefix("-").isdigit() else float(text)
+
+
+def _items(listed: str) -> Iterator[str]:
+    """A comma within brackets belongs to a list or a mapping."""
+    depth = start = 0
+    for place, character in enumerate(listed):
+        depth += (character in "[{") - (character in "]}")
+        if character == "," and not depth:
+            yield listed[start:place].strip()
+            start = place + 1
+    if depth:
+        raise ValueError("has a bracket without its partner; quote lists, as in 'widths=[64,64],[128,128]'")
+    yield listed[start:].strip()
+
+
+def _expanded(item: str) -> Iterator[str]:
+    if not item:
+        raise ValueError("has an empty value; separate values by single commas, with no space after them")
+    if item.startswith(("[", "{")) or not _MEANT_AS_RANGE.fullmatch(item):
+        yield item
+        return
+    if not (parts := _RANGE.fullmatch(re.sub(r"\s*:\s*", ":", item.lower()))):
+        raise ValueError(f"{shown(item)} is not a range; write {_FORMS}")
+    value, end, step, multiplies = Decimal(parts[1]), Decimal(parts[2]), Decimal(parts[4] or 1), parts[3] in ("x", "*")
+    if value > end:
+        raise ValueError(f"{shown(item)} ends before it starts; put the smaller number first")
+    if not (step > 1 and value > 0 if multiplies else step > 0):
+        way_out = "start above 0, with a factor above 1" if multiplies else "take a step above 0"
+        raise ValueError(f"{shown(item)} never reaches its end; {way_out}")
+    while value <= end:
+        yield format(value.normalize(), "f")
+        value = value * step if multiplies else value + step

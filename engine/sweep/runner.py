@@ -1,0 +1,146 @@
+"""Running points on devices that stay open. This is all that a worker does."""
+
+import gc
+import os
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine import __version__
+from engine.devices import Device
+from engine.errors import InputError, MachineError, first_line
+from engine.gpu import open_gpu
+from engine.models import decompose
+from engine.plan.backends import BACKENDS
+from engine.progress import silent
+from engine.result.assemble import assemble
+from engine.result.schema import Skipped, Variant
+from engine.runs import errors_of, timed
+from engine.simulate.predictor import Predictor
+from engine.simulate.profile import Profile
+from engine.sweep.grid import Task
+from engine.sweep.schema import Point, SweptDevice
+from engine.units import size_text
+from engine.workload.schema import GemmList, Workload
+
+Target = Profile | int
+"""A profile to predict with, or the number of a GPU to measure on."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    point: Point
+    is_spent: bool = False
+    """The process must not run another point."""
+    is_doubtful: bool = False
+    """The point failed, and what earlier ones left in the process may be why."""
+
+
+def described(profile: Profile) -> SweptDevice:
+    return SweptDevice(source="predicted", gpu=profile.gpu, environment={"profile": profile.summary()})
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._devices: dict[str, Device] = {}
+        self._gpu: str | None = None
+        self._has_faulted: Callable[[], bool] = lambda: False
+        self._has_measured = False
+
+    def open(self, targets: Mapping[str, Target]) -> tuple[str, dict[str, SweptDevice]] | MachineError:
+        """Gives this process's version of gemmscope, and what it finds each device to be."""
+        found = {}
+        for name, target in targets.items():
+            if isinstance(target, Profile):
+                self._devices[name], found[name] = Predictor(target), described(target)
+                continue
+            try:
+                self._devices[name] = gpu = open_gpu(target)
+            except MachineError as error:
+                return error
+            self._gpu, self._has_faulted = _machine_gpu(target), gpu.card.has_faulted
+            environment = gpu.environment()
+            found[name] = SweptDevice(source="measured", gpu=environment["gpu"], environment=environment)
+        return __version__, found
+
+    def run(self, task: Task) -> Reply:
+        assert task.workload
+        fields: dict[str, Any] = {"node": socket.gethostname(), "gpu": self._gpu}
+        is_unexplained = False
+        try:
+            self._evaluate(task, task.workload, fields)
+        except InputError as error:
+            fields |= {"status": "invalid", "reason": str(error)}
+        except _Unsupported as error:
+            fields |= {"status": "skipped", "reason": str(error)}
+        except MachineError as error:
+            fields |= {"status": "skipped", "reason": str(error)}
+            is_unexplained = True
+        except Exception as error:  # whatever one point raises, the others still run
+            fields |= {"status": "failed", "reason": f"{type(error).__name__}: {first_line(error)}"}
+            is_unexplained = True
+        if self._gpu is None:
+            return Reply(task.point.model_copy(update=fields))
+        gc.collect()  # a traceback's cycles would keep the point's GPU memory
+        has_faulted = self._has_faulted()
+        if has_faulted and fields["status"] == "skipped":
+            fields["status"] = "failed"
+        is_doubtful = is_unexplained and self._has_measured
+        self._has_measured |= "source" in fields
+        return Reply(task.point.model_copy(update=fields), has_faulted or is_doubtful, is_doubtful)
+
+    def _evaluate(self, task: Task, workload: Workload, fields: dict[str, Any]) -> None:
+        """There is no sustained load, as its heat would slow the next point's bursts."""
+        device, graph = self._devices[task.point.device], decompose(workload)
+        fields |= {"dtype": graph.dtype_label, "accumulate": workload.accumulate}
+        if reason := BACKENDS[task.point.backend].cannot_run(graph, device.capability):
+            raise _Unsupported(reason)
+        run = timed(workload, graph, (task.point.backend, task.point.fusion), device, silent)
+        if isinstance(run, Skipped):
+            raise MachineError(run.reason)
+        errors = errors_of([run], device, silent)[0] if task.error else None
+        variant = assemble(run.plan, run.timing, errors)
+        fields |= _figures(variant, workload) | _verdict(variant)
+        if task.error and variant.error is None and variant.error_coverage.description:
+            fields["notes"].append(variant.error_coverage.description)
+
+
+class _Unsupported(Exception):
+    """The backend cannot run the point, whatever state the GPU is in."""
+
+
+def _figures(variant: Variant, workload: Workload) -> dict[str, Any]:
+    time_us, interval = variant.time_us, variant.prediction if variant.source == "predicted" else None
+    return {
+        "source": variant.source,
+        "time_us": time_us,
+        "spread_us": variant.spread_us,
+        "low_us": interval and interval.low_us,
+        "high_us": interval and interval.high_us,
+        "tokens_per_s": variant.tokens_per_s,
+        "samples_per_s": 1e6 * workload.batch / time_us if time_us and not isinstance(workload, GemmList) else None,
+        "tflops": variant.tflops,
+        "memory_bytes": variant.memory_bytes,
+        "error": variant.error,
+        "error_sampled": variant.error_coverage.sampled,
+        "notes": list(variant.notes),
+    }
+
+
+def _verdict(variant: Variant) -> dict[str, Any]:
+    if variant.status == "wrong":
+        step = next(step for step in variant.steps if step.status == "wrong")
+        return {"status": "wrong", "reason": f"{step.name}: {step.notes[-1].removesuffix('.')}"}
+    if (memory := variant.memory) and not memory.fits:
+        needed, available = size_text(memory.total_bytes), size_text(memory.device_bytes)
+        return {"status": "too_large", "reason": f"it needs {needed}, and {variant.device} has {available}"}
+    if variant.status == "overflow":
+        return {"status": "overflow", "reason": f"{variant.first_overflow} gives NaN or Inf"}
+    return {"status": "ok"}
+
+
+def _machine_gpu(index: int) -> str:
+    """Ray, and users, renumber a machine's GPUs for a process through this variable."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[index].strip() if visible else str(index)

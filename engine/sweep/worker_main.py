@@ -1,0 +1,38 @@
+"""A worker process: calls of a `Runner` come in on stdin, and their results go out on stdout."""
+
+import gc
+import os
+import pickle
+import sys
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints must not pass for a reply
+    gc.set_threshold(200_000)  # a point is tens of thousands of objects, and few cycles
+    from engine.sweep.runner import Runner
+
+    runner = Runner()
+    calls: SimpleQueue[tuple[str, Any]] = SimpleQueue()
+    Thread(target=_listen, args=(calls,), daemon=True).start()
+    while True:
+        method, argument = calls.get()
+        pickle.dump(getattr(runner, method)(argument), replies)
+        replies.flush()
+
+
+def _listen(calls: SimpleQueue[tuple[str, Any]]) -> None:
+    """Ends the process with its parent, even within a point, so that it holds no GPU when the sweep resumes."""
+    try:
+        with os.fdopen(os.dup(sys.stdin.fileno()), "rb") as requests:
+            while True:
+                calls.put(pickle.load(requests))
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
