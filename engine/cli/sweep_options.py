@@ -42,15 +42,13 @@ def sweep(
         ),
     ] = None,
     backend: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm, best; default best.")
+        list[str] | None, typer.Option(metavar="A,B", help="cublas, cublaslt, hgemm, best; default cublaslt/framework.")
     ] = None,
     fusion: Fusions = None,
     dtype: DTypes = None,
     accumulate: Annotated[list[str] | None, typer.Option(metavar="A,B", help="fp32, fp16, split_k, fast.")] = None,
     settings: Settings = None,
-    no_error: Annotated[
-        bool, typer.Option("--no-error", help="Skip the error pass.")
-    ] = False,
+    no_error: Annotated[bool, typer.Option("--no-error", help="Skip the error pass.")] = False,
     ray: Annotated[
         str | None,
         typer.Option(metavar="[ADDRESS]", help="Run on the Ray cluster at HOST:PORT or auto; alone, on a local one."),

@@ -31,7 +31,7 @@ from engine.units import size_text
 _NO_ERROR = StepError()
 
 
-def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Variant:
+def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savings: bool = True) -> Variant:
     step_errors = errors.steps if errors else {}
     steps = [_step(plan, step, timing, step_errors.get(step.name, _NO_ERROR)) for step in plan.steps]
     parts = [Totals.of(step, timing.roofline) for step in steps]
@@ -69,7 +69,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None) -> Varia
         error_coverage=errors.coverage if errors else ErrorCoverage(description="The error pass did not run."),
         head=errors.head if errors else None,
         first_overflow=next((step.name for step in steps if step.nan_count or step.inf_count), None),
-        savings=savings(plan, timing),
+        savings=savings(plan, timing) if has_savings else [],
         layers=list(_layers(steps, parts, timing)),
         steps=steps,
         **totals,

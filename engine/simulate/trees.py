@@ -87,7 +87,7 @@ def summed(trees: Sequence[Tree], columns: Mapping[str, Floats], count: int) -> 
     for place, values in enumerate(zip(*(column.tolist() for column in columns.values()), strict=True)):
         row, leaves = dict(zip(columns, values, strict=True)), 0.0
         for node in trees:
-            while isinstance(node, list):
+            while type(node) is list:
                 node = node[2] if row[node[0]] <= node[1] else node[3]
             leaves += node
         total[place] = leaves

@@ -21,7 +21,8 @@ from engine.workload.named_files import PATH_FIELDS, named_files
 from engine.workload.schema import Workload, with_dtype
 from engine.workload.values import choice, parse_accumulation, parse_dtype, shown
 
-DEFAULT_BACKEND = "best"
+DEFAULT_BACKEND, DEFAULT_FUSION = "cublaslt", "framework"
+"""What PyTorch runs. It has every dtype, and no rivals to time at each point as `best` has."""
 
 _CHOICES: dict[str, Callable[[str], str]] = {
     "backend": choice(*BACKENDS),
@@ -58,12 +59,11 @@ class Task:
 
 @dataclass
 class Grid:
-    """Its `workloads` have one entry for each combination of the swept fields, in order."""
-
     request: Request
     axes: dict[str, list[str]]
     """The swept fields and all the options that were given."""
     workloads: dict[tuple[str, ...], Workload | InputError] = field(default_factory=dict)
+    """For each combination of the swept fields' values, in order."""
     notices: list[str] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     """All that was read."""
@@ -92,13 +92,13 @@ class Grid:
         fields = self.fields
         for index, combination in enumerate(product(*self.axes.values())):
             chosen = dict(zip(self.axes, combination, strict=True))
-            backend = chosen.get("backend", DEFAULT_BACKEND)
+            fusion = BACKENDS[chosen["backend"]].default_fusion if "backend" in chosen else DEFAULT_FUSION
             point = Point(
                 index=index,
                 values={key: typed(chosen[key]) for key in fields},
                 device=chosen["device"],
-                backend=backend,
-                fusion=chosen.get("fusion", BACKENDS[backend].default_fusion),
+                backend=chosen.get("backend", DEFAULT_BACKEND),
+                fusion=chosen.get("fusion", fusion),
                 dtype=chosen.get("dtype"),
                 accumulate=chosen.get("accumulate"),
                 status="invalid",

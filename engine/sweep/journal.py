@@ -1,6 +1,5 @@
 """A sweep's file, which is whole JSON after every point although a point only ever adds a line to it."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,8 +30,8 @@ def _mended(text: str) -> str:
         return text
     *whole, last = rest.rstrip().split("\n")
     try:
-        json.loads(last.removeprefix(","))
-    except (ValueError, RecursionError):
+        Point.model_validate_json(last.removeprefix(","))
+    except ValueError:
         last = ""
     return "".join((head, opening, *whole, last, _CLOSING))
 

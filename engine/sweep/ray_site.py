@@ -120,8 +120,9 @@ class _Actor:
                     raise WorkerLost("it was stopped")
             return ray.get(reply)
         except ray.exceptions.RayError as error:
-            cause = str(error).strip().splitlines()[-1] if "raised in its creation" in str(error) else first_line(error)
-            raise WorkerLost(cause.rstrip(".")) from None
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            has_traceback = any(line.lstrip().startswith('File "') for line in lines)  # as where a node lacks gemmscope
+            raise WorkerLost(lines[-1 if has_traceback else 0].rstrip(".")) from None
 
     def stop(self) -> None:
         self._is_stopped = True

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine import __version__
+from engine.analysis.context import step_notes
 from engine.devices import Device
 from engine.errors import InputError, MachineError, first_line
 from engine.gpu import open_gpu
@@ -23,6 +24,8 @@ from engine.sweep.grid import Task
 from engine.sweep.schema import Point, SweptDevice
 from engine.units import size_text
 from engine.workload.schema import GemmList, Workload
+
+_MAX_STEP_NOTES = 10
 
 Target = Profile | int
 """A profile to predict with, or the number of a GPU to measure on."""
@@ -100,7 +103,7 @@ class Runner:
         if isinstance(run, Skipped):
             raise MachineError(run.reason)
         errors = errors_of([run], device, silent)[0] if task.error else None
-        variant = assemble(run.plan, run.timing, errors)
+        variant = assemble(run.plan, run.timing, errors, has_savings=False)
         fields |= _figures(variant, workload) | _verdict(variant)
         if task.error and variant.error is None and variant.error_coverage.description:
             fields["notes"].append(variant.error_coverage.description)
@@ -124,7 +127,7 @@ def _figures(variant: Variant, workload: Workload) -> dict[str, Any]:
         "memory_bytes": variant.memory_bytes,
         "error": variant.error,
         "error_sampled": variant.error_coverage.sampled,
-        "notes": list(variant.notes),
+        "notes": [*variant.notes, *step_notes(variant)[:_MAX_STEP_NOTES]],
     }
 
 

@@ -1,0 +1,28 @@
+import socket
+
+import pytest
+
+import engine
+from engine.sweep.driver import run_sweep
+from engine.sweep.grid import Request, make_grid
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_measured_sweep_survives_a_point_too_large_and_resumes(tmp_path):
+    path, out = tmp_path / "mlp.yaml", tmp_path / "sweep.json"
+    path.write_text("kind: mlp\nwidths: [2048, 2048, 2048]\n")
+    grid = make_grid(Request(path, ["batch=256,1e9,8192"], device="cuda"))
+    sweep, _ = run_sweep(grid, out)
+    small, huge, large = sweep.points
+    assert (small.status, huge.status, large.status) == ("ok", "skipped", "ok"), [p.reason for p in sweep.points]
+    assert "GPU memory" in huge.reason and huge.time_us is None
+    assert (large.source, large.node, large.low_us) == ("measured", socket.gethostname(), None) and large.gpu
+    assert large.time_us > 4 * small.time_us and 1e-5 < large.error < 1e-2
+
+    resumed, _ = run_sweep(grid, out)
+    assert resumed.points[::2] == [small, large]
+
+    result = engine.profile(engine.load(path, batch=8192), device="cuda", backend="cublaslt", fusion="framework")
+    assert large.time_us == pytest.approx(result.variants[0].time_us, rel=0.15)
+    assert sweep.devices["cuda"].gpu == result.environment["gpu"]

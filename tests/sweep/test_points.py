@@ -1,0 +1,90 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import engine
+from engine.simulate.catalogue import load_profile
+from engine.simulate.trees import FEATURES, evaluate, summed
+from engine.sweep import runner
+from engine.sweep.driver import run_sweep
+from engine.sweep.grid import Request, make_grid
+from engine.sweep.table import sweep_table
+
+SMALL = ("bert", "--set", "layers=1")
+
+
+def test_each_point_has_the_figures_of_a_run(ran, tmp_path):
+    sizes = {"layers": 1, "seq_len": 16, "hidden": 48, "ffn": 64}
+    over = ["batch=1:2", "device=h100,a100", "dtype=fp16,bf16"]
+    request = Request("bert", over, [f"{key}={size}" for key, size in sizes.items()])
+    table = sweep_table(run_sweep(make_grid(request), tmp_path / "s.json")[0])
+    assert len(table[["batch", "device", "dtype"]].drop_duplicates()) == 8 and table["batch"].dtype == "int64"
+    for row in table.itertuples():
+        workload = engine.load("bert", batch=row.batch, **sizes)
+        (run,) = engine.profile(
+            workload, device=row.device, dtype=row.dtype, backend="cublaslt", fusion="framework"
+        ).variants
+        assert (row.time_us, row.memory_bytes, row.error) == (run.time_us, run.memory_bytes, run.error)
+        assert (row.source, row.low_us, row.tflops) == ("predicted", run.prediction.low_us, run.tflops)
+        assert row.tokens_per_s == pytest.approx(16 * row.samples_per_s) == 16e6 * row.batch / row.time_us
+
+
+def test_a_backend_brings_its_own_fusion(sweep):
+    _, rows, _ = sweep(*SMALL, "--backend", "cublas,best")
+    assert [(row["backend"], row["fusion"]) for row in rows] == [("cublas", "none"), ("best", "full")]
+
+
+def test_a_dotted_field_of_a_list_whose_rows_have_dtypes(sweep):
+    Path("list.yaml").write_text("kind: gemm\ngemms: [{m: 8, n: 64, k: 32, dtype: fp16}]\n")
+    _, rows, _ = sweep("list.yaml", "--over", "gemms.0.m=16,32", "--over", "dtype=fp32")
+    assert [int(row["memory_bytes"]) for row in rows] == [4 * (m * 64 + m * 32 + 64 * 32) for m in (16, 32)]
+    assert {(row["tokens_per_s"], row["samples_per_s"], row["error"]) for row in rows} == {("", "", "")}
+
+
+def test_points_that_fail_are_recorded_and_the_others_run(sweep, monkeypatch):
+    real = runner.decompose
+    monkeypatch.setattr(runner, "decompose", lambda workload: 1 / 0 if workload.batch == 3 else real(workload))
+    status, rows, err = sweep(*SMALL, "--over", "batch=0,3,40000,1", "--backend", "hgemm", "--dtype", "fp16,fp32")
+    assert status == 0
+    statuses = ["invalid", "invalid", "failed", "failed", "too_large", "skipped", "ok", "skipped"]
+    assert [row["status"] for row in rows] == statuses
+    assert [row["pareto"] == "True" for row in rows] == [each == "ok" for each in statuses]
+    assert [bool(row["time_us"]) for row in rows] == [each in ("ok", "too_large") for each in statuses]
+    for reason in ("batch (0) must be a whole number", "ZeroDivisionError", "h100 has 79.2 GiB", "not fp32"):
+        assert reason in err and any(reason in row["reason"] for row in rows)
+
+
+def test_status_3_if_no_point_can_run(sweep):
+    status, rows, err = sweep(*SMALL, "--over", "batch=1,2", "--backend", "hgemm", "--dtype", "fp32")
+    assert (status, len(rows)) == (3, 2) and "no point can run: hgemm runs fp16 and bf16" in err
+
+
+def test_json_and_the_table_mark_the_same_front(cli, ran):
+    arguments = ("sweep", *SMALL, "--over", "seq_len=128,4096", "--device", "h100", "--no-error")
+    points = json.loads(cli(*arguments, "--format", "json")[1])["points"]
+    assert [point["pareto"] for point in points] == [True, False]
+    title, _, _, short, long, *_ = cli(*arguments)[1].splitlines()
+    assert title == "bert, cublaslt/framework/fp16, predicted"
+    assert f"{points[0]['time_us']:,.1f}" in short and "*" in short and "*" not in long
+
+
+def test_a_long_table_shows_its_front(cli, ran, monkeypatch):
+    monkeypatch.setattr("engine.cli.sweep_report.MAX_POINTS", 2)
+    out = cli("sweep", *SMALL, "--over", "seq_len=4096,128,8192", "--device", "h100", "--no-error")[1]
+    assert [line.split()[0] for line in out.splitlines() if line[:1].isdigit()] == ["128"]
+    assert "1 of 3 points" in out and "--format csv prints them all" in out
+
+
+def test_a_users_text_stays_text(cli, sweep):
+    assert sweep(*SMALL, "--over", "name==1+1,b")[1][0]["name"] == "'=1+1"
+    status, out, err = cli("sweep", *SMALL, "--over", "name=a[b]x[/b],\x1bc", "--device", "h100", "--no-error")
+    assert status == 0 and "a[b]x[/b]" in out and "\x1b" not in out + err
+
+
+def test_a_few_steps_are_corrected_exactly_as_many_are():
+    trees, random = load_profile("h100").fits["vendor"].correction, np.random.default_rng(0)
+    columns = {name: np.exp(random.uniform(-2, 10, 20)) for name in FEATURES}
+    expected = sum((evaluate(tree, columns) for tree in trees), np.zeros(20))
+    assert len(set(expected)) == 20 and summed(trees, columns, 20).tolist() == expected.tolist()
