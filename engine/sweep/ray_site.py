@@ -11,12 +11,11 @@ from urllib.parse import urlsplit
 
 from engine.errors import InputError, MachineError, first_line
 from engine.sweep.runner import Runner
-from engine.sweep.workers import Worker, WorkerLost
+from engine.sweep.workers import ERROR_PASS_BYTES, Worker, WorkerLost
 from engine.workload.values import shown
 
 LOCAL = "local"
 
-_ERROR_PASS_BYTES = 4 << 30
 _OBJECT_STORE_BYTES = 100 << 20  # only tasks and points pass through it, and the default is a third of all memory
 _CONNECT_S = 5
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -97,7 +96,7 @@ class _Cluster:
     def cpu_workers(self, points: int, error: bool) -> int:
         if not (cpus := self._count("CPU")):
             raise MachineError("the Ray cluster has no CPU to predict on; start its workers first")
-        return max(1, min(cpus, self._count("memory") // _ERROR_PASS_BYTES)) if error else cpus
+        return max(1, min(cpus, self._count("memory") // ERROR_PASS_BYTES)) if error else cpus
 
     def start(self, has_gpu: bool) -> Worker:
         resources = {"num_gpus": 1, "num_cpus": 0} if has_gpu else {"num_cpus": 1}

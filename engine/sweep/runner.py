@@ -7,17 +7,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from engine import __version__
 from engine.analysis.context import step_notes
 from engine.devices import Device
 from engine.errors import InputError, MachineError, first_line
 from engine.gpu import open_gpu
 from engine.models import decompose
+from engine.numerics.error_pass import PlanErrors
 from engine.plan.backends import BACKENDS
 from engine.progress import silent
 from engine.result.assemble import assemble
 from engine.result.schema import Skipped, Variant
-from engine.runs import errors_of, timed
+from engine.runs import Run, errors_of, timed
 from engine.simulate.predictor import Predictor
 from engine.simulate.profile import Profile
 from engine.sweep.grid import Task
@@ -102,11 +105,18 @@ class Runner:
         run = timed(workload, graph, (task.point.backend, task.point.fusion), device, silent)
         if isinstance(run, Skipped):
             raise MachineError(run.reason)
-        errors = errors_of([run], device, silent)[0] if task.error else None
+        errors = self._errors(run, device) if task.error else None
         variant = assemble(run.plan, run.timing, errors, has_savings=False)
         fields |= _figures(variant, workload) | _verdict(variant)
         if task.error and variant.error is None and variant.error_coverage.description:
             fields["notes"].append(variant.error_coverage.description)
+
+    def _errors(self, run: Run, device: Device) -> PlanErrors | None:
+        if self._gpu is not None:
+            return errors_of([run], device, silent)[0]
+        # BLAS sums in an order that depends on its threads, and emulated rounding carries that to an error's 4th digit.
+        with threadpool_limits(1):
+            return errors_of([run], device, silent)[0]
 
 
 class _Unsupported(Exception):

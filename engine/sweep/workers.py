@@ -9,8 +9,11 @@ from typing import Any, Protocol
 
 from engine.gpu import require_driver
 
+ERROR_PASS_BYTES = 4 << 30
+
 _POINTS_PER_PROCESS = 25  # predicted in about the time that a process takes to start
 _MOST_PROCESSES = 16
+_MOST_ERROR_PASSES = 4  # a container may have far less memory than the machine that it sees
 
 
 class WorkerLost(Exception):
@@ -42,9 +45,11 @@ class ThisMachine:
         return 1
 
     def cpu_workers(self, points: int, error: bool) -> int:
-        """An error pass takes gigabytes, and uses every core by itself."""
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        return 1 if error else max(1, min(cores, _MOST_PROCESSES, points // _POINTS_PER_PROCESS))
+        if not error:
+            return max(1, min(cores, _MOST_PROCESSES, points // _POINTS_PER_PROCESS))
+        memory_bytes = 0 if sys.platform == "win32" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return max(1, min(cores, _MOST_ERROR_PASSES, memory_bytes // 2 // ERROR_PASS_BYTES))
 
     def start(self, has_gpu: bool) -> Worker:
         return _Process()

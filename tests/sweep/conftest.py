@@ -27,6 +27,7 @@ def ran(monkeypatch):
     """Keeps points in this process, and lists their indices as they run."""
     indices = []
     monkeypatch.setattr(ThisMachine, "start", lambda self, has_gpu: Inline(indices))
+    monkeypatch.setattr(ThisMachine, "cpu_workers", lambda self, points, error: 1)
     return indices
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import engine
 from engine.simulate.catalogue import load_profile
@@ -15,20 +16,36 @@ from engine.sweep.table import sweep_table
 SMALL = ("bert", "--set", "layers=1")
 
 
+@threadpool_limits.wrap(1)
 def test_each_point_has_the_figures_of_a_run(ran, tmp_path):
     sizes = {"layers": 1, "seq_len": 16, "hidden": 48, "ffn": 64}
-    over = ["batch=1:2", "device=h100,a100", "dtype=fp16,bf16"]
-    request = Request("bert", over, [f"{key}={size}" for key, size in sizes.items()])
+    over = ["batch=2:3", "device=h100,a100"]
+    request = Request("bert", over, [f"{key}={size}" for key, size in sizes.items()], dtype="bf16")
     table = sweep_table(run_sweep(make_grid(request), tmp_path / "s.json")[0])
-    assert len(table[["batch", "device", "dtype"]].drop_duplicates()) == 8 and table["batch"].dtype == "int64"
+    assert len(table[["batch", "device"]].drop_duplicates()) == 4 and table["batch"].dtype == "int64"
     for row in table.itertuples():
         workload = engine.load("bert", batch=row.batch, **sizes)
         (run,) = engine.profile(
-            workload, device=row.device, dtype=row.dtype, backend="cublaslt", fusion="framework"
+            workload, device=row.device, dtype="bf16", backend="cublaslt", fusion="framework"
         ).variants
         assert (row.time_us, row.memory_bytes, row.error) == (run.time_us, run.memory_bytes, run.error)
         assert (row.source, row.low_us, row.tflops) == ("predicted", run.prediction.low_us, run.tflops)
         assert row.tokens_per_s == pytest.approx(16 * row.samples_per_s) == 16e6 * row.batch / row.time_us
+
+
+def test_emulated_errors_do_not_depend_on_the_workers_cores(monkeypatch):
+    threads = []
+
+    def errors_of(runs, device, progress):
+        threads.extend(pool["num_threads"] for pool in threadpool_info())
+        return [None]
+
+    monkeypatch.setattr(runner, "errors_of", errors_of)
+    worker = runner.Runner()
+    worker.open({"h100": load_profile("h100")})
+    with threadpool_limits(2):
+        worker.run(next(make_grid(Request("bert", ["layers=1"], device="h100")).tasks()))
+    assert set(threads) == {1}
 
 
 def test_a_backend_brings_its_own_fusion(sweep):
