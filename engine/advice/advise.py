@@ -48,7 +48,7 @@ def advise_workload(
 
 def _first_run(workload: Workload, device: Device, selection: Selection, progress: Progress) -> tuple[Run, Variant]:
     (run,), _ = separated(time_variants([workload], device, selection, progress))
-    return run, assemble(run.plan, run.timing, None)
+    return run, assemble(run.plan, run.timing, None, has_savings=False)
 
 
 def advise_result(

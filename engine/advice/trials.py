@@ -74,7 +74,7 @@ class Trials:
         run = self.run(self.workload, self.strategy)
         if isinstance(run, Skipped):
             raise MachineError(f"{run.id} cannot run: {run.reason}")
-        return assemble(run.plan, run.timing, None)
+        return assemble(run.plan, run.timing, None, has_savings=False)
 
     def run(self, workload: Workload, strategy: Strategy) -> Run | Skipped:
         graph = self._graph if workload is self.workload else decompose(workload)
@@ -90,7 +90,7 @@ class Trials:
         if isinstance(run, Skipped):
             self.notes.append(f"Not tried, {what}: {run.reason}.")
             return None
-        after = assemble(run.plan, run.timing, None)
+        after = assemble(run.plan, run.timing, None, has_savings=False)
         if after.status == "wrong":
             self.notes.append(f"With {what} a kernel's output is wrong, so it is not advised.")
         elif before.memory and after.memory and before.memory.fits and not after.memory.fits:
