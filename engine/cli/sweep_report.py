@@ -120,6 +120,8 @@ def _legend(sweep: Sweep, front: Front, shown_points: int) -> Iterator[str]:
     count, on_front = len(sweep.points), len(front.indices)
     names = [_HEADERS[name].removesuffix(" us") for name in front.objectives]
     yield f"* Pareto front of {', '.join(names[:-1])} and {names[-1]}: {on_front:,} of {count:,} points."
+    if "tensor_parallel" in sweep.axes:
+        yield "Each tensor_parallel has its own front. Figures are one rank's, and its all-reduces are not timed."
     if shown_points < count:
         yield f"The table has {shown_points:,} {'of those' if on_front else 'points'}; --format csv prints them all."
     for name, device in sweep.devices.items():

@@ -31,7 +31,10 @@ def parse_axis(text: str) -> tuple[str, list[str]]:
             raise ValueError(f"has more than {MAX_POINTS:,} values; take larger steps")
     except ValueError as error:
         raise InputError(f"--over {shown(text)}: {error}") from None
-    return field_key(key), list(dict.fromkeys(values))
+    distinct: dict[object, str] = {}
+    for value in values:
+        distinct.setdefault(typed(value), value)
+    return field_key(key), list(distinct.values())
 
 
 def typed(text: str) -> int | float | str:

@@ -6,8 +6,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from threading import Lock
 from typing import Any
 
-from engine import __version__
 from engine.errors import MachineError
+from engine.sweep.build import build_version
 from engine.sweep.grid import Task
 from engine.sweep.runner import Reply, Target
 from engine.sweep.schema import Point, SweptDevice
@@ -99,8 +99,8 @@ class Crew:
         if isinstance(opened, MachineError):
             raise opened
         version, devices = opened
-        if version != __version__:
-            raise MachineError(f"a worker has gemmscope {version}, and this is {__version__}; install the same on all")
+        if version != build_version():
+            raise MachineError(f"a worker has gemmscope {version}, not {build_version()}; install the same on all")
         with self._lock:
             first = self._devices = self._devices or devices
         for name, device in devices.items():

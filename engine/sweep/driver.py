@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from engine.errors import InputError
 from engine.progress import Progress, silent
 from engine.runs import software, stored_workload
 from engine.sweep.axes import typed
@@ -42,6 +43,8 @@ def run_sweep(
         out = out or FOLDER / f"{stem}-{fresh.fingerprint[:12]}.json"
         journal = stack.enter_context(open_journal(out, fresh))
         sweep, tasks = journal.sweep, list(grid.tasks())
+        if any(p.index >= len(tasks) or p.values != tasks[p.index].point.values for p in sweep.points):
+            raise InputError(f"{out}: has a point that is not this sweep's; delete its line, or choose another --out")
         kept = {point.index for point in sweep.points}
         for notice in (*grid.notices, *targets.notices, _opening(out, len(kept), len(tasks))):
             tell(notice)

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from engine import __version__
 from engine.errors import InputError
+from engine.sweep.build import build_version
 from engine.sweep.grid import Grid
 from engine.sweep.targets import Targets
 
@@ -20,7 +20,7 @@ def fingerprint(grid: Grid, targets: Targets) -> str:
 
 def _parts(grid: Grid, targets: Targets) -> Iterator[str]:
     """A workload counts by its fields, so a comment in its file may change. Weights are too large to read for this."""
-    yield json.dumps([__version__, grid.axes, grid.request.error])
+    yield json.dumps([build_version(), grid.axes, grid.request.error])
     yield from (device.model_dump_json() for device in targets.devices.values())
     yield from (profile.model_dump_json() for profile in targets.profiles.values())
     for workload in grid.workloads.values():

@@ -146,7 +146,8 @@ def _axes(request: Request, settings: Mapping[str, Any]) -> dict[str, list[str]]
         axes[key] = values
     if not axes and not any("," in text for text in given.values()):
         raise InputError("there is nothing to sweep; add --over KEY=VALUES, such as --over batch=1,2,4,8")
-    axes |= {key: text.split(",") if key in _CHOICES else [text] for key, text in given.items()}
+    is_file = os.path.isfile(given.get("device", ""))  # noqa: PTH113 - Path's raises on a name too long
+    axes |= {key: [text] if key == "device" and is_file else text.split(",") for key, text in given.items()}
     axes |= {key: list(parse_names(key, axes[key], parse)) for key, parse in _CHOICES.items() if key in axes}
     axes.setdefault("device", ["auto"])
     if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:

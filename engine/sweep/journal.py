@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -26,8 +25,11 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
 def _mended(text: str) -> str:
     """A write that a kill or a full disk cut short spoils only the last line."""
     head, opening, rest = text.partition(_OPENING)
-    if not opening or "\n" in head or rest.rstrip().endswith("\n]}"):
+    if not opening or "\n" in head:
         return text
+    rest = rest.removeprefix(",")  # where the user has deleted the first point, to run it again
+    if rest.rstrip().endswith("\n]}"):
+        return head + opening + rest
     *whole, last = rest.rstrip().split("\n")
     try:
         Point.model_validate_json(last.removeprefix(","))
@@ -37,17 +39,34 @@ def _mended(text: str) -> str:
 
 
 class Journal:
-    def __init__(self, path: Path, file: BinaryIO, sweep: Sweep) -> None:
-        self._path, self._file, self.sweep = path, file, sweep
+    def __init__(self, path: Path, sweep: Sweep) -> None:
+        self._path, self.sweep = path, sweep
+        self._left: tuple[int, int] | None = None
+        self._write_whole()
 
     def add(self, point: Point) -> None:
         line = memoryview((_line(point, is_first=not self.sweep.points) + _CLOSING).encode())
-        with _saving(self._path):
-            self._file.seek(-len(_CLOSING), os.SEEK_END)
-            while line:
-                line = line[self._file.write(line) :]
-            os.fsync(self._file.fileno())
         self.sweep.points.append(point)
+        with _saving(self._path):
+            if _stamp(self._path) != self._left:  # an editor or a sync tool has been at it
+                _earlier(self._path, self.sweep)
+                return self._write_whole()
+            with self._path.open("r+b", buffering=0) as file:
+                file.seek(-len(_CLOSING), os.SEEK_END)
+                while line:
+                    line = line[file.write(line) :]
+                os.fsync(file.fileno())
+            self._left = _stamp(self._path)
+
+    def _write_whole(self) -> None:
+        head = self.sweep.model_dump_json(exclude={"points"}, ensure_ascii=True).removesuffix("}")
+        lines = (_line(point, is_first=not place) for place, point in enumerate(self.sweep.points))
+        write_atomically(self._path, "".join((head, _OPENING, *lines, _CLOSING)).encode())
+        self._left = _stamp(self._path)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_ino, path.stat().st_size) if path.exists() else None
 
 
 @contextmanager
@@ -58,15 +77,13 @@ def open_journal(path: Path, fresh: Sweep) -> Iterator[Journal]:
     with ExitStack() as stack:
         with _saving(path):
             stack.enter_context(_locked(path))
-            sweep = _earlier(path, fresh) if path.exists() and path.stat().st_size else fresh
-            head = sweep.model_dump_json(exclude={"points"}, ensure_ascii=True).removesuffix("}")
-            lines = (_line(point, is_first=not place) for place, point in enumerate(sweep.points))
-            write_atomically(path, "".join((head, _OPENING, *lines, _CLOSING)).encode())
-            file = stack.enter_context(path.open("r+b", buffering=0))
-        yield Journal(path, file, sweep)
+            journal = Journal(path, _earlier(path, fresh))
+        yield journal
 
 
 def _earlier(path: Path, fresh: Sweep) -> Sweep:
+    if not path.exists() or not path.stat().st_size:
+        return fresh
     try:
         earlier = load_sweep(path)
     except InputError as error:

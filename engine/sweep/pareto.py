@@ -19,16 +19,21 @@ class Front:
 
 
 def pareto_front(points: Sequence[Point]) -> Front:
-    """Measured and predicted points do not compete, since a prediction's miss could push a real time off the front."""
+    """Measured and predicted points do not compete, since a prediction's miss could push a real time off the front.
+    Nor do those on different numbers of GPUs, whose figures are one rank's and lack its all-reduces."""
     sound = [point for point in points if point.status == "ok" and point.time_us is not None]
     known = (name for name in _THROUGHPUTS if sound and all(getattr(point, name) is not None for point in sound))
     throughput = next(known, "tflops")
     has_errors = any(point.error is not None for point in sound)
     indices: set[int] = set()
-    for source in {point.source for point in sound}:
-        rivals = [point for point in sound if point.source == source]
+    for league in set(map(_league, sound)):
+        rivals = [point for point in sound if _league(point) == league]
         indices.update(rivals[place].index for place in undominated([_costs(each, throughput) for each in rivals]))
     return Front(("time_us", throughput, "memory_bytes", *["error"] * has_errors), frozenset(indices))
+
+
+def _league(point: Point) -> object:
+    return point.source, point.values.get("tensor_parallel")
 
 
 def undominated(costs: Sequence[tuple[float, ...]]) -> list[int]:

@@ -9,7 +9,6 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from engine import __version__
 from engine.analysis.context import step_notes
 from engine.devices import Device
 from engine.errors import InputError, MachineError, first_line
@@ -23,12 +22,14 @@ from engine.result.schema import Skipped, Variant
 from engine.runs import Run, errors_of, timed
 from engine.simulate.predictor import Predictor
 from engine.simulate.profile import Profile
+from engine.sweep.build import build_version
 from engine.sweep.grid import Task
 from engine.sweep.schema import Point, SweptDevice
 from engine.units import size_text
 from engine.workload.schema import GemmList, Workload
 
 _MAX_STEP_NOTES = 10
+_DATA_FIELDS = ("seed", "input_scale", "weights", "input", "text")
 
 Target = Profile | int
 """A profile to predict with, or the number of a GPU to measure on."""
@@ -53,6 +54,8 @@ class Runner:
         self._gpu: str | None = None
         self._has_faulted: Callable[[], bool] = lambda: False
         self._has_measured = False
+        self._index = 0
+        self._data: list[object] | None = None
 
     def open(self, targets: Mapping[str, Target]) -> tuple[str, dict[str, SweptDevice]] | MachineError:
         """Gives this process's version of gemmscope, and what it finds each device to be."""
@@ -62,13 +65,25 @@ class Runner:
                 self._devices[name], found[name] = Predictor(target), described(target)
                 continue
             try:
-                self._devices[name] = gpu = open_gpu(target)
+                environment = self._open_gpu(name, target).environment()
             except MachineError as error:
                 return error
-            self._gpu, self._has_faulted = _machine_gpu(target), gpu.card.has_faulted
-            environment = gpu.environment()
             found[name] = SweptDevice(source="measured", gpu=environment["gpu"], environment=environment)
-        return __version__, found
+        return build_version(), found
+
+    def _open_gpu(self, name: str, index: int) -> Device:
+        self._devices[name] = gpu = open_gpu(index)
+        self._index, self._gpu, self._has_faulted = index, _machine_gpu(index), gpu.card.has_faulted
+        return gpu
+
+    def _device(self, name: str, workload: Workload) -> Device:
+        """A GPU checks and times equal steps once, so other data need it opened again."""
+        data = [getattr(workload, field, None) for field in _DATA_FIELDS]
+        if self._gpu is not None and self._data not in (None, data):
+            self._devices[name].close()
+            self._open_gpu(name, self._index)
+        self._data = data
+        return self._devices[name]
 
     def run(self, task: Task) -> Reply:
         assert task.workload
@@ -98,7 +113,7 @@ class Runner:
 
     def _evaluate(self, task: Task, workload: Workload, fields: dict[str, Any]) -> None:
         """There is no sustained load, as its heat would slow the next point's bursts."""
-        device, graph = self._devices[task.point.device], decompose(workload)
+        device, graph = self._device(task.point.device, workload), decompose(workload)
         fields |= {"dtype": graph.dtype_label, "accumulate": workload.accumulate}
         if reason := BACKENDS[task.point.backend].cannot_run(graph, device.capability):
             raise _Unsupported(reason)
@@ -106,6 +121,8 @@ class Runner:
         if isinstance(run, Skipped):
             raise MachineError(run.reason)
         errors = self._errors(run, device) if task.error else None
+        if errors and self._has_faulted():
+            raise MachineError(errors.coverage.description)
         variant = assemble(run.plan, run.timing, errors, has_savings=False)
         fields |= _figures(variant, workload) | _verdict(variant)
         if task.error and variant.error is None and variant.error_coverage.description:
@@ -148,6 +165,11 @@ def _verdict(variant: Variant) -> dict[str, Any]:
     if (memory := variant.memory) and not memory.fits:
         needed, available = size_text(memory.total_bytes), size_text(memory.device_bytes)
         return {"status": "too_large", "reason": f"it needs {needed}, and {variant.device} has {available}"}
+    if variant.summed_blocks:
+        return {
+            "status": "too_large",
+            "reason": "too little memory was free, so its blocks were timed apart and summed",
+        }
     if variant.status == "overflow":
         return {"status": "overflow", "reason": f"{variant.first_overflow} gives NaN or Inf"}
     return {"status": "ok"}

@@ -23,6 +23,9 @@ def test_a_measured_sweep_survives_a_point_too_large_and_resumes(tmp_path):
     resumed, _ = run_sweep(grid, out)
     assert resumed.points[::2] == [small, large]
 
+    scaled, _ = run_sweep(make_grid(Request(path, ["input_scale=1,3e4"], device="cuda", error=False)), tmp_path / "b")
+    assert [point.status for point in scaled.points] == ["ok", "overflow"]
+
     result = engine.profile(engine.load(path, batch=8192), device="cuda", backend="cublaslt", fusion="framework")
     assert large.time_us == pytest.approx(result.variants[0].time_us, rel=0.15)
     assert sweep.devices["cuda"].gpu == result.environment["gpu"]

@@ -12,7 +12,7 @@ from engine.simulate.catalogue import load_profile
 from engine.simulate.predictor import Predictor
 from engine.sweep.workers import ThisMachine, WorkerLost
 
-POISONS, EXHAUSTS, NEEDS_ALL_MEMORY, KILLS, IS_WRONG = 3, 5, 7, 9, 11
+POISONS, EXHAUSTS, NEEDS_ALL_MEMORY, KILLS, IS_WRONG, IS_SUMMED = 3, 5, 7, 9, 11, 13
 
 
 class Gpu(Predictor):
@@ -35,7 +35,7 @@ class Gpu(Predictor):
         if batch == IS_WRONG:
             wrong = Timing(None, 1, failure="it is off by 3")
             return replace(timing, steps={**timing.steps, plan.steps[0]: wrong}, whole=Timing(None, 1))
-        return timing
+        return replace(timing, summed_blocks=2) if batch == IS_SUMMED else timing
 
 
 @pytest.fixture
@@ -66,6 +66,22 @@ def test_a_spoilt_context_or_a_full_memory_costs_only_its_point(sweep, gpus):
     status, rows, _ = sweep("w.yaml", "--over", f"batch={','.join(map(str, batches))}", device="auto")
     assert (status, [row["status"] for row in rows]) == (0, ["ok", "failed", "ok", "ok", "skipped", "ok"])
     assert (rows[1]["reason"], rows[4]["reason"]) == ("an illegal memory access", "the GPU's memory ran out")
+
+
+def test_other_data_are_checked_anew_and_a_summed_time_is_set_apart(sweep, gpus):
+    _, rows, _ = sweep("w.yaml", "--over", "seed=1,2", "--over", f"batch=1,{IS_SUMMED}", device="cuda")
+    assert [gpu.batches for gpu in gpus.opened] == [[1, IS_SUMMED]] * 2
+    assert [row["status"] for row in rows] == ["ok", "too_large"] * 2
+
+
+def test_a_fault_in_the_error_pass_fails_its_point(cli, gpus, monkeypatch):
+    def errors(self, runs, progress):
+        self.is_poisoned = True
+        raise MachineError("an illegal memory access")
+
+    monkeypatch.setattr(Gpu, "errors", errors)
+    status, out, _ = cli("sweep", "w.yaml", "--over", "batch=1", "--device", "cuda", "--format", "csv")
+    assert (status, ",failed," in out) == (3, True)
 
 
 def test_a_point_that_kills_its_worker_is_given_up(sweep, gpus, monkeypatch):

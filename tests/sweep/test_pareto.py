@@ -19,6 +19,10 @@ def front(*changes):
     return sorted(pareto_front([Point(index=i, **base | change) for i, change in enumerate(changes)]).indices)
 
 
+def test_more_gpus_do_not_beat_one():
+    assert front({"values": {"tensor_parallel": 1}}, {"values": {"tensor_parallel": 8}, "time_us": 2}) == [0, 1]
+
+
 def test_each_objective_can_earn_a_slower_point_its_place():
     slower = {"time_us": 20}
     assert front({}, slower) == [0]

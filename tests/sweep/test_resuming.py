@@ -32,6 +32,31 @@ def test_format_1_opens_whole():
     assert table["batch"].tolist() == [0, 0, 1, 1, 64, 64] and table["time_us"].notna().sum() == 2
 
 
+def test_a_file_that_is_replaced_meanwhile_still_gets_every_point_unless_it_is_another(tmp_path):
+    path, sweep = tmp_path / "s.json", load_sweep(FIXTURE)
+    points, sweep.points = sweep.points, []
+    with open_journal(path, sweep) as journal:
+        journal.add(points[2])
+        (tmp_path / "saved").write_bytes(path.read_bytes())
+        (tmp_path / "saved").replace(path)
+        journal.add(points[3])
+        assert load_sweep(path).points == points[2:4]
+        path.write_text("my notes")
+        with pytest.raises(InputError):
+            journal.add(points[4])
+    assert path.read_text() == "my notes"
+
+
+def test_a_deleted_point_runs_again_and_other_code_is_another_sweep(sweep, ran, monkeypatch):
+    arguments = ("mlp", "--over", "batch=1,1.0,2", "--out", "s.json")
+    sweep(*arguments, device="h100,a100")
+    head, _, *rest = Path("s.json").read_text().splitlines(keepends=True)
+    Path("s.json").write_text(head + "".join(rest))
+    assert (sweep(*arguments, device="h100,a100")[0], ran) == (0, [0, 1, 2, 3, 0])
+    monkeypatch.setattr("engine.sweep.fingerprint.build_version", lambda: "later")
+    assert "another sweep" in sweep(*arguments, device="h100,a100")[2]
+
+
 def test_a_write_cut_at_any_byte_loses_only_its_point(tmp_path):
     path, cut, sweep = tmp_path / "s.json", tmp_path / "cut.json", load_sweep(FIXTURE)
     points, sweep.points = sweep.points[1:3], []
