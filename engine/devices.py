@@ -15,6 +15,7 @@ from engine.result.timing import PlanTiming, Timing
 from engine.simulate.catalogue import load_profile, shipped_files
 from engine.simulate.caveats import changed_versions
 from engine.simulate.predictor import Predictor
+from engine.simulate.profile import Profile
 from engine.workload.schema import Workload
 
 DEFAULT_PROFILE = "h100"
@@ -50,6 +51,12 @@ def cuda_index(name: str) -> int | None:
     return int(cuda[1] or 0) if cuda else None
 
 
+def profile_notes(name: str, profile: Profile) -> list[str]:
+    """How this machine's libraries differ from those that the user calibrated with."""
+    is_users = profile.source == "calibrated" and name.lower() not in shipped_files()
+    return list(changed_versions(profile, timed_versions())) if is_users else []
+
+
 def open_device(name: str) -> Device:
     """`auto`, `cuda`, `cuda:N`, or a profile's name or file."""
     if (index := cuda_index(name)) is not None:
@@ -59,8 +66,7 @@ def open_device(name: str) -> Device:
             raise MachineError(f"cannot measure on {name}: {error}; --device {DEFAULT_PROFILE} predicts") from None
     if name.lower() != "auto":
         profile = load_profile(name)
-        is_users = profile.source == "calibrated" and name.lower() not in shipped_files()
-        return Predictor(profile, list(changed_versions(profile, timed_versions())) if is_users else ())
+        return Predictor(profile, profile_notes(name, profile))
     try:
         return open_gpu(0)
     except MachineError as error:

@@ -20,9 +20,12 @@ from engine.workload.values import choice, parse_accumulation, parse_dtype, pars
 
 Names = str | Sequence[str] | None
 
+USUAL = ("cublaslt", "framework")
+"""The backend and fusion that PyTorch runs."""
+
 _DEFAULT_STRATEGIES = (
     ("cublas", "none"),
-    ("cublaslt", "framework"),
+    USUAL,
     ("cublaslt", "epilogues"),
     ("hgemm", "epilogues"),
     ("best", "full"),

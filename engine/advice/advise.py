@@ -18,7 +18,7 @@ from engine.importers.caveats import profile_for
 from engine.importers.recording import Gpu
 from engine.plan.backends import BACKENDS
 from engine.plan.fusion import FUSIONS
-from engine.profiling import Selection, time_variants
+from engine.profiling import USUAL, Selection, time_variants
 from engine.progress import Progress, silent
 from engine.result.assemble import assemble
 from engine.result.schema import Result, Variant
@@ -30,8 +30,6 @@ from engine.simulate.simulator import Simulator
 from engine.workload.schema import KINDS, GemmList, Workload, with_dtype
 from engine.workload.values import shown
 
-USUAL = ("cublaslt", "framework")
-"""What PyTorch runs."""
 MAX_ITEMS = 8
 
 _MOST_STEPS_AFTER_A_RUN = 1000  # for the many changes of architecture, which would take longer than the run

@@ -52,7 +52,6 @@ class Difference(NamedTuple):
             before_us=before_us,
             after_us=after_us,
             work_ratio=work_ratio,
-            saved_us=before_us - after_us / work_ratio,
             uncertainty_us=self.uncertainty_us(work_ratio),
             **words,
         )

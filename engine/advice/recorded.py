@@ -33,7 +33,6 @@ def candidates(variant: Variant) -> Iterator[Item]:
             source=variant.source,
             before_us=first_us,
             after_us=chosen_us,
-            saved_us=first_us - chosen_us,
             uncertainty_us=_RACE_NOISE * math.hypot(first_us, chosen_us),
         )
 
@@ -51,18 +50,26 @@ def launches(variant: Variant) -> Iterator[Item]:
     graph_us, (eager_us, quick_us) = variant.time_us, (_eager_us(variant.steps, us) for us in (HOST_US, QUICK_HOST_US))
     if graph_us and quick_us - QUICK_HOST_US > 1.1 * graph_us:
         each_us = graph_us / len(variant.steps)
-        yield Item(
-            cause="launch",
-            why=f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f}",
-            change="replay the pass as a CUDA graph, as this run's time assumes",
-            steps=[step.name for step in variant.steps],
-            source="predicted",
-            before_us=eager_us,
-            after_us=graph_us,
-            saved_us=eager_us - graph_us,
-            uncertainty_us=eager_us - quick_us,
-            share=1 - graph_us / eager_us,
-        )
+        why = f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f}"
+        change = "replay the pass as a CUDA graph, as this run's time assumes"
+        yield graph_item(variant, why, change, eager_us, graph_us, eager_us - quick_us)
+
+
+def graph_item(
+    variant: Variant, why: str, change: str, eager_us: float, graph_us: float, uncertainty_us: float
+) -> Item:
+    """Its share is of the eager time, since a variant's own has no gaps in it."""
+    return Item(
+        cause="launch",
+        why=why,
+        change=change,
+        steps=[step.name for step in variant.steps],
+        source="predicted",
+        before_us=eager_us,
+        after_us=graph_us,
+        uncertainty_us=uncertainty_us,
+        share=1 - graph_us / eager_us,
+    )
 
 
 def buffers(variant: Variant) -> Iterator[Item]:

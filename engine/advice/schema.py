@@ -24,7 +24,7 @@ class Item(Record):
     after_us: float
     work_ratio: float = 1.0
     """The work that `after_us` does, over that of `before_us`."""
-    saved_us: float
+    saved_us: float = Field(default_factory=lambda item: item["before_us"] - item["after_us"] / item["work_ratio"])
     uncertainty_us: float
     share: float | None = None
     error_before: float | None = None

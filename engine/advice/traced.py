@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from engine.advice.precision import TF32_CAUSE
+from engine.advice.recorded import graph_item
 from engine.advice.schema import Item
 from engine.importers.ranking import TRACING_US
 from engine.result.schema import Recoverable, StepResult, Unfused, Variant
@@ -46,7 +47,6 @@ def _ranked(entry: Recoverable, cause: str, at_least_us: float) -> Item:
         source="predicted",
         before_us=before_us,
         after_us=after_us,
-        saved_us=before_us - after_us,
         uncertainty_us=max(before_us - after_us - at_least_us, TRACING_US * entry.count),
     )
 
@@ -90,7 +90,6 @@ def _fusions(unfused: Sequence[Unfused], steps: dict[str, StepResult], simulator
             source="predicted" if calls else "traced",
             before_us=before_us,
             after_us=added_us,
-            saved_us=before_us - added_us,
             uncertainty_us=math.hypot(added_us, unknown_us / 2),
         )
 
@@ -99,17 +98,9 @@ def _launches(variant: Variant) -> Iterator[Item]:
     gaps, kernels_us = variant.gaps, variant.time_us
     if gaps and gaps.launch_bound and kernels_us and not variant.passes:  # the gaps in our own passes are the capture's
         before_us, after_us = kernels_us + gaps.launch_us, kernels_us + _IN_A_GRAPH_US * (variant.kernels or 0)
-        yield Item(
-            cause="launch",
-            why=f"the GPU waits {gaps.launch_us:,.0f} us for launches, partly because of the profiler",
-            change="replay it as a CUDA graph",
-            steps=[step.name for step in variant.steps],
-            source="predicted",
-            before_us=before_us,
-            after_us=after_us,
-            saved_us=before_us - after_us,
-            uncertainty_us=_PROFILERS_PART * gaps.launch_us,
-            share=1 - after_us / before_us,
+        why = f"the GPU waits {gaps.launch_us:,.0f} us for launches, partly because of the profiler"
+        yield graph_item(
+            variant, why, "replay it as a CUDA graph", before_us, after_us, _PROFILERS_PART * gaps.launch_us
         )
 
 
@@ -129,6 +120,5 @@ def _tf32(ranking: Sequence[Recoverable], simulator: Simulator) -> Iterator[Item
         source="predicted",
         before_us=before_us,
         after_us=after_us,
-        saved_us=before_us - after_us,
         uncertainty_us=math.hypot(*(e.count * (p.high_us - p.time_us + TRACING_US) for e, p in pairs)),
     )

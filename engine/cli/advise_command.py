@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from engine.advice.advise import USUAL, advise_result, advise_workload
+from engine.advice.advise import advise_result, advise_workload
 from engine.advice.schema import Advice, Item
 from engine.analysis.step_rows import rows_csv
 from engine.cli.advice_report import print_advice
@@ -14,7 +14,7 @@ from engine.cli.output import check_writable, deliver, drawn, print_output
 from engine.cli.progress import shown_progress
 from engine.errors import InputError
 from engine.files import write_atomically
-from engine.profiling import Selection
+from engine.profiling import USUAL, Selection
 from engine.result.reference import open_reference, split_reference
 from engine.workload.loading import parse_setting, read
 

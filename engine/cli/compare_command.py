@@ -14,7 +14,7 @@ from engine.comparison.match_rows import COLUMNS, match_rows
 from engine.comparison.records import Comparison
 from engine.errors import InputError
 from engine.files import write_atomically
-from engine.result.reference import open_reference
+from engine.result.reference import open_reference, split_reference
 from engine.result.schema import Result
 
 
@@ -25,7 +25,7 @@ def run_compare(a: str, b: str, fail_over: str | None, style: str, out: Path | N
     if out:
         check_writable(out, [path_a, path_b])
     is_one_file = path_a.samefile(path_b)
-    chose_a, chose_b = _names_variant(a, path_a), _names_variant(b, path_b)
+    chose_a, chose_b = (bool(split_reference(each)[1]) for each in (a, b))
     for is_chosen, own, other in ((chose_a, result_a, result_b), (chose_b, result_b, result_a)):
         if is_chosen:
             _narrow(own, other, is_one_file)
@@ -48,10 +48,6 @@ def run_compare(a: str, b: str, fail_over: str | None, style: str, out: Path | N
         return 0
     print(*gate_lines(comparison.gate), sep="\n", file=sys.stderr)
     return int(not comparison.gate.passed)
-
-
-def _names_variant(reference: str, path: Path) -> bool:
-    return Path(reference) != path and Path(reference.removesuffix("#")) != path
 
 
 def _narrow(chosen: Result, other: Result, is_one_file: bool) -> None:

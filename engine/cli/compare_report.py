@@ -8,10 +8,10 @@ from rich.console import Console
 
 from engine.analysis.summary import shape_text
 from engine.analysis.trace_summary import brief
-from engine.cli.table import MAX_ROWS, Row, number, print_table, size
+from engine.cli.table import MAX_ROWS, Row, number, print_filled, size
 from engine.comparison.folding import FoldedMatch, fold_matches
 from engine.comparison.records import Change, Comparison, Difference, Gate, Pair, Whole
-from engine.importers.labels import printable
+from engine.names import printable
 from engine.result.timing import total
 
 Value = TypeVar("Value")
@@ -59,10 +59,8 @@ def _print_lines(console: Console, lines: Iterable[str]) -> None:
 def _print_filled(
     console: Console, title: str, headers: Row, rows: Sequence[Row], text_columns: int, dispensable: Row
 ) -> None:
-    kept = [index for index in range(len(headers)) if any(row[index] not in ("", "-") for row in rows)]
-    cells = [[printable(row[index]) for index in kept] for row in rows]
-    names = [headers[index] for index in kept]
-    print_table(console, printable(title), names, cells, sum(index < text_columns for index in kept), dispensable)
+    cells = [list(map(printable, row)) for row in rows]
+    print_filled(console, printable(title), headers, cells, text_columns, dispensable)
 
 
 def _both(a: Value | None, b: Value | None, text: Callable[[Value], str]) -> str:

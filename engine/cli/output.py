@@ -1,7 +1,6 @@
 """What every command does with its findings: save them to a file, and print them."""
 
 import os
-import re
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -15,14 +14,14 @@ from rich.console import Console
 from engine.analysis.step_rows import rows_csv, step_csv
 from engine.errors import InputError, MachineError
 from engine.files import write_atomically
+from engine.names import file_stem
 from engine.result.schema import Result
 
 _PIPE_WIDTH = 160
 
 
 def new_path(name: str) -> Path:
-    stem = re.sub(r"[^\w-]+", "-", name).strip("-")[:40] or "workload"
-    return Path("results") / f"{stem}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json"
+    return Path("results") / f"{file_stem(name)}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}.json"
 
 
 def check_writable(out: Path, inputs: Sequence[Path], option: str = "--out") -> None:

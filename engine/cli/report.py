@@ -13,7 +13,7 @@ from engine.analysis.summary import borrows_backends, fold_steps, layer_order, s
 from engine.cli.precision_report import print_precision
 from engine.cli.prediction_report import PREDICTION_HEADERS, prediction_cells, prediction_lines
 from engine.cli.savings_report import print_rule_savings, print_site_savings
-from engine.cli.table import MAX_ROWS, Row, largest, number, print_side_by_side, print_table, size
+from engine.cli.table import MAX_ROWS, Row, largest, number, print_filled, print_side_by_side, print_table, size
 from engine.result.schema import Figures, LayerResult, Result, Variant
 
 _MAX_CONVOLUTIONS = 30  # ResNet-50 has 23 shapes
@@ -57,11 +57,7 @@ def _rates(figures: Figures) -> Row:
 def _print_table(
     console: Console, title: str, headers: Row, rows: Sequence[Row], text_columns: int, total: int
 ) -> None:
-    """A column with nothing in it is left out."""
-    filled = [index for index in range(len(headers)) if any(row[index] not in ("", "-") for row in rows)]
-    headers, *rows = ([row[index] for index in filled] for row in (headers, *rows))
-    text_columns = sum(index < text_columns for index in filled)
-    print_table(console, title, headers, rows, text_columns, _DISPENSABLE, total - len(rows))
+    print_filled(console, title, headers, rows, text_columns, _DISPENSABLE, total - len(rows))
 
 
 def _ops(ops: Sequence[str], width: int) -> str:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from engine.cli.output import check_writable, print_output
 from engine.cli.progress import shown_progress
-from engine.cli.sweep_report import notices, plain, rendered_sweep
+from engine.cli.sweep_report import notices, rendered_sweep
 from engine.errors import InputError, MachineError, WrongOutputError
+from engine.names import printable
 from engine.sweep.driver import run_sweep
 from engine.sweep.grid import Request, make_grid
 from engine.sweep.schema import Sweep
@@ -24,9 +25,9 @@ def sweep_workload(request: Request, ray: str | None, style: str, out: Path | No
 
 def _require_sound(sweep: Sweep) -> None:
     if wrong := next((point for point in sweep.points if point.status == "wrong"), None):
-        raise WrongOutputError(plain(wrong.reason))
+        raise WrongOutputError(printable(wrong.reason or ""))
     if all(point.time_us is None for point in sweep.points):
         valid = next((point for point in sweep.points if point.status != "invalid"), None)
         if valid is None:
-            raise InputError(plain(sweep.points[0].reason))
-        raise MachineError(f"no point can run: {plain(valid.reason)}")
+            raise InputError(printable(sweep.points[0].reason or ""))
+        raise MachineError(f"no point can run: {printable(valid.reason or '')}")

@@ -10,6 +10,7 @@ from rich.console import Console
 from engine.analysis.step_rows import inert, rows_csv
 from engine.cli.output import drawn
 from engine.cli.table import Row, number, print_table, size
+from engine.names import printable
 from engine.sweep.grid import OPTIONS
 from engine.sweep.pareto import Front, pareto_front
 from engine.sweep.schema import Point, Sweep
@@ -26,11 +27,6 @@ _HEADERS = {
     "memory_bytes": "memory",
     "error": "error",
 }
-
-
-def plain(text: str | None) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    return "".join(each if each.isprintable() else " " for each in text or "")
 
 
 def rendered_sweep(sweep: Sweep, style: str) -> str:
@@ -57,7 +53,7 @@ def notices(sweep: Sweep) -> Iterator[str]:
     sound = sum(point.status == "ok" for point in sweep.points)
     for what, found, count in (("reasons", reasons, len(sweep.points)), ("notes", notes, sound)):
         for text, points in list(found.items())[:_MAX_NOTICES]:
-            yield plain(text if len(points) == count else f"{_named(sweep, points)}: {text}")
+            yield printable(text if len(points) == count else f"{_named(sweep, points)}: {text}")
         if len(found) > _MAX_NOTICES:
             yield f"{len(found) - _MAX_NOTICES:,} more {what} are in the saved sweep."
 
@@ -77,7 +73,7 @@ def _print_sweep(sweep: Sweep, front: Front, console: Console) -> None:
     keys = [key for key in sweep.axes | settings if key not in OPTIONS or len(settings[key]) > 1]
     fixed = [value for key in ("backend", "fusion", "dtype") if key not in keys for value in settings[key]]
     sources = " and ".join(sorted({device.source for device in sweep.devices.values()}))
-    title = ", ".join(filter(None, (plain(sweep.workload.get("name")), "/".join(fixed), sources)))
+    title = ", ".join(filter(None, (printable(sweep.workload.get("name") or ""), "/".join(fixed), sources)))
 
     points = sweep.points
     if len(points) > MAX_POINTS:
@@ -101,7 +97,7 @@ def _print_sweep(sweep: Sweep, front: Front, console: Console) -> None:
     dispensable = ("90% within", *[_HEADERS["tflops"]] * ("tflops" not in front.objectives))
     print_table(console, title, *_filled(headers, cells), len(labels), dispensable)
     for line in _legend(sweep, front, len(points)):
-        console.print(plain(line), soft_wrap=True)
+        console.print(printable(line), soft_wrap=True)
 
 
 def _figure(point: Point, name: str) -> str:

@@ -48,6 +48,21 @@ def print_side_by_side(
         print_table(console, title, headers, rows, 1, unshown=unshown)
 
 
+def print_filled(
+    console: Console,
+    title: str,
+    headers: Row,
+    rows: Sequence[Row],
+    text_columns: int,
+    dispensable: Row,
+    unshown: int = 0,
+) -> None:
+    """A column with nothing in it is left out."""
+    filled = [index for index in range(len(headers)) if any(row[index] not in ("", "-") for row in rows)]
+    headers, *rows = ([row[index] for index in filled] for row in (headers, *rows))
+    print_table(console, title, headers, rows, sum(index < text_columns for index in filled), dispensable, unshown)
+
+
 def print_table(
     console: Console,
     title: str,

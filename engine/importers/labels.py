@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from engine.capture.ranges import listed, parse_range
 from engine.graph.ops import Layout
+from engine.names import printable
 from engine.workload.values import parse_dtype
 
 _FIRST_OPERAND = {
@@ -70,11 +71,6 @@ class Label(NamedTuple):
     step: Described | None = None
     variant: tuple[str, str, str] | None = None
     """The backend, fusion and dtype of a range around one of our passes."""
-
-
-def printable(text: str) -> str:
-    """A trace's names reach a terminal, which would obey a control character."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
 def op_label(name: str, dims: Any = None, strides: Any = None, types: Any = None, scalars: Any = None) -> Label:

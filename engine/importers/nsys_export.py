@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InputError
-from engine.importers.labels import Label, printable, text_label
+from engine.importers.labels import Label, text_label
 from engine.importers.recording import (
     FOREVER,
     UNKNOWN,
@@ -24,6 +24,7 @@ from engine.importers.recording import (
     Spans,
     looked_up,
 )
+from engine.names import printable
 from engine.progress import Progress
 
 PROFILER = "Nsight Systems"

@@ -9,7 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.importers.labels import Label, printable
+from engine.importers.labels import Label
+from engine.names import printable
 
 Ints: TypeAlias = NDArray[np.int64]
 UNKNOWN = -1

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.importers.json_stream import first_value, streamed
-from engine.importers.labels import SIZED_OPS, Label, named_label, op_label, printable
+from engine.importers.labels import SIZED_OPS, Label, named_label, op_label
 from engine.importers.recording import (
     UNKNOWN,
     Gpu,
@@ -23,6 +23,7 @@ from engine.importers.recording import (
     Spans,
     looked_up,
 )
+from engine.names import printable
 from engine.progress import Progress
 from engine.workload.values import shown
 

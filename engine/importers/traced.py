@@ -12,12 +12,13 @@ from engine.importers.attribution import Attribution, Place, attribute
 from engine.importers.caveats import lacks, profile_for
 from engine.importers.folding import MAX_STEPS, Call, Fold, Folded, fold_calls
 from engine.importers.formats import read_recording
-from engine.importers.labels import GEMM_OPS, Label, printable
+from engine.importers.labels import GEMM_OPS, Label
 from engine.importers.ranking import ranked
 from engine.importers.recording import UNKNOWN, Gpu, Ints, Kernels, Numbering, Recording, Spans
 from engine.importers.schedule import Overlaps, gaps_of
-from engine.importers.traced_steps import layers_of, steps_of, summed, told_apart
+from engine.importers.traced_steps import layers_of, steps_of, summed
 from engine.importers.unfused import unfused_of
+from engine.names import printable, told_apart
 from engine.progress import Progress, silent
 from engine.result.schema import Result, StepResult, Timeline, Variant
 from engine.runs import software

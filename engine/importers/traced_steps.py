@@ -1,7 +1,7 @@
 """Folded calls as a result's steps and layers."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from engine.dtypes import DTYPES
@@ -9,6 +9,7 @@ from engine.importers.attribution import Place
 from engine.importers.folding import Fold
 from engine.importers.kernel_names import gemm_dtype, kind_of, pointwise_function, short_kernel_name, transposes
 from engine.importers.labels import GEMM_OPS, Label, Shape
+from engine.names import told_apart
 from engine.result.schema import GemmShape, LayerResult, StepResult
 from engine.result.timing import total
 from engine.simulate.work import plain_gemm
@@ -24,19 +25,6 @@ def steps_of(folds: Sequence[Fold], kernel_names: Sequence[str]) -> list[StepRes
     for step, name in zip(steps, told_apart(step.name for step in steps), strict=True):
         step.name = name
     return steps
-
-
-def told_apart(wanted: Iterable[str]) -> Iterator[str]:
-    """With `~2`, `~3`... where an earlier one has taken the name."""
-    taken: set[str] = set()
-    uses: Counter[str] = Counter()
-    for plain in wanted:
-        name = plain
-        while name in taken:
-            uses[plain] += 1
-            name = f"{plain}~{uses[plain] + 1}"
-        taken.add(name)
-        yield name
 
 
 def _step(fold: Fold, kernels: list[str]) -> StepResult:

@@ -1,11 +1,11 @@
 """Independent GEMMs, each a layer of its own."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from engine.dtypes import DTYPES
 from engine.graph.graph import Builder, Graph
 from engine.graph.ops import Gemm, Layout
+from engine.names import told_apart
 from engine.workload.schema import GemmList, GemmRow
 
 _SUFFIXES = ("", ".x", ".weight", ".bias", ".bias.weight", ".act", ".skip", ".residual", ".quantise")
@@ -25,20 +25,7 @@ def gemm_list_graph(workload: GemmList) -> Graph:
 def _unique_names(rows: Sequence[GemmRow]) -> Iterable[str]:
     """Each row's name or `gemm` and its index. Only names that the user gave can clash."""
     names = [row.name or f"gemm{index}" for index, row in enumerate(rows)]
-    return _told_apart(names) if any(row.name for row in rows) else names
-
-
-def _told_apart(wanted_names: Iterable[str]) -> Iterator[str]:
-    """With `~2`, `~3`... where an earlier row has taken the name."""
-    taken: set[str] = set()
-    uses: Counter[str] = Counter()
-    for wanted in wanted_names:
-        name = wanted
-        while not taken.isdisjoint(names := [name + suffix for suffix in _SUFFIXES]):
-            uses[wanted] += 1
-            name = f"{wanted}~{uses[wanted] + 1}"
-        taken.update(names)
-        yield name
+    return told_apart(names, _SUFFIXES) if any(row.name for row in rows) else names
 
 
 def _packed(batch: int, rows: int, cols: int) -> Layout:

@@ -1,11 +1,11 @@
 """A sweep from its request to its saved file."""
 
-import re
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from engine.errors import InputError
+from engine.names import file_stem
 from engine.progress import Progress, silent
 from engine.runs import software, stored_workload
 from engine.sweep.axes import typed
@@ -39,8 +39,7 @@ def run_sweep(
         targets = open_targets(grid.axes["device"], site, stack)
         grid = grid.on(list(targets.devices))
         fresh = _empty_sweep(grid, targets)
-        stem = re.sub(r"[^\w-]+", "-", grid.first_workload.name).strip("-")[:40] or "workload"
-        out = out or FOLDER / f"{stem}-{fresh.fingerprint[:12]}.json"
+        out = out or FOLDER / f"{file_stem(grid.first_workload.name)}-{fresh.fingerprint[:12]}.json"
         journal = stack.enter_context(open_journal(out, fresh))
         sweep, tasks = journal.sweep, list(grid.tasks())
         if any(p.index >= len(tasks) or p.values != tasks[p.index].point.values for p in sweep.points):

@@ -12,7 +12,7 @@ from typing import Any
 from engine.errors import InputError
 from engine.plan.backends import BACKENDS
 from engine.plan.fusion import FUSIONS
-from engine.profiling import parse_names
+from engine.profiling import USUAL, parse_names
 from engine.sweep.axes import MAX_POINTS, field_key, parse_axis, typed
 from engine.sweep.schema import Point
 from engine.workload.document import Document
@@ -21,8 +21,8 @@ from engine.workload.named_files import PATH_FIELDS, named_files
 from engine.workload.schema import Workload, with_dtype
 from engine.workload.values import choice, parse_accumulation, parse_dtype, shown
 
-DEFAULT_BACKEND, DEFAULT_FUSION = "cublaslt", "framework"
-"""What PyTorch runs. It has every dtype, and no rivals to time at each point as `best` has."""
+DEFAULT_BACKEND, DEFAULT_FUSION = USUAL
+"""It has every dtype, and no rivals to time at each point as `best` has."""
 
 _CHOICES: dict[str, Callable[[str], str]] = {
     "backend": choice(*BACKENDS),

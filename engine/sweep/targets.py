@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from engine.devices import DEFAULT_PROFILE, cuda_index
+from engine.devices import DEFAULT_PROFILE, cuda_index, profile_notes
 from engine.errors import MachineError
-from engine.gpu.libraries import timed_versions
 from engine.simulate.catalogue import load_profile, shipped_files
-from engine.simulate.caveats import changed_versions
 from engine.simulate.profile import Profile
 from engine.sweep.crew import Crew
 from engine.sweep.runner import described
@@ -26,11 +24,10 @@ class Targets:
     notices: list[str] = field(default_factory=list)
 
     def add_profile(self, name: str) -> None:
-        profile, is_shipped = load_profile(name), name.lower() in shipped_files()
-        if is_shipped:
+        profile = load_profile(name)
+        self.notices += profile_notes(name, profile)
+        if name.lower() in shipped_files():
             name = name.lower()
-        elif profile.source == "calibrated":
-            self.notices += changed_versions(profile, timed_versions())
         self.profiles[name], self.devices[name] = profile, described(profile)
 
     def add_gpu(self, index: int, site: Site, stack: ExitStack) -> None:
