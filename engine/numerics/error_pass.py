@@ -13,10 +13,10 @@ from engine.graph.ops import Activation, Op
 from engine.models import plain_graph
 from engine.models.precision import with_precision
 from engine.numerics.sampling import Budget, sample, sampled_sizes, weight_count
-from engine.numerics.walk import Executor, StepError, Walk
+from engine.numerics.walk import Executor, RuleErrors, StepError, Visit, Walk
 from engine.plan.fusion import make_plan
 from engine.plan.sites import Chain
-from engine.plan.steps import Plan
+from engine.plan.steps import Plan, Site, Stage
 from engine.progress import Progress
 from engine.result.schema import ErrorCoverage, HeadAgreement, Source
 from engine.workload.schema import Workload, with_precision_of
@@ -30,6 +30,8 @@ class PlanErrors:
     error: float | None = None
     """Of a model's output."""
     head: HeadAgreement | None = None
+    sites: dict[str, RuleErrors] = field(default_factory=dict)
+    """By the name of a site's first op."""
 
 
 def error_pass(
@@ -52,7 +54,8 @@ def error_pass(
         coverage.description = f"{coverage.description} It lacks {lacking:,} ops, as its experts' rows divide evenly."
 
     by_step: list[dict[str, StepError]] = [{} for _ in plans]
-    found: dict[object, list[list[StepError]]] = {}
+    by_site: list[dict[str, RuleErrors]] = [{} for _ in plans]
+    found: dict[object, list[Visit]] = {}
     with np.errstate(all="ignore"):  # overflow is a finding, and is counted
         for done, stop in enumerate(stops):
             progress("Error against float64", done, len(stops))
@@ -61,9 +64,14 @@ def error_pass(
             identity = stop if plain.is_model else (walk.sites[stop], *map(tuple, here))
             if identity not in found:
                 found[identity] = walk.visit(stop)
-            for errors, steps, of_steps in zip(by_step, here, found[identity], strict=True) if has_steps else ():
-                errors.update({step.name: error for step, error in zip(steps, of_steps, strict=True)})
-    return [PlanErrors(coverage, errors, own.error, own.head) for errors, own in zip(by_step, walk.passes, strict=True)]
+            for place, visit in enumerate(found[identity]) if has_steps else ():
+                by_step[place].update(zip((step.name for step in here[place]), visit.steps, strict=True))
+                sites = walk.passes[place].stops[stop]
+                by_site[place].update(zip((site.ops[0].name for site in sites), visit.sites, strict=True))
+    return [
+        PlanErrors(coverage, steps, own.error, own.head, sites)
+        for steps, sites, own in zip(by_step, by_site, walk.passes, strict=True)
+    ]
 
 
 def _sample_plans(runs: Sequence[tuple[Workload, Plan]], sampled: Workload) -> list[Plan]:
@@ -80,17 +88,22 @@ def _fused_alike(plan: Plan, graph: Graph) -> Plan:
 
     A sample can have other ops, since experts' rows divide differently. Their sites are planned afresh.
     """
-    chosen = {tuple(op.name for op in site.ops): site.steps for site in plan.sites}
+    chosen = {tuple(op.name for op in site.ops): site for site in plan.sites}
     sample_plan = make_plan(graph, plan.backend, plan.fusion)
-    sites = []
-    for site in sample_plan.sites:
-        ops = {op.name: op for op in site.ops}
-        steps = tuple(
-            replace(step, ops=tuple(_resized(op, ops[op.name]) for op in step.ops))
-            for step in chosen.get(tuple(ops), site.steps)
-        )
-        sites.append(replace(site, steps=steps))
+    sites = (_cut_alike(site, chosen.get(tuple(op.name for op in site.ops))) for site in sample_plan.sites)
     return replace(sample_plan, sites=tuple(sites))
+
+
+def _cut_alike(site: Site, full: Site | None) -> Site:
+    if full is None:
+        return replace(site, rewrites=())
+    ops = {op.name: op for op in site.ops}
+
+    def resized(stage: Stage) -> Stage:
+        return tuple(replace(step, ops=tuple(_resized(op, ops[op.name]) for op in step.ops)) for step in stage)
+
+    rewrites = (replace(rule, before=resized(rule.before), after=resized(rule.after)) for rule in full.rewrites)
+    return replace(site, steps=resized(full.steps), rewrites=tuple(rewrites))
 
 
 def _resized(op: Op, sampled: Op) -> Op:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from engine.dtypes import DType
 from engine.graph.arrays import Array, ArrayLibrary
@@ -13,8 +13,8 @@ from engine.graph.ops import Quantise, Tensor
 from engine.numerics.data import source_values
 from engine.numerics.distances import Distance, NonFinite, distance, head_agreement, magnitude, non_finite
 from engine.numerics.levels import expected_error
-from engine.plan.sites import chains, count_readers, last_uses
-from engine.plan.steps import Plan, Site, Step
+from engine.plan.sites import Chain, chains, count_readers, last_uses
+from engine.plan.steps import Plan, Site, Stage, Step
 from engine.result.schema import HeadAgreement, Source
 
 
@@ -51,6 +51,17 @@ class StepError:
     format_max: float | None = None
 
 
+RuleErrors = list[tuple[float | None, float | None]]
+"""For each of a site's rewrites, the error of the site's output before and after it, given the reference's input."""
+
+
+class Visit(NamedTuple):
+    """What one variant's steps, and its sites, give at one stop."""
+
+    steps: list[StepError]
+    sites: list[RuleErrors]
+
+
 class Pass:
     """One variant's own forward pass."""
 
@@ -68,6 +79,8 @@ class Pass:
         self.error: float | None = None
         """Of the model's output, once the pass has reached it. So with `head`."""
         self.head: HeadAgreement | None = None
+        self.compared: set[Chain] = set()
+        """The sites whose rules have their errors."""
 
     def steps(self, stop: int) -> list[Step]:
         return [step for site in self.stops[stop] for step in site.steps]
@@ -84,9 +97,10 @@ class Walk:
         self._reference: dict[str, Array] = {}
         self._rounded: dict[tuple[str, Tensor], Array] = {}
         self._alone: dict[tuple[str, Step], Distance] = {}
+        self._stages: dict[tuple[tuple[str, Step], ...], float | None] = {}
         self._first_runs: dict[tuple[str, Step], tuple[Sequence[Array], list[Array]]] = {}
 
-    def visit(self, stop: int) -> list[list[StepError]]:
+    def visit(self, stop: int) -> list[Visit]:
         """Advance through one site, which each variant has fused in its own way."""
         lib, reference = self._executor.lib, self._reference
         for tensor in (tensor for op in self.sites[stop] for tensor in op.inputs):
@@ -102,14 +116,15 @@ class Walk:
             steps = own.steps(stop)
             dtypes = {tensor.dtype for step in steps for tensor in step.inputs}
             self._rounded = {key: array for key, array in self._rounded.items() if key[1].dtype in dtypes}
-            errors.append([self._advance(own, step) for step in steps])
+            of_rules = [self._rule_errors(own, site) for site in own.stops[stop]]
+            errors.append(Visit([self._advance(own, step) for step in steps], of_rules))
             if self._graph.is_model and stop == len(self.sites) - 1:
                 self._finish(own)
             for name in (name for site in own.stops[stop] for name in site.last_uses):
                 own.live.pop(name, None)
         for name in self._last_uses[stop]:
             del reference[name]
-        self._rounded, self._alone, self._first_runs = {}, {}, {}
+        self._rounded, self._alone, self._stages, self._first_runs = {}, {}, {}, {}
         return errors
 
     def _finish(self, own: Pass) -> None:
@@ -118,6 +133,28 @@ class Walk:
         own.error = distance([logits], [wanted]).relative
         if self._has_steps and self._graph.ops[-1].layer == "head" and output.shape[-1] > 1:
             own.head = head_agreement(self._executor.lib, logits, wanted)
+
+    def _rule_errors(self, own: Pass, site: Site) -> RuleErrors:
+        """Of a model's equal sites only the first's, since all of them would take as long again as the whole pass."""
+        if not self._has_steps or (self._graph.is_model and site.ops in own.compared):
+            return []
+        own.compared.add(site.ops)
+        return [
+            (self._stage_error(own, site, rule.before), self._stage_error(own, site, rule.after))
+            for rule in site.rewrites
+        ]
+
+    def _stage_error(self, own: Pass, site: Site, stage: Stage) -> float | None:
+        if (key := tuple(map(self._key, stage))) not in self._stages:
+            values: dict[str, Array] = {}
+            for step in stage:
+                inputs = [values[t.name] if t.name in values else self._ideal(own, t) for t in step.inputs]
+                values.update(zip((t.name for t in step.outputs), self._executor.run(step, inputs), strict=True))
+            consumed = {tensor.name for op in site.ops for tensor in op.inputs}
+            ends = Step(tuple(op for op in site.ops if op.output.name not in consumed))
+            outputs, expected = [values[t.name] for t in ends.outputs], [self._exact(own, t) for t in ends.outputs]
+            self._stages[key] = self._distance(ends, outputs, expected).relative
+        return self._stages[key]
 
     def _advance(self, own: Pass, step: Step) -> StepError:
         is_first = not any(tensor.name in own.live for tensor in step.inputs)

@@ -69,7 +69,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         error_coverage=errors.coverage if errors else ErrorCoverage(description="The error pass did not run."),
         head=errors.head if errors else None,
         first_overflow=next((step.name for step in steps if step.nan_count or step.inf_count), None),
-        savings=savings(plan, timing) if has_savings else [],
+        savings=savings(plan, timing, errors.sites if errors else {}) if has_savings else [],
         layers=list(_layers(steps, parts, timing)),
         steps=steps,
         **totals,

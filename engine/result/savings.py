@@ -1,20 +1,23 @@
 """What each fusion rule saves at each site."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 
+from engine.numerics.walk import RuleErrors
 from engine.plan.steps import Plan, Stage
 from engine.result.schema import Outcome, Saving, SiteCost
 from engine.result.timing import SAME_WITHIN, PlanTiming, total
 
 
-def savings(plan: Plan, timing: PlanTiming) -> list[Saving]:
+def savings(plan: Plan, timing: PlanTiming, errors: Mapping[str, RuleErrors]) -> list[Saving]:
     """Those against `none`, and then those against `framework`."""
     entries: dict[str, list[Saving]] = {"none": [], "framework": []}
     cost = cache(partial(_site_cost, timing=timing))
     for site in plan.sites:
-        for rewrite in site.rewrites:
-            first, before, after = site.ops[0], cost(rewrite.before), cost(rewrite.after)
+        first = site.ops[0]
+        of_rules = errors.get(first.name) or [(None, None)] * len(site.rewrites)
+        for rewrite, (error_before, error_after) in zip(site.rewrites, of_rules, strict=True):
+            before, after = cost(rewrite.before, error_before), cost(rewrite.after, error_after)
             fields = {
                 "rule": rewrite.rule,
                 "site": first.name,
@@ -42,7 +45,7 @@ def unknown_baselines(plan: Plan, timing: PlanTiming) -> Iterator[str]:
             yield f"{step.name} as {ops} {state}, so the savings against it are unknown: {why}."
 
 
-def _site_cost(steps: Stage, timing: PlanTiming) -> SiteCost:
+def _site_cost(steps: Stage, error: float | None, timing: PlanTiming) -> SiteCost:
     timed = [timing.steps[step] for step in steps]
     return SiteCost(
         steps=[[op.label for op in step.ops] for step in steps],
@@ -50,6 +53,7 @@ def _site_cost(steps: Stage, timing: PlanTiming) -> SiteCost:
         spread_us=total([part.spread_us for part in timed]),
         kernels=sum([part.kernels for part in timed]),
         bytes=sum([step.bytes for step in steps]),
+        error=error,
         status="wrong" if any(part.failure for part in timed) else "ok",
     )
 

@@ -195,6 +195,7 @@ class SiteCost(Record):
     spread_us: float | None = None
     kernels: int | None = None
     bytes: int | None = None
+    error: float | None = None
     status: Status = "ok"
 
 
