@@ -9,13 +9,41 @@ import streamlit as st
 if (root := str(Path(__file__).resolve().parent.parent)) not in sys.path:
     sys.path.insert(0, root)
 
-from dashboard.library import choose_result
+PAGES = {
+    "Overview": "Which variant wins?",
+    "Layers": "Where does the time go?",
+    "Kernels": "What is launched, and what does launching cost?",
+    "Fusion": "What does fusion save?",
+    "Precision": "What does each dtype cost?",
+    "Roofline": "How near is each step to the GPU's ceilings?",
+    "What if": "What if the model or the GPU were different?",
+    "Compare": "What changed, step by step?",
+    "HGEMM": "How do our kernels do against the vendor's?",
+}
+STYLE = """<style>
+.stMainBlockContainer {padding: 2.5rem 1.75rem 3rem}
+[data-testid=stSidebarHeader] {height: 3.5rem; margin-bottom: 0}
+[data-testid=stSidebarHeader]::before {content: "gemmscope"; font-size: 1.25rem; font-weight: 700; padding-left: .5rem}
+[data-testid=stMetricValue] {font-size: 1.75rem}
+[data-testid=stText] {overflow-wrap: anywhere}
+</style>"""
 
-PAGES = ("Overview", "Layers", "Kernels", "Fusion", "Precision")
 
-st.set_page_config(page_title="gemmscope", layout="wide", initial_sidebar_state="expanded")
-st.html("<style>.stMainBlockContainer {padding: 3rem 1.75rem}</style>")
-page = st.navigation([st.Page(f"views/{title.lower()}.py", title=title) for title in PAGES])
-st.header(page.title, anchor=False)
-if choose_result():
-    page.run()
+def main() -> None:
+    st.set_page_config(layout="wide", initial_sidebar_state=280)
+    st.html(STYLE)
+    views = [st.Page(f"views/{title.lower().replace(' ', '_')}.py", title=title) for title in PAGES]
+    page = st.navigation(views, expanded=True)
+    st.set_page_config(page_title=f"{page.title} · gemmscope")
+    st.subheader(PAGES[page.title], anchor=False)
+
+    # Only now, so that the browser has something to paint while pandas and the engine load.
+    from dashboard.sidebar import choose_file
+    from dashboard.widgets import failures_explained
+
+    with failures_explained():
+        choose_file()
+        page.run()
+
+
+main()

@@ -1,74 +1,93 @@
-"""Finding results, and opening the one that the pages show."""
+"""The open file, and what the pages have worked out from it."""
 
-import os
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar, TypeVarTuple
 
 import pandas as pd
 import streamlit as st
 
-from dashboard.widgets import needs
+from dashboard import files, widgets
 from engine.analysis.context import headline
 from engine.analysis.tables import step_table
-from engine.errors import InputError
-from engine.files import bundled
-from engine.result.schema import Result
+from engine.bench.schema import Bench
+from engine.errors import InputError, MachineError
+from engine.result.schema import Result, Variant
+from engine.sweep.schema import Sweep
+
+Value = TypeVar("Value")
+Arguments = TypeVarTuple("Arguments")
 
 
-@dataclass(frozen=True)
 class Opened:
-    """Shared between sessions, so a page must not change it."""
+    """Shared between sessions, so a page must change neither it nor what it gives."""
 
-    result: Result
-    steps: pd.DataFrame
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        self._computed: dict[Hashable, tuple[object, Any]] = {}
 
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        return step_table(self.result.variants)
 
-def opened() -> Opened:
-    chosen: Opened = st.session_state["opened"]
-    return chosen
+    def steps_of(self, variant: Variant) -> pd.DataFrame:
+        return self.cached(_rows_of, self.steps, variant.id)
 
-
-def choose_result() -> bool:
-    """Draws the picker. True if `opened` has a result to give; if not, the page says why."""
-    files = _files()
-    if not files:
-        needs("There are no results in ./results/ yet.", "gemmscope run bert")
-        return False
-    path = files[st.sidebar.selectbox("Result", list(files), key="result")]
-    try:
-        chosen = _open(path, _modified_ns(path))
-    except InputError as error:
-        st.error("This file cannot be shown. Choose another in the sidebar.")
-        st.text(str(error).encode(errors="replace").decode())
-        return False
-    st.text(headline(chosen.result))
-    if not chosen.result.variants:
-        needs("This result has no variants.", "gemmscope run WORKLOAD")
-        return False
-    st.session_state["opened"] = chosen
-    return True
+    def cached(self, function: Callable[[*Arguments], Value], *arguments: *Arguments) -> Value:
+        """Worked out once. An argument that has no hash must be a part of this result, or cached itself."""
+        key = (function, *(each if isinstance(each, Hashable) else id(each) for each in arguments))
+        if key not in self._computed:
+            self._computed[key] = arguments, function(*arguments)  # an id is unique only while its object lives
+        value: Value = self._computed[key][1]
+        return value
 
 
-def _files() -> dict[str, Path]:
-    """By label: the user's results, newest first, then the examples, starting with BERT."""
-    results = sorted(Path("results").glob("*.json"), key=_modified_ns, reverse=True)
-    examples = sorted(bundled("traces").glob("*.json"), key=lambda path: (path.stem != "bert", path.stem))
-    labelled = {os.fsencode(path.name).decode(errors="replace"): path for path in results}
-    return labelled | {f"{path.stem} (example)": path for path in examples}
+def _rows_of(steps: pd.DataFrame, variant: str) -> pd.DataFrame:
+    return steps[steps["variant"] == variant]
 
 
-def _modified_ns(path: Path) -> int:
-    try:
-        return path.stat().st_mtime_ns
-    except OSError:  # opening it will say what is wrong
-        return 0
+Shown = Opened | Sweep | Bench
 
 
-@st.cache_resource(max_entries=4, show_spinner="Opening the result")
-def _open(path: Path, modified_ns: int) -> Opened:
+def open_file(path: Path) -> Shown:
+    """If it does not open, the page says why and ends."""
+    found = _open(path, files.modified_ns(path))
+    if isinstance(found, str):
+        widgets.problem("This file cannot be shown. Choose another.", found)
+        st.stop()
+    return found
+
+
+@st.cache_resource(max_entries=6, show_spinner="Opening the file")
+def _open(path: Path, modified_ns: int) -> Shown | str:
     """`modified_ns` is part of the cache's key, so that a rewritten file is read again."""
-    result = Result.load(path)
     try:
-        return Opened(result, step_table(result.variants))
-    except (OverflowError, TypeError):
-        raise InputError(f"{path}: is not a result that gemmscope wrote: a count or size is out of range") from None
+        content = files.load(path)
+    except (InputError, MachineError) as error:
+        return str(error)
+    return Opened(content) if isinstance(content, Result) else content
+
+
+def chosen_path() -> Path | None:
+    """The file in the sidebar."""
+    path: Path | None = st.session_state["path"]
+    return path
+
+
+def chosen() -> Shown:
+    if (path := chosen_path()) is None:
+        widgets.needs("There are no results in ./results/ yet.", "gemmscope run bert")
+        st.stop()
+    return open_file(path)
+
+
+def chosen_result() -> Opened:
+    """Draws what it is of. If the file has no steps to show, the page says which command makes some, and ends."""
+    found = chosen()
+    if isinstance(found, Opened) and found.result.variants:
+        widgets.sources((variant.source for variant in found.result.variants), headline(found.result))
+        return found
+    lack = "This result has no variants." if isinstance(found, Opened) else "A sweep or a benchmark has no steps."
+    widgets.needs(lack, "gemmscope run WORKLOAD")
+    st.stop()

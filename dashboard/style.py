@@ -19,7 +19,7 @@ KIND_COLOURS = {
     "pool": "#999933",
     "attention": "#6655BB",
     "heads": "#117733",
-    "copy": "#BBBBBB",
+    "copy": "#C9A27E",
     "routing": "#882255",
     "quantise": "#EE8866",
     # Only traces have these, so they can share the colours of kinds that only workloads have.
@@ -28,6 +28,8 @@ KIND_COLOURS = {
 }
 OTHER_COLOUR = "#999999"
 ALARM_COLOUR = "#D55E00"
+GUIDE_COLOUR = "#808495"
+"""For lines and whiskers, on the light theme and the dark."""
 
 _PATTERNS = ("", "/", ".", "x", "\\", "-", "+", "|")
 # Open, because variants often have the same error and would hide each other.
@@ -48,6 +50,10 @@ class Look:
 
 def backend_colour(backend: object) -> str:
     return BACKEND_COLOURS.get(str(backend), OTHER_COLOUR)
+
+
+def kind_colour(kind: object) -> str:
+    return KIND_COLOURS.get(str(kind), OTHER_COLOUR)
 
 
 def looks(table: pd.DataFrame) -> dict[str, Look]:
@@ -76,6 +82,16 @@ def categories(names: Iterable[str]) -> dict[str, object]:
     labels = {plain(name): short(name) for name in names}
     aliases = {name: label for name, label in labels.items() if label != name}
     return {"type": "category", "categoryorder": "array", "categoryarray": list(labels), "labelalias": aliases}
+
+
+def rows_of(names: Iterable[str]) -> dict[str, object]:
+    """`categories` down the side of a chart, with the first on top."""
+    distinct = list(dict.fromkeys(names))
+    return categories(distinct) | {"range": [len(distinct) - 0.5, -0.5], "dtick": 1}
+
+
+def bar_height(rows: int) -> int:
+    return 105 + 24 * rows
 
 
 def titled(figure: go.Figure, title: str, sources: Iterable[object], height: int) -> go.Figure:

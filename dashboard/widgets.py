@@ -1,13 +1,14 @@
 """What several pages draw.
 
-Streamlit renders Markdown in labels, captions and alerts. Text from a file therefore goes only into `st.text`, a
-select box's options, a table's cells, or a chart.
+Streamlit renders Markdown in labels, captions, metrics and alerts. Text from a file therefore goes only into `text`, a
+select box's options, a table, or a chart.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal
 
-import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
@@ -17,70 +18,94 @@ from engine.result.schema import Variant
 MAX_LAYERS = 100
 MAX_ROWS = 500
 MAX_LINES = 20
+MAX_LINE_LENGTH = 2000
 
+VARIANT = "last_variant"
+"""The session's key for the id that was chosen last."""
+
+UNFORESEEN = "The rest of this page cannot be drawn. The file may have figures that gemmscope does not write."
 ROOFLINE_NOTE = (
     "Roofline share is the time at a large GEMM's and a large copy's speed, over the time taken. "
     "It can pass 100% when operands are in the L2 cache, which is faster than memory."
 )
 
+_BADGES: dict[str, tuple[Literal["green", "violet", "blue"], str, str]] = {
+    "measured": ("green", "timer", "Timed on a GPU by gemmscope."),
+    "predicted": ("violet", "function", "From a model of the GPU. Nothing ran on one."),
+    "traced": ("blue", "timeline", "From a profiler's recording of a program."),
+}
 
-def choose_variant(variants: Sequence[Variant]) -> Variant:
+
+def choose_variant(variants: Sequence[Variant], default: Variant, label: str = "Variant") -> Variant:
     """The choice carries over to other pages and results that have a variant of that id."""
     by_id = {variant.id: variant for variant in variants}
     state = st.session_state
-    # Streamlit forgets a widget's state when the page changes.
-    if state.get("last_variant") in by_id:
-        state["variant"] = state["last_variant"]
+    state["variant"] = state[VARIANT] if state.get(VARIANT) in by_id else default.id
 
     def remember() -> None:
-        state["last_variant"] = state["variant"]
+        state[VARIANT] = state["variant"]
 
-    return by_id[st.selectbox("Variant", list(by_id), key="variant", on_change=remember, width=360)]
+    return by_id[st.selectbox(label, list(by_id), key="variant", on_change=remember, width=280)]
+
+
+def sources(kinds: Iterable[str], about: str) -> None:
+    with st.container(horizontal=True, vertical_alignment="center", gap="small"):
+        for source in dict.fromkeys(kinds):
+            colour, icon, meaning = _BADGES[source]
+            st.badge(source, icon=f":material/{icon}:", color=colour, help=meaning)
+        text(about)
+
+
+def metrics(figures: Mapping[str, str]) -> None:
+    for cell, (label, value) in zip(st.columns(len(figures)), figures.items(), strict=True):
+        cell.metric(label, value)
+
+
+def figure(value: float | None, form: str) -> str:
+    return "unknown" if value is None or value != value else form.format(value)
+
+
+def heading(title: str) -> None:
+    st.markdown(f"##### {title}", anchors=False)
 
 
 def chart(figure: go.Figure, key: str) -> None:
     st.plotly_chart(figure, key=key, config={"displaylogo": False, "modeBarButtons": [["toImage", "resetScale2d"]]})
 
 
-def table(rows: pd.DataFrame, columns: Mapping[str, str | tuple[str, str]]) -> None:
-    """`columns` gives each column's heading, with a format if it holds numbers. One with no value is left out."""
-    shown = rows[list(columns)].dropna(axis="columns", how="all")
-    config: dict[str, Any] = {}
-    for name in shown.columns:
-        if isinstance(column := columns[name], str):
-            # Streamlit sizes a column for its typical cell, and a clipped shape reads as another shape.
-            longest = max(len(str(cell)) for cell in (column, *shown[name]))
-            config[name] = st.column_config.TextColumn(column, width=min(20 + 7 * longest, 960))
-        else:
-            heading, form = column
-            config[name] = st.column_config.NumberColumn(heading, format=form)
-            if form.endswith("%%"):
-                shown[name] = shown[name] * 100
-    st.dataframe(shown, column_config=config, hide_index=True, placeholder="-")
-
-
-def prediction_columns(variant: Variant) -> dict[str, tuple[str, str]]:
-    """For `table`, after a time: a measured one gets the simulator's beside it, and a predicted one its interval."""
-    if variant.source == "predicted":
-        return {"low_us": ("90% from", "%,.1f"), "high_us": ("90% to", "%,.1f")}
-    return {"predicted_us": ("predicted µs", "%,.1f")}
-
-
 def say_if_cut(rows: Largest, things: str) -> None:
     if rows.shown < rows.total:
-        st.caption(
-            f"Showing the largest {rows.shown:,} of {rows.total:,} {things}; failures count as largest. "
-            "The result file has them all."
-        )
+        st.caption(f"Showing the largest {rows.shown:,} of {rows.total:,} {things}; failures count as largest.")
+
+
+def text(line: str) -> None:
+    cut = line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]}…"
+    st.text(cut.encode(errors="replace").decode())
 
 
 def lines(texts: Sequence[str]) -> None:
-    for text in texts[:MAX_LINES]:
-        st.text(text)
+    for line in texts[:MAX_LINES]:
+        text(line)
     if len(texts) > MAX_LINES:
-        st.caption(f"{len(texts) - MAX_LINES:,} more are in the result file.")
+        st.caption(f"{len(texts) - MAX_LINES:,} more are in the file.")
 
 
 def needs(lack: str, command: str) -> None:
     st.info(f"{lack} To get some, run:")
-    st.code(command, language="bash")
+    st.code(command, language="bash", wrap_lines=True)
+
+
+def problem(what: str, detail: str) -> None:
+    """Only the `detail` may be from a file."""
+    st.error(what)
+    text(detail)
+
+
+@contextmanager
+def failures_explained() -> Iterator[None]:
+    """A file can have every field of its format, and yet a size of 1e308 or an index past a list's end."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        logging.getLogger("gemmscope").exception("A page failed")
+        st.error(f"{UNFORESEEN} The dashboard's terminal has the details.")

@@ -11,7 +11,7 @@ _PACKAGE = Path(__file__).resolve().parent
 
 
 def bundled(folder: str) -> Path:
-    """`workloads`, `traces` or `dashboard`: inside the package in a wheel, beside it in a checkout."""
+    """`workloads`, `traces`, `benchmarks` or `dashboard`: inside the package in a wheel, beside it in a checkout."""
     packed = _PACKAGE / "_bundled" / folder
     return packed if packed.is_dir() else _PACKAGE.parent / folder
 

@@ -10,7 +10,7 @@ from engine.devices import Device, open_device
 from engine.errors import InputError
 from engine.models import decompose
 from engine.plan.backends import BACKENDS
-from engine.plan.fusion import FUSIONS
+from engine.plan.fusion import FUSIONS, USUAL
 from engine.progress import Progress, silent
 from engine.result.schema import Result, Skipped
 from engine.runs import Run, errors_of, result_of, separated, timed
@@ -19,9 +19,6 @@ from engine.workload.schema import Workload, with_dtype
 from engine.workload.values import choice, parse_accumulation, parse_dtype, parse_error_limit
 
 Names = str | Sequence[str] | None
-
-USUAL = ("cublaslt", "framework")
-"""The backend and fusion that PyTorch runs."""
 
 _DEFAULT_STRATEGIES = (
     ("cublas", "none"),

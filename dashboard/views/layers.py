@@ -2,9 +2,12 @@
 
 import streamlit as st
 
-from dashboard import charts, widgets
-from dashboard.library import opened
+from dashboard import library, step_view, tables, widgets
+from dashboard.charts.timeline import timeline
+from dashboard.charts.totals import kind_bars, layer_map, layers_by_kind, layers_by_variant
+from dashboard.library import Opened
 from engine.analysis.breakdown import (
+    Largest,
     convolution_table,
     folded_step_table,
     layer_totals,
@@ -13,57 +16,88 @@ from engine.analysis.breakdown import (
     unfused_table,
 )
 from engine.analysis.convolutions import CONVOLUTION_NOTE, convolution_lines, fold_convolutions
+from engine.analysis.layers import layer_tree
+from engine.analysis.slices import description
+from engine.analysis.standing import subject
 from engine.analysis.summary import borrows_backends
+from engine.analysis.timeline import timeline_table, window
+from engine.result.schema import Variant
 
-variant = widgets.choose_variant(opened().result.variants)
-steps = opened().steps[opened().steps["variant"] == variant.id]
+FOLDED, UNFOLDED, ALL = "Repeated layers folded", "Each layer", "Each layer, in all variants"
+MAX_AREAS = 300
+MAX_SLICES = 1500
 
-if variant.status == "wrong":
-    st.error("A kernel's output is wrong. It has no time, so the bars of the marked layers are incomplete.")
 
-layers = layer_totals(steps, "time_us", widgets.MAX_LAYERS, "kind")
-widgets.chart(charts.layers_by_kind(layers.table, "time_us", "Time per layer"), "layers")
-widgets.say_if_cut(layers, "layers")
-if variant.time_us and variant.steps_time_us and variant.time_us != variant.steps_time_us:
-    whole = "its blocks, measured one at a time, to" if variant.summed_blocks else "the whole pass takes"
-    alone = f"Each step is {'predicted' if variant.source == 'predicted' else 'timed'} alone."
-    st.caption(f"{alone} They sum to {variant.steps_time_us:,.1f} µs, and {whole} {variant.time_us:,.1f} µs.")
-widgets.chart(charts.kind_bars(totals(steps, "time_us", "kind"), "time_us", "Time by kind of step"), "kinds")
+def draw_layers(opened: Opened, variant: Variant, view: str) -> None:
+    steps = opened.steps_of(variant)
+    left, right = st.columns([5, 2], gap="medium") if view == FOLDED else (st.container(), st.container())
+    with left:
+        if view == FOLDED:
+            widgets.chart(layer_map(opened.cached(layer_tree, variant, MAX_AREAS), variant.source), "layers")
+        else:
+            shown, by, chart = (
+                (opened.steps, (), layers_by_variant) if view == ALL else (steps, ("kind",), layers_by_kind)
+            )
+            layers = opened.cached(layer_totals, shown, "time_us", widgets.MAX_LAYERS, *by)
+            widgets.chart(chart(layers.table, "time_us", "Time per layer"), "layers")
+            widgets.say_if_cut(layers, "layers")
+    with right:
+        widgets.chart(kind_bars(opened.cached(totals, steps, "time_us", "kind"), "time_us", "By kind"), "kinds")
+    if variant.time_us and variant.steps_time_us and variant.time_us != variant.steps_time_us:
+        whole = "its blocks, measured one at a time, to" if variant.summed_blocks else "the whole pass takes"
+        alone = f"Each step is {'predicted' if variant.source == 'predicted' else 'timed'} alone."
+        st.caption(f"{alone} They sum to {variant.steps_time_us:,.1f} µs, and {whole} {variant.time_us:,.1f} µs.")
 
-st.subheader(f"Steps, {variant.source}", anchor=False)
-folded = folded_step_table(variant, widgets.MAX_ROWS)
-widgets.table(
-    folded.table,
-    {
-        "step": "step",
-        **({} if variant.status == "ok" else {"status": "status"}),
-        "ops": "ops",
-        **({"backend": "backend"} if borrows_backends(variant) else {}),
-        "shape": "m x n x k",
-        "calls": ("calls", "%,d"),
-        "time_us": ("µs each", "%,.1f"),
-        **widgets.prediction_columns(variant),
-        "spread_us": ("spread", "%,.2f"),
-        "total_us": ("µs in all", "%,.1f"),
-        "share": ("share", "%.1f%%"),
-        "tflops": ("TFLOP/s", "%,.1f"),
-        "roofline_share": ("roofline", "%.0f%%"),
-        "bound": "bound",
-        "outside": "outside the calibration",
-    },
-)
-widgets.say_if_cut(folded, "steps")
-st.caption(
-    "Steps that do the same work in different layers share a row, under their common name or the first one's. "
-    + widgets.ROOFLINE_NOTE * (variant.source != "traced")
-)
 
-if variant.recoverable:
-    st.subheader(f"GEMMs by {'recoverable ' * ('profile' in variant.options)}time", anchor=False)
-    ranking = recoverable_table(variant, widgets.MAX_ROWS)
-    widgets.table(
-        ranking.table,
+def draw_timeline(opened: Opened, variant: Variant) -> None:
+    slices = opened.cached(timeline_table, variant)
+    if not (end_us := float((slices["start_us"] + slices["time_us"]).max())) > 0:
+        return
+    chart, start, end = st.container(), 0.0, 100.0
+    if len(slices) > MAX_SLICES:
+        start, end = st.slider("Part of the timeline", 0.0, 100.0, (start, end), 0.1, "%.1f%%", key="window")
+    ends_us = start / 100 * end_us, max(end, start + 0.1) / 100 * end_us
+    shown = window(slices, *ends_us, MAX_SLICES)
+    with chart:
+        widgets.chart(timeline(shown, *ends_us, variant.source), "timeline")
+    is_merged = bool((shown["merged"] > 1).any())
+    zoom = "Short ones are merged, under the kind that takes most; choose a smaller part to see each."
+    widgets.text(f"{description(variant)}. {zoom if is_merged else 'Drag across it to zoom.'}")
+
+
+def draw_steps(opened: Opened, variant: Variant, folded: Largest) -> None:
+    widgets.heading(f"Steps, {variant.source}")
+    tables.table(
+        "steps",
+        folded,
         {
+            "step": "step",
+            **({} if variant.status == "ok" else {"status": "status"}),
+            "ops": "ops",
+            **({"backend": "backend"} if opened.cached(borrows_backends, variant) else {}),
+            "shape": "m x n x k",
+            "calls": ("calls", "%,d"),
+            "time_us": ("µs each", "%,.1f"),
+            **tables.prediction_columns(variant),
+            "total_us": ("µs in all", "%,.1f"),
+            "share": ("share", "%.1f%%"),
+            "tflops": ("TFLOP/s", "%,.1f"),
+            "roofline_share": ("roofline", "%.0f%%"),
+            "bound": "bound",
+        },
+        variant=variant.id,
+    )
+    st.caption(
+        "Steps that do the same work in different layers share a row, under their common name or the first one's. "
+        + widgets.ROOFLINE_NOTE * (variant.source != "traced")
+    )
+
+
+def draw_trace_findings(opened: Opened, variant: Variant) -> None:
+    if variant.recoverable:
+        widgets.heading(f"GEMMs by {'recoverable ' * ('profile' in variant.options)}time")
+        ranking = opened.cached(recoverable_table, variant, widgets.MAX_ROWS)
+        columns: tables.Columns = {
             "shape": "m x n x k",
             "dtype": "dtype",
             "count": ("calls", "%,d"),
@@ -73,36 +107,58 @@ if variant.recoverable:
             "nearby_us": ("its predicted µs", "%,.1f"),
             "recoverable_us": ("recoverable µs in all", "%,.1f"),
             "cause": "cause",
-        },
-    )
-    widgets.say_if_cut(ranking, "GEMMs")
-    fixes = ranking.table.dropna(subset="fix")
-    widgets.lines([f"{shape}: {fix}." for shape, fix in zip(fixes["shape"], fixes["fix"], strict=True)])
+        }
+        tables.table("gemms", ranking, columns, variant=variant.id, observed_source="traced")
+        fixes = ranking.table.dropna(subset="fix")
+        widgets.lines([f"{shape}: {fix}." for shape, fix in zip(fixes["shape"], fixes["fix"], strict=True)])
+    if variant.unfused:
+        widgets.heading("Fusions left undone, traced")
+        columns = {
+            "after": "after the GEMM",
+            "ops": "kernel",
+            "count": ("calls", "%,d"),
+            "total_us": ("µs in all", "%,.1f"),
+        }
+        unfused = opened.cached(unfused_table, variant, widgets.MAX_ROWS)
+        tables.table("unfused", unfused, columns, variant=variant.id, source="traced")
 
-if variant.unfused:
-    st.subheader("Fusions left undone, traced", anchor=False)
-    unfused = unfused_table(variant, widgets.MAX_ROWS)
-    columns = {"count": ("calls", "%,d"), "total_us": ("µs in all", "%,.1f")}
-    widgets.table(unfused.table, {"after": "after the GEMM", "ops": "kernel", **columns})
-    widgets.say_if_cut(unfused, "kernels")
 
-if variant.convolutions:
-    st.subheader(f"im2col + GEMM against cuDNN, {variant.convolutions[0].source}", anchor=False)
+def draw_convolutions(variant: Variant) -> None:
+    source = variant.convolutions[0].source
+    widgets.heading(f"im2col + GEMM against cuDNN, {source}")
     widgets.lines(convolution_lines(fold_convolutions(variant), "µs"))
-    convolutions = convolution_table(variant, widgets.MAX_ROWS)
-    widgets.table(
-        convolutions.table,
-        {
-            "site": "convolution",
-            "kernel": "kernel",
-            "shape": "m x n x k",
-            "verdict": "im2col",
-            "calls": ("calls", "%,d"),
-            "im2col_us": ("im2col µs", "%,.1f"),
-            "gemm_us": ("GEMM µs", "%,.1f"),
-            "cudnn_us": ("cuDNN µs", "%,.1f"),
-            "saved_us": ("µs saved in all", "%,.1f"),
-        },
+    columns: tables.Columns = {
+        "site": "convolution",
+        "kernel": "kernel",
+        "shape": "m x n x k",
+        "verdict": "im2col",
+        "calls": ("calls", "%,d"),
+        "im2col_us": ("im2col µs", "%,.1f"),
+        "gemm_us": ("GEMM µs", "%,.1f"),
+        "cudnn_us": ("cuDNN µs", "%,.1f"),
+        "saved_us": ("µs saved in all", "%,.1f"),
+    }
+    tables.table(
+        "convolutions", convolution_table(variant, widgets.MAX_ROWS), columns, variant=variant.id, source=source
     )
-    widgets.say_if_cut(convolutions, "shapes")
     st.caption(f"Equal convolutions share a row, under the first one's name. {CONVOLUTION_NOTE}")
+
+
+opened = library.chosen_result()
+with st.container(horizontal=True):
+    variant = widgets.choose_variant(opened.result.variants, subject(opened.result))
+    view = st.selectbox("Layers", (FOLDED, UNFOLDED, ALL), key="layers_view", persist_state="session", width=260)
+if not variant.steps:
+    widgets.needs("This variant has no steps.", "gemmscope run WORKLOAD")
+    st.stop()
+if variant.status == "wrong":
+    st.error("A kernel's output is wrong. Its step has no time, so the charts lack it.")
+
+folded = opened.cached(folded_step_table, variant, widgets.MAX_ROWS)
+draw_layers(opened, variant, view)
+draw_timeline(opened, variant)
+draw_steps(opened, variant, folded)
+step_view.draw(variant, folded.table)
+draw_trace_findings(opened, variant)
+if variant.convolutions:
+    draw_convolutions(variant)

@@ -1,79 +1,162 @@
-"""Which variant is fastest, at what error, and on what."""
+"""Which variant is fastest, at what error, on what, and what to change."""
 
 import pandas as pd
 import streamlit as st
 
-from dashboard import charts, widgets
-from dashboard.library import opened
-from engine.analysis.breakdown import layer_totals, memory_table, variant_table
+from dashboard import advice_view, answers, library, sweep_view, tables, widgets
+from dashboard.charts.totals import variant_bars, variants_by_kind
+from dashboard.library import Opened
+from engine.analysis.breakdown import folded_step_table, memory_table, totals, variant_table
 from engine.analysis.context import environment_fields, note_lines, workload_fields
+from engine.analysis.standing import standing, subject
 from engine.analysis.summary import has_wrong_kernel
 from engine.analysis.trace_summary import gap_lines
+from engine.bench.schema import Bench
+from engine.result.schema import Result
+from engine.sweep.schema import Sweep
 
-result, steps = opened().result, opened().steps
-variants = variant_table(result.variants)
-is_traced = result.variants[0].source == "traced"
 
-if has_wrong_kernel(result):
-    st.error("A kernel's output is wrong. It has no time, and neither has any total that includes it.")
-if (variants["status"] == "overflow").any():
-    st.warning("A variant overflows to Inf or NaN. The Precision page shows where.")
-
-left, right = st.columns(2, gap="large")
-with left:
-    widgets.chart(charts.variant_bars(variants, "time_us", "Total time"), "times")
-with right:
-    if variants["error_source"].notna().any():
-        widgets.chart(charts.variant_bars(variants, "error", "Error against float64"), "errors")
-    else:
-        widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD   # without --no-error")
-
-layers = layer_totals(steps, "time_us", widgets.MAX_LAYERS)
-widgets.chart(charts.layers_by_variant(layers.table, "time_us", "Time per layer"), "layers")
-widgets.say_if_cut(layers, "layers")
-
-widgets.table(
-    variants,
-    {
-        "variant": "variant",
-        "source": "times are",
-        "time_us": ("kernels' µs" if is_traced else "burst µs", "%,.1f"),
-        "idle_us": ("idle µs", "%,.1f"),
-        "span_us": ("span µs", "%,.1f"),
-        **widgets.prediction_columns(result.variants[0]),
-        "summed_blocks": ("blocks summed", "%,d"),
-        "tokens_per_s": ("tokens/s", "%,.0f"),
-        "spread_us": ("spread µs", "%,.1f"),
-        **({} if is_traced else {"steps_time_us": ("steps' sum µs", "%,.1f")}),
-        "sustained_time_us": ("sustained µs", "%,.1f"),
-        "tflops": ("TFLOP/s", "%,.1f"),
-        "roofline_share": ("roofline", "%.0f%%"),
-        "sm_mhz": ("SM MHz", "%d"),
-        "status": "status",
-    },
-)
-if is_traced:
-    st.caption("The charts show summed kernel times. The span runs from the first kernel to the last.")
+def draw_verdict(result: Result) -> None:
+    if found := standing(result):
+        best = found.winner
+        figures = {f"Fastest, {best.source}": f"{best.time_us:,.1f} µs"}
+        if found.baseline:
+            figures["Speed-up"] = f"{found.speedup:,.2f} times"
+        if best.error is not None:
+            figures[f"Its error, {best.error_coverage.source}"] = f"{best.error:.1e}"
+        widgets.metrics(figures | {"Its kernels": widgets.figure(best.kernels, "{:,}")})
+        widgets.text(answers.winner(found))
+    elif (first := result.variants[0]).source == "traced":
+        which = " on the first GPU" * bool(result.variants[1:])
+        times = {f"Kernel time{which}, traced": first.time_us, "Idle": first.idle_us, "Span": first.span_us}
+        figures = {label: widgets.figure(time_us, "{:,.1f} µs") for label, time_us in times.items()}
+        widgets.metrics(figures | {"Kernels": widgets.figure(first.kernels, "{:,}")})
     widgets.lines([f"{variant.id}: {line}" for variant in result.variants for line in gap_lines(variant, "µs")])
-else:
-    st.caption(f"The charts show burst times; sustained is under continuous load. {widgets.ROOFLINE_NOTE}")
 
-if result.workload.get("kind") != "gemm" and not (memory := memory_table(result.variants)).empty:
-    st.subheader("Memory, computed", anchor=False)
-    parts = {"weights": "weights", "cache": "cache", "activations": "activations", "total": "total", "device": "GPU"}
-    sizes = {part: (f"{heading} GiB", "%,.3f") for part, heading in parts.items()}
-    widgets.table(memory, {"variant": "variant", **sizes, "fits": "fits"})
 
-if result.skipped:
-    st.subheader("Skipped variants", anchor=False)
-    widgets.lines([f"{skipped.id}: {skipped.reason}" for skipped in result.skipped])
-if notes := note_lines(result):
-    st.subheader("Notes", anchor=False)
-    widgets.lines(notes)
+def draw_answers(opened: Opened) -> None:
+    variants, usual = opened.result.variants, subject(opened.result)
+    folded = opened.cached(folded_step_table, usual, widgets.MAX_ROWS).table
+    fused = opened.cached(answers.most_fused, variants)
+    cards = {
+        ("Where the time goes", "layers"): [
+            opened.cached(answers.where_time_goes, usual, opened.steps_of(usual), folded)
+        ],
+        ("What fusion saves", "fusion"): [opened.cached(answers.what_fusion_saves, fused)] if fused else [],
+        ("What precision costs", "precision"): list(answers.what_precision_costs(variants)),
+    }
+    cards = {card: sentences for card, sentences in cards.items() if sentences}
+    for column, ((title, page), sentences) in zip(st.columns(len(cards), border=True), cards.items(), strict=True):
+        with column, st.container(gap="xsmall"):
+            st.page_link(
+                f"views/{page}.py", label=f"**{title}**", icon=":material/arrow_forward:", icon_position="right"
+            )
+            widgets.lines(sentences)
 
-sections = {"GPU and versions": environment_fields(result), "Workload": workload_fields(result)}
-for column, (heading, fields) in zip(st.columns(2, gap="large"), sections.items(), strict=True):
-    with column:
-        st.subheader(heading, anchor=False)
-        rows = pd.DataFrame(list(fields.items()), columns=["field", "value"])
-        widgets.table(rows, {"field": "field", "value": "value"})
+
+def draw_charts(opened: Opened, variants: pd.DataFrame) -> None:
+    left, right = st.columns(2, gap="medium")
+    with left:
+        widgets.chart(variant_bars(variants, "time_us", "Total time"), "times")
+    with right:
+        if variants["error_source"].notna().any():
+            widgets.chart(variant_bars(variants, "error", "Error against float64"), "errors")
+        else:
+            widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD   # without --no-error")
+    if variants["backend"].notna().any():
+        st.caption(
+            "A variant is named backend/fusion/dtype. `hgemm` is our own kernels, and `best` the fastest backend for "
+            "each step. Under `none` every op is its own launch, `framework` fuses as eager PyTorch does, `epilogues` "
+            "only into GEMMs, and `full` by every rule."
+        )
+
+
+def draw_variants(result: Result, variants: pd.DataFrame) -> None:
+    is_traced = result.variants[0].source == "traced"
+    widgets.heading("Each variant")
+    tables.table(
+        "variants",
+        variants,
+        {
+            "variant": "variant",
+            "source": "times are",
+            "time_us": ("kernels' µs" if is_traced else "burst µs", "%,.1f"),
+            "idle_us": ("idle µs", "%,.1f"),
+            "span_us": ("span µs", "%,.1f"),
+            **tables.prediction_columns(result.variants[0]),
+            "summed_blocks": ("blocks summed", "%,d"),
+            "tokens_per_s": ("tokens/s", "%,.0f"),
+            "spread_us": ("spread µs", "%,.1f"),
+            "sustained_time_us": ("sustained µs", "%,.1f"),
+            "tflops": ("TFLOP/s", "%,.1f"),
+            "roofline_share": ("roofline", "%.0f%%"),
+            "sm_mhz": ("SM MHz", "%d"),
+            **({"status": "status"} if (variants["status"] != "ok").any() else {}),
+        },
+    )
+    if is_traced:
+        st.caption("The charts show summed kernel times. The span runs from the first kernel to the last.")
+    else:
+        st.caption(f"The charts show burst times; sustained is under continuous load. {widgets.ROOFLINE_NOTE}")
+    if result.workload.get("kind") != "gemm" and not (memory := memory_table(result.variants)).empty:
+        widgets.heading("Memory, computed")
+        parts = {
+            "weights": "weights",
+            "cache": "cache",
+            "activations": "activations",
+            "total": "total",
+            "device": "GPU",
+        }
+        sizes = {part: (f"{heading} GiB", "%,.3f") for part, heading in parts.items()}
+        tables.table("memory", memory, {"variant": "variant", **sizes, "fits": "fits"}, unit="GiB", source="computed")
+
+
+def draw_context(opened: Opened) -> None:
+    result = opened.result
+    if result.skipped:
+        widgets.heading("Skipped variants")
+        widgets.lines([f"{skipped.id}: {skipped.reason}" for skipped in result.skipped])
+    if notes := opened.cached(note_lines, result):
+        widgets.heading("Notes")
+        widgets.lines(notes)
+    sections = {
+        "environment": ("GPU and versions", environment_fields(result)),
+        "workload": ("Workload", workload_fields(result)),
+    }
+    for column, (name, (heading, fields)) in zip(st.columns(2, gap="medium"), sections.items(), strict=True):
+        with column:
+            widgets.heading(heading)
+            rows = pd.DataFrame(list(fields.items()), columns=["field", "value"])
+            tables.table(name, rows, {"field": "field", "value": "value"})
+
+
+def draw_result(opened: Opened) -> None:
+    result, variants = opened.result, variant_table(opened.result.variants)
+    if opened.cached(has_wrong_kernel, result):
+        st.error("A kernel's output is wrong. It has no time, and neither has any total that includes it.")
+    if (variants["status"] == "overflow").any():
+        st.warning("A variant overflows to Inf or NaN, so it cannot win. The Precision page shows where.")
+    draw_verdict(result)
+    draw_answers(opened)
+    draw_charts(opened, variants)
+    advice = st.container()
+    st.page_link(
+        "views/what_if.py", label="**Try your own model**", icon=":material/arrow_forward:", icon_position="right"
+    )
+    widgets.chart(
+        variants_by_kind(opened.cached(totals, opened.steps, "time_us", "kind"), "Time by kind of step"), "kinds"
+    )
+    draw_variants(result, variants)
+    draw_context(opened)
+    with advice:
+        advice_view.draw(opened)
+
+
+match library.chosen():
+    case Sweep() as sweep:
+        sweep_view.draw(sweep)
+    case Bench():
+        st.info("This file is a benchmark of our kernels.")
+        st.page_link("views/hgemm.py", label="See it on the HGEMM page", icon=":material/arrow_forward:")
+    case _:
+        draw_result(library.chosen_result())

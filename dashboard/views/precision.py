@@ -1,79 +1,100 @@
-"""How far each step, and the pass so far, is from float64."""
+"""How far each dtype's steps, and its pass so far, are from float64, and what that buys."""
 
 import streamlit as st
 
-from dashboard import charts, widgets
-from dashboard.library import opened
+from dashboard import answers, library, tables, widgets
+from dashboard.charts.precision import error_by_depth, speed_against_error
+from dashboard.library import Opened
+from dashboard.style import looks
+from engine.analysis.breakdown import Largest, variant_table
 from engine.analysis.error_summary import NOT_ACCURACY, budget_lines, head_text
-from engine.analysis.precision import error_table, first_failures, step_figures, summary_table
+from engine.analysis.precision import error_table, first_failures, one_of_each_dtype, step_figures, summary_table
+from engine.analysis.standing import subject
 
 MAX_DEPTHS = 1500
+MAX_POINTS = 5000
 
-result = opened().result
-errors = error_table(result.variants, MAX_DEPTHS)
 
-widgets.lines(budget_lines(result))
-if not (failures := first_failures(errors.table)).empty:
-    st.error("Some steps overflow or are wrong.")
-    widgets.table(
-        failures,
-        {
+def draw_failures(errors: Largest) -> None:
+    if not (failures := first_failures(errors.table)).empty:
+        st.error("Some steps overflow or are wrong.")
+        columns: tables.Columns = {
             "variant": "variant",
             "status": "status",
             "name": "first such step",
             "inf_count": ("Inf values", "%,d"),
             "nan_count": ("NaN values", "%,d"),
-        },
-    )
+        }
+        tables.table("failures", failures, columns)
 
-if any(variant.error_coverage.source for variant in result.variants):
+
+def draw_charts(opened: Opened, errors: Largest) -> None:
+    result, variants = opened.result, variant_table(opened.result.variants)
+    chosen, look = one_of_each_dtype(result.variants), looks(variants)
+    has_more = len(set(chosen)) < len(result.variants)
+    shows_all = has_more and st.toggle("Every variant, and not only each dtype's fastest", key="every_variant")
+    shown = errors.table if shows_all else errors.table[errors.table["variant"].isin(chosen)]
     # The rows of a GEMM list are independent, so a line through them would show a trend that is not there.
     joined = result.workload.get("kind") != "gemm" and errors.shown == errors.total
-    accumulated = charts.error_by_depth(errors.table, "accumulated_error", "Accumulated error", joined)
-    widgets.chart(accumulated, "accumulated")
-    widgets.chart(charts.error_by_depth(errors.table, "error", "Each step's own error", joined=False), "own")
+    widgets.chart(error_by_depth(shown, look, "accumulated_error", "Accumulated error", joined), "accumulated")
+    widgets.chart(speed_against_error(variants, look), "speed")
+    widgets.chart(error_by_depth(shown, look, "error", "Each step's own error", joined=False), "own")
+    tables.download("errors", errors.whole)
     widgets.say_if_cut(errors, "depths")
     st.caption(
         "Error is the relative L2 distance from float64. A step's own error is with the reference's input; the "
         "accumulated error is at that point of the real pass. A step has no point if its error is unknown, or is "
         "exactly 0, which a log scale cannot show."
     )
-    if not (summary := summary_table(result.variants)).empty:
-        st.subheader(f"What stands out, {result.variants[0].error_coverage.source}", anchor=False)
-        widgets.table(
-            summary,
-            {
-                "variant": "variant",
-                "error": ("output's error", "%.1e"),
-                "top1_agreement": ("top-1 agrees", "%.1f%%"),
-                "kl_divergence": ("KL", "%.1e"),
-                "excess_step": "furthest above its expected error",
-                "excess": ("times expected", "%.1f"),
-                "range_step": "nearest to its format's end",
-                "range_share": ("of the range", "%.1e"),
-            },
-        )
-        if head := head_text(result.variants):
-            st.caption(f"With {head}.")
-        st.subheader("Each step", anchor=False)
-        steps = step_figures(widgets.choose_variant(result.variants), widgets.MAX_ROWS)
-        widgets.table(
-            steps.table,
-            {
-                "name": "step",
-                "dtype": "dtype",
-                "error": ("own error", "%.1e"),
-                "expected_error": ("expected", "%.1e"),
-                "excess": ("times expected", "%.1f"),
-                "max_error": ("largest error", "%.1e"),
-                "accumulated_error": ("accumulated", "%.1e"),
-                "max_magnitude": ("largest value", "%,.1f"),
-                "range_share": ("of the range", "%.1e"),
-            },
-        )
-        widgets.say_if_cut(steps, "steps")
+
+
+def draw_tables(opened: Opened) -> None:
+    variants = opened.result.variants
+    if (summary := opened.cached(summary_table, variants)).empty:
+        return
+    source = variants[0].error_coverage.source
+    widgets.heading(f"What stands out, {source}")
+    columns: tables.Columns = {
+        "variant": "variant",
+        "error": ("output's error", "%.1e"),
+        "top1_agreement": ("top-1 agrees", "%.1f%%"),
+        "kl_divergence": ("KL", "%.1e"),
+        "excess_step": "furthest above expected",
+        "excess": ("times expected", "%.1f"),
+        "range_step": "nearest its format's end",
+        "range_share": ("of the range", "%.1e"),
+    }
+    tables.table("error-summary", summary, columns, source=source)
+    if head := head_text(variants):
+        st.caption(f"With {head}.")
+    widgets.heading(f"Each step, {source}")
+    variant = widgets.choose_variant(variants, subject(opened.result))
+    columns = {
+        "name": "step",
+        "dtype": "dtype",
+        "error": ("own error", "%.1e"),
+        "expected_error": ("expected", "%.1e"),
+        "excess": ("times expected", "%.1f"),
+        "max_error": ("largest error", "%.1e"),
+        "accumulated_error": ("accumulated", "%.1e"),
+        "max_magnitude": ("largest value", "%,.1f"),
+        "range_share": ("of the range", "%.1e"),
+    }
+    steps = opened.cached(step_figures, variant, widgets.MAX_ROWS)
+    tables.table("step-errors", steps, columns, variant=variant.id, source=source)
+
+
+opened = library.chosen_result()
+variants = opened.result.variants
+errors = opened.cached(error_table, variants, max(1, min(MAX_DEPTHS, MAX_POINTS // len(variants))))
+widgets.lines([*answers.what_precision_costs(variants), *budget_lines(opened.result)])
+draw_failures(errors)
+if any(variant.error_coverage.source for variant in variants):
+    draw_charts(opened, errors)
+    if len({variant.dtype for variant in variants}) == 1:
+        widgets.needs("This result has no other dtypes to compare.", "gemmscope run WORKLOAD --dtype fp16,bf16")
+    draw_tables(opened)
     st.caption(NOT_ACCURACY)
 else:
     widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD   # without --no-error")
-
-widgets.lines(list(dict.fromkeys(filter(None, (variant.error_coverage.description for variant in result.variants)))))
+widgets.lines(list(dict.fromkeys(filter(None, (variant.error_coverage.description for variant in variants)))))

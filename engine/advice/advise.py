@@ -10,24 +10,22 @@ from engine.advice import decoding, kernels, precision, recorded, rows, sizes
 from engine.advice.schema import Advice, Item
 from engine.advice.traced import traced_items
 from engine.advice.trials import Trials, is_worthwhile
+from engine.analysis.own_profile import own_profile, profile_name
+from engine.analysis.standing import subject
 from engine.analysis.trace_summary import copy_lines
 from engine.devices import Device, open_device
 from engine.dtypes import FULL_SUMS
 from engine.errors import InputError, WrongOutputError
-from engine.importers.caveats import profile_for
-from engine.importers.recording import Gpu
 from engine.plan.backends import BACKENDS
 from engine.plan.fusion import FUSIONS
-from engine.profiling import USUAL, Selection, time_variants
+from engine.profiling import Selection, time_variants
 from engine.progress import Progress, silent
 from engine.result.assemble import assemble
 from engine.result.schema import Result, Variant
 from engine.runs import Run, separated
-from engine.simulate.catalogue import load_profile
 from engine.simulate.predictor import Predictor
-from engine.simulate.profile import Profile
 from engine.simulate.simulator import Simulator
-from engine.workload.schema import KINDS, GemmList, Workload, with_dtype
+from engine.workload.schema import KINDS, GemmList, Workload, with_dtype, without_real_values
 from engine.workload.values import shown
 
 MAX_ITEMS = 8
@@ -64,7 +62,8 @@ def advise_result(
             return _advice(name, variant, _workload(result, variant), device, error, progress, [], only_top)
     if device_name:
         raise InputError("a trace's GEMMs were ranked as it was imported; give --device to `trace import`")
-    profile, notes = _own_profile(result, variant)
+    profile, notes = own_profile(result, variant)
+    notes = notes if profile else [_lack_of_profile(variant)]
     if is_traced:
         notes = [*variant.notes, *copy_lines(variant, "us")]
         is_complete = bool(profile) and all(step.gemm for step in variant.steps if step.kind == "gemm")
@@ -75,28 +74,10 @@ def advise_result(
     return _advice(name, variant, _workload(result, variant), predictor, error, progress, notes, only_top)
 
 
-def subject(result: Result) -> Variant:
-    """An error budget's choice, else the variant that runs as PyTorch does, else the first."""
-    if not result.variants:
-        raise InputError("the result has no variants, so there is nothing to advise on")
-    chosen = result.error_budget and result.error_budget.chosen
-    return max(result.variants, key=lambda v: (v.id == chosen, v.time_us is not None, (v.backend, v.fusion) == USUAL))
-
-
-def _own_profile(result: Result, variant: Variant) -> tuple[Profile | None, list[str]]:
-    name = variant.options.get("profile") or (variant.device if variant.source == "predicted" else None)
-    try:
-        if isinstance(name, str):
-            return load_profile(name), []
-    except InputError:
-        return None, [f"The profile {name} is not on this machine, so no change was tried; give it as --device."]
-    gpu, capability, sms = map(result.environment.get, ("gpu", "capability", "sms"))
-    profile, notes = profile_for(Gpu(gpu if isinstance(gpu, str) else None, capability, sms), is_amd=False)
-    if profile:
-        return profile, notes
-    return None, [
-        "No profile is of its GPU, so no change was tried; `gemmscope calibrate` makes one, or use --device cuda."
-    ]
+def _lack_of_profile(variant: Variant) -> str:
+    if name := profile_name(variant):
+        return f"The profile {name} is not on this machine, so no change was tried; give it as --device."
+    return "No profile is of its GPU, so no change was tried; `gemmscope calibrate` makes one, or use --device cuda."
 
 
 def _workload(result: Result, variant: Variant) -> Workload:
@@ -123,7 +104,7 @@ def _advice(
     if variant.source == "traced":  # our own capture, whose figures are not those of one pass
         if device is None:
             return _ranked(name, variant, traced_items(variant, None), notes, False)
-        _, variant = _first_run(workload, device, Selection((strategy,), ()), progress)
+        _, variant = _first_run(without_real_values(workload), device, Selection((strategy,), ()), progress)
     if variant.time_us is None:
         raise WrongOutputError(f"{variant.id} has a kernel whose output is wrong, and so no time to improve")
     items = [*recorded.candidates(variant), *recorded.buffers(variant)]

@@ -5,10 +5,8 @@ from collections.abc import Iterator
 
 from engine.advice.difference import Difference, margin_us, time_us
 from engine.advice.schema import Item
-from engine.result.schema import StepResult, Variant
-
-HOST_US, QUICK_HOST_US = 20.0, 10.0
-"""What Python takes to launch a step: usually, and on a quick host."""
+from engine.analysis.launches import HOST_US, QUICK_HOST_US, eager_pass_us
+from engine.result.schema import Variant
 
 _RACE_NOISE = 0.02  # a race's bursts are shorter than a step's
 _COSTLY_BUFFER = 0.7  # of its GEMM's time; with the predictions' error, it may cost more than that
@@ -37,17 +35,12 @@ def candidates(variant: Variant) -> Iterator[Item]:
         )
 
 
-def _eager_us(steps: list[StepResult], host_us: float) -> float:
-    """A step starts when the host has launched it and the one before has ended."""
-    end_us = 0.0
-    for launched, step in enumerate(steps, 1):
-        end_us = max(end_us, launched * host_us) + (step.time_us or 0)
-    return end_us
-
-
 def launches(variant: Variant) -> Iterator[Item]:
     """Only if even a quick host would hold the GPU up."""
-    graph_us, (eager_us, quick_us) = variant.time_us, (_eager_us(variant.steps, us) for us in (HOST_US, QUICK_HOST_US))
+    graph_us, (eager_us, quick_us) = (
+        variant.time_us,
+        (eager_pass_us(variant.steps, us) for us in (HOST_US, QUICK_HOST_US)),
+    )
     if graph_us and quick_us - QUICK_HOST_US > 1.1 * graph_us:
         each_us = graph_us / len(variant.steps)
         why = f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f}"

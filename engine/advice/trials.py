@@ -17,12 +17,12 @@ from engine.progress import Progress
 from engine.result.assemble import assemble
 from engine.result.schema import Skipped, Variant
 from engine.runs import Run, Strategy, timed
-from engine.workload.schema import GemmList, Workload
+from engine.workload.model_fields import REAL_VALUES
+from engine.workload.schema import Workload, without_real_values
 
 LEAST_SHARE = 0.01
 
 _TOO_LARGE_TO_IGNORE = 0.05
-_REAL_VALUES = ("weights", "text", "input")
 
 Changes = Mapping[str, Any]
 """Values by the names that `--set` takes."""
@@ -61,8 +61,7 @@ class Trials:
         self.progress = progress
         self.notes: list[str] = []
         self.doubtful: list[Item] = []
-        drawn = {} if isinstance(workload, GemmList) else dict.fromkeys(_REAL_VALUES)
-        self.workload = workload.model_copy(update=drawn)
+        self.workload = without_real_values(workload)
         """Without real weights, which would not fit other sizes."""
 
     @cached_property
@@ -121,7 +120,7 @@ class Trials:
 
     def options(self, changes: Changes) -> list[str]:
         """Real weights and inputs would not fit the new sizes."""
-        real = [field for field in _REAL_VALUES if getattr(self.given, field, None)]
+        real = [field for field in REAL_VALUES if getattr(self.given, field, None)]
         return set_options({**changes, **dict.fromkeys(real, "none")})
 
     def keeps(self, item: Item) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import pandas as pd
 
@@ -10,13 +11,13 @@ from engine.analysis.summary import fold_steps, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused
 from engine.result.schema import PassPrediction, Prediction, Variant
 
-_VARIANT_LABELS = ("backend", "source", "status")
+_VARIANT_LABELS = ("backend", "fusion", "dtype", "source", "status")
 _VARIANT_FIGURES = (
     "time_us", "spread_us", "steps_time_us", "sustained_time_us", "kernels", "tflops", "roofline_share", "error",
     "tokens_per_s", "summed_blocks", "idle_us", "span_us",
 )  # fmt: skip
-_FOLDED_LABELS = ("step", "ops", "backend", "shape", "bound", "status")
-_FOLDED_FIGURES = ("calls", "time_us", "spread_us", "total_us", "tflops", "roofline_share")
+_STEP_LABELS = ("kind", "dtype", "backend", "bound", "source")
+_STEP_FIGURES = ("time_us", "spread_us", "kernels", "bytes", "intensity", "roofline_share")
 _PREDICTED = ("predicted_us", "low_us", "high_us")
 _CONVOLUTION_LABELS = ("site", "kernel", "shape", "verdict")
 _CONVOLUTION_FIGURES = ("calls", "im2col_us", "gemm_us", "cudnn_us", "saved_us")
@@ -31,13 +32,20 @@ class Largest:
     table: pd.DataFrame
     shown: int
     total: int
+    whole: pd.DataFrame
+    """With all the rows."""
 
 
 def largest(table: pd.DataFrame, key: str, sizes: "pd.Series[float]", limit: int) -> Largest:
     """Rows keep their order. A key with an unknown size may be a failure, so it is the last to be cut."""
     ranks = sizes.abs().fillna(float("inf")).groupby(table[key], sort=False).max()
     kept = ranks.nlargest(limit).index
-    return Largest(table[table[key].isin(kept)], len(kept), len(ranks))
+    return Largest(table[table[key].isin(kept)], len(kept), len(ranks), table)
+
+
+def first_rows(table: pd.DataFrame, limit: int) -> Largest:
+    """Of a table that is ranked already."""
+    return Largest(table.head(limit), min(limit, len(table)), len(table), table)
 
 
 def sum_by(table: pd.DataFrame, keys: Sequence[str], fields: Sequence[str]) -> pd.DataFrame:
@@ -93,32 +101,30 @@ def layer_totals(steps: pd.DataFrame, field: str, limit: int, *by: str) -> Large
     layers = totals(steps, field, "layer")
     kept = largest(layers, "layer", layers["value"], limit)
     table = totals(steps[steps["layer"].isin(kept.table["layer"])], field, "layer", *by)
-    return Largest(table, kept.shown, kept.total)
+    return Largest(table, kept.shown, kept.total, layers)
 
 
 def folded_step_table(variant: Variant, limit: int) -> Largest:
-    """The steps that take longest, with equal ones folded. `share` is of the sum of all the variant's steps."""
+    """The steps that take longest, with equal ones folded. `share` is of the sum of all the variant's steps.
+
+    `place` is that of a row's first step among the variant's.
+    """
+    places = {id(step): place for place, step in enumerate(variant.steps)}
+    labels, figures = attrgetter(*_STEP_LABELS), attrgetter(*_STEP_FIGURES)
     rows = [
         (
-            *(
-                brief(step.name) if variant.source == "traced" else step.name,
-                "+".join(step.first.ops),
-                step.first.backend,
-                shape_text(step.first.gemm),
-            ),
-            *(step.first.bound, step.status),
-            *(step.calls, step.first.time_us, step.first.spread_us, step.total_us),
-            *(step.first.tflops or None, step.first.roofline_share),
-            *_predicted(step.first.prediction),
-            step.first.prediction and step.first.prediction.outside,
+            *(step.name, "+".join(first.ops), shape_text(first.gemm), step.status, *labels(first)),
+            *(step.calls, step.total_us, first.tflops or None, *figures(first), *_predicted(first.prediction)),
+            *(first.prediction and first.prediction.outside, places[id(step.steps[0])]),
         )
         for step in fold_steps(variant)
+        for first in [step.first]
     ]
-    table = pd.DataFrame(rows, columns=[*_FOLDED_LABELS, *_FOLDED_FIGURES, *_PREDICTED, "outside"])
-    table = table.astype(dict.fromkeys((*_FOLDED_FIGURES, *_PREDICTED), "float64"))
+    numbers = ("calls", "total_us", "tflops", *_STEP_FIGURES, *_PREDICTED)
+    table = pd.DataFrame(rows, columns=["step", "ops", "shape", "status", *_STEP_LABELS, *numbers, "outside", "place"])
+    table = table.astype(dict.fromkeys(numbers, "float64"))
     table["share"] = table["total_us"] / table["total_us"].sum(skipna=False)
-    table = table.sort_values("total_us", ascending=False, na_position="first", kind="stable")
-    return Largest(table.head(limit), min(limit, len(table)), len(table))
+    return first_rows(table.sort_values("total_us", ascending=False, na_position="first", kind="stable"), limit)
 
 
 def convolution_table(variant: Variant, limit: int) -> Largest:
@@ -133,20 +139,19 @@ def recoverable_table(variant: Variant, limit: int) -> Largest:
     """A trace's GEMMs, in the order of their ranks."""
     rows = [
         (shape_text(each.gemm), shape_text(each.nearby) or None, *(getattr(each, field) for field in _RECOVERABLE))
-        for each in variant.recoverable[:limit]
+        for each in variant.recoverable
     ]
-    return Largest(pd.DataFrame(rows, columns=["shape", "nearby", *_RECOVERABLE]), len(rows), len(variant.recoverable))
+    return first_rows(pd.DataFrame(rows, columns=["shape", "nearby", *_RECOVERABLE]), limit)
 
 
 def unfused_table(variant: Variant, limit: int) -> Largest:
-    folded = fold_unfused(variant)
-    rows = [(brief(each.after), "+".join(each.ops), each.count, each.total_us) for each in folded[:limit]]
-    return Largest(pd.DataFrame(rows, columns=["after", "ops", "count", "total_us"]), len(rows), len(folded))
+    rows = [(brief(each.after), "+".join(each.ops), each.count, each.total_us) for each in fold_unfused(variant)]
+    return first_rows(pd.DataFrame(rows, columns=["after", "ops", "count", "total_us"]), limit)
 
 
-def kernel_name_table(variant: Variant) -> pd.DataFrame:
+def kernel_name_table(variant: Variant, limit: int) -> Largest:
     """Each observed kernel, with its launches and the steps that launch it; the most launched first."""
     rows = [(name, step.name, step.count) for step in variant.steps for name in step.kernel_names or ()]
     launches = pd.DataFrame(rows, columns=["kernel", "step", "count"]).groupby("kernel", sort=False)
     table = launches.agg(launches=("count", "sum"), steps=("step", "nunique"), first_step=("step", "first"))
-    return table.reset_index().sort_values("launches", ascending=False, kind="stable")
+    return first_rows(table.reset_index().sort_values("launches", ascending=False, kind="stable"), limit)

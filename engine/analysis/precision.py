@@ -1,12 +1,14 @@
 """Errors along a model's depth."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from operator import attrgetter
 
 import pandas as pd
 
 from engine.analysis.breakdown import Largest, largest
 from engine.analysis.error_summary import Summary, excess, range_share, summaries
+from engine.analysis.standing import fastest
 from engine.result.schema import StepResult, Variant
 
 _ERRORS = ("error", "accumulated_error")
@@ -19,12 +21,13 @@ def error_table(variants: Iterable[Variant], limit: int) -> Largest:
     `depth` counts the graph's ops up to the step's last, so that differently fused variants line up. `source` is
     that of the errors, which need not be that of the times.
     """
+    of_step = attrgetter(*_STEP_FIELDS)
     rows = [
-        (variant.id, variant.backend, variant.error_coverage.source, depth, *(getattr(step, f) for f in _STEP_FIELDS))
+        (variant.id, variant.backend, variant.dtype, variant.error_coverage.source, depth, *of_step(step))
         for variant in variants
         for step, depth in zip(variant.steps, accumulate(map(_op_count, variant.steps)), strict=True)
     ]
-    table = pd.DataFrame(rows, columns=["variant", "backend", "source", "depth", *_STEP_FIELDS])
+    table = pd.DataFrame(rows, columns=["variant", "backend", "dtype", "source", "depth", *_STEP_FIELDS])
     table = table.astype(dict.fromkeys((*_ERRORS, "nan_count", "inf_count"), "float64"))
     # Steps that the error pass did not reach have nothing to draw, so they are the first to be cut.
     sizes = table[list(_ERRORS)].max(axis="columns").fillna(0).mask(table["status"] != "ok")
@@ -34,6 +37,12 @@ def error_table(variants: Iterable[Variant], limit: int) -> Largest:
 def _op_count(step: StepResult) -> int:
     """Without quantising, which other dtypes lack."""
     return (len(step.covers) or 1) - step.ops.count("quantise")
+
+
+def one_of_each_dtype(variants: Sequence[Variant]) -> list[str]:
+    """The ids of each dtype's fastest variant, and of every one that overflows or is wrong."""
+    groups = [[v for v in variants if v.dtype == dtype] for dtype in dict.fromkeys(v.dtype for v in variants)]
+    return [(fastest(group) or group[0]).id for group in groups] + [v.id for v in variants if v.status != "ok"]
 
 
 def first_failures(errors: pd.DataFrame) -> pd.DataFrame:

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from engine.analysis.breakdown import Largest, largest, sum_by
+from engine.analysis.breakdown import Largest, first_rows, largest, sum_by
 from engine.analysis.summary import against, difference, fold_savings, role, site_totals, total_difference
+from engine.plan.fusion import FUSIONS
 from engine.result.schema import SiteCost, Variant
 
 FIELDS = ("time_us", "kernels", "bytes")
+
+_ERRORS = ("error_before", "error_after")
 
 
 def total_saved(variant: Variant, baseline: str) -> dict[str, float]:
@@ -18,29 +21,56 @@ def total_saved(variant: Variant, baseline: str) -> dict[str, float]:
     return {field: float(saved[field].sum(skipna=False)) for field in FIELDS}
 
 
-def saved_by_rule(variant: Variant, baseline: str) -> pd.DataFrame:
-    """Each rule is compared with the rules before it, so the rows sum to the whole saving."""
-    return _gains_and_losses(_differences((s.rule, s.before, s.after, s.count) for s in against(variant, baseline)))
+def waterfall(variant: Variant, baseline: str) -> pd.DataFrame:
+    """The steps' time under the baseline, each rule's change of it in the order they apply, and the variant's own.
+
+    Each rule is compared with the rules before it, so the changes lead from the first row to the last. `loss_us` is
+    what a rule loses at some of its sites, whatever it gains at the others.
+    """
+    rules = _gains_and_losses(_differences((s.rule, s.before, s.after, s.count) for s in against(variant, baseline)))
+    order = {rule: place for place, rule in enumerate(FUSIONS["full"])}
+    rules = rules.sort_values("name", key=lambda names: names.map(order), kind="stable")
+    end_us = float("nan") if variant.steps_time_us is None else variant.steps_time_us
+    start_us = end_us + rules["time_us"].sum(skipna=False)
+    ends_us = start_us - rules["time_us"].cumsum(skipna=False)
+    changes = zip(rules["name"], ends_us + rules["time_us"], ends_us, -rules["time_us_loss"], strict=True)
+    rows = [
+        (True, baseline, 0, start_us, 0),
+        *((False, *change) for change in changes),
+        (True, variant.fusion or variant.id, 0, end_us, 0),
+    ]
+    return pd.DataFrame(rows, columns=["is_total", "name", "from_us", "to_us", "loss_us"])
 
 
 def saved_by_site(variant: Variant, baseline: str, limit: int) -> Largest:
-    """Sites with one role in different layers share a row."""
-    table = _gains_and_losses(_site_differences(variant, baseline))
+    """Sites with one role in different layers share a row, which has the errors of the first that knows them."""
+    saved = _site_differences(variant, baseline)
+    errors = saved.dropna(subset=list(_ERRORS)).drop_duplicates("name")[["name", *_ERRORS]]
+    table = _with_error_change(_gains_and_losses(saved).merge(errors, on="name", how="left"))
     return largest(table, "name", table[["time_us_gain", "time_us_loss"]].abs().max(axis="columns"), limit)
 
 
 def saving_table(variant: Variant, baseline: str, limit: int) -> Largest:
     """Each rule at each site that it fused, with its outcome; losses first."""
     rows = [
-        (s.site, s.rule, s.outcome, s.sites, *(total_difference(field, s.savings) for field in FIELDS))
+        (
+            *(s.site, s.rule, s.outcome, s.sites, *(total_difference(field, s.savings) for field in FIELDS)),
+            *next(((e.before.error, e.after.error) for e in s.savings if e.before.error is not None), (None, None)),
+        )
         for s in fold_savings(against(variant, baseline))
         if s.outcome != "not_fused"
     ]
-    table = pd.DataFrame(rows, columns=["site", "rule", "outcome", "sites", *FIELDS])
-    table = table.astype(dict.fromkeys(FIELDS, "float64"))
+    table = pd.DataFrame(rows, columns=["site", "rule", "outcome", "sites", *FIELDS, *_ERRORS])
+    table = _with_error_change(table.astype(dict.fromkeys((*FIELDS, *_ERRORS), "float64")))
     table = table.assign(mib=table["bytes"] / 2**20, benign=table["outcome"].isin(["faster", "same"]))
     table = table.sort_values(["benign", "time_us"], key=abs, ascending=[True, False], na_position="first")
-    return Largest(table.drop(columns="benign").head(limit), min(limit, len(table)), len(table))
+    return first_rows(table.drop(columns="benign"), limit)
+
+
+def _with_error_change(table: pd.DataFrame) -> pd.DataFrame:
+    """As a share of the error before."""
+    before = table["error_before"]
+    return table.assign(error_change=table["error_after"] / before.where(before > 0) - 1)
 
 
 def refusals(variant: Variant, baseline: str) -> dict[tuple[str, str | None], list[str]]:
@@ -63,9 +93,10 @@ def _site_differences(variant: Variant, baseline: str) -> pd.DataFrame:
 
 def _differences(changes: Iterable[tuple[str, SiteCost, SiteCost, int]]) -> pd.DataFrame:
     rows = [
-        (name, *(difference(field, before, after, count) for field in FIELDS)) for name, before, after, count in changes
+        (name, *(difference(field, before, after, count) for field in FIELDS), before.error, after.error)
+        for name, before, after, count in changes
     ]
-    return pd.DataFrame(rows, columns=["name", *FIELDS]).astype(dict.fromkeys(FIELDS, "float64"))
+    return pd.DataFrame(rows, columns=["name", *FIELDS, *_ERRORS]).astype(dict.fromkeys((*FIELDS, *_ERRORS), "float64"))
 
 
 def _gains_and_losses(saved: pd.DataFrame) -> pd.DataFrame:

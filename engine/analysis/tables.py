@@ -22,4 +22,4 @@ def csv_text(table: pd.DataFrame) -> str:
     """CSV in which no text can run as a spreadsheet formula."""
     text_columns = table.select_dtypes(include=["object", "string"]).columns
     safe = table.assign(**{str(column): inert(table[column]) for column in text_columns})
-    return safe.to_csv(index=False, lineterminator="\n")
+    return safe.to_csv(index=False, header=inert(safe.columns), lineterminator="\n")

@@ -4,10 +4,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from engine.files import write_atomically
 from engine.result.schema import Record
+from engine.stored import read_stored
 
 FORMAT = 1
 
@@ -62,6 +63,10 @@ class Bench(Record):
 
     def save(self, path: Path) -> None:
         write_atomically(path, self.model_dump_json(indent=1).encode() + b"\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return read_stored(path, cls, "bench", FORMAT)
 
 
 def summarise(rows: Sequence[Row]) -> list[Group]:

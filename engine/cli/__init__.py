@@ -152,6 +152,19 @@ def devices(
     run_devices(output_format.value)
 
 
+@app.command()
+def dashboard(
+    result: Annotated[
+        str | None, typer.Argument(metavar="[RESULT[#ID]]", help="A result, sweep, benchmark or trace to open on.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default 8501, or the next free one.")] = None,
+) -> None:
+    """Serve the dashboard to this machine's browser, with the files under results/ and the examples."""
+    from engine.cli.dashboard_command import serve
+
+    serve(result, port)
+
+
 add_sweep(app)
 
 

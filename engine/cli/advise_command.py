@@ -14,7 +14,8 @@ from engine.cli.output import check_writable, deliver, drawn, print_output
 from engine.cli.progress import shown_progress
 from engine.errors import InputError
 from engine.files import write_atomically
-from engine.profiling import USUAL, Selection
+from engine.plan.fusion import USUAL
+from engine.profiling import Selection
 from engine.result.reference import open_reference, split_reference
 from engine.workload.loading import parse_setting, read
 

@@ -4,11 +4,10 @@ from itertools import groupby
 
 from rich.console import Console
 
-from engine.analysis.summary import shape_text
 from engine.bench.schema import Bench, Row
+from engine.bench.tables import case_text
 from engine.cli.table import number, print_table
 from engine.gpu.ladder import RUNGS
-from engine.result.schema import GemmShape
 
 _DISPENSABLE = ("kernel", "adds", "control", "spread", "TFLOP/s", "late", "name")
 _LEGEND = (
@@ -34,11 +33,6 @@ def notices(bench: Bench) -> list[str]:
     return list(dict.fromkeys(notice(row) for row in bench.rows if row.note))
 
 
-def _shape(row: Row) -> str:
-    shape = GemmShape(**row.model_dump(include=set(GemmShape.model_fields)))
-    return f"{shape_text(shape)} {row.epilogue}".strip()
-
-
 def _figures(row: Row) -> tuple[str, ...]:
     time = number(row.time_us, ",.2f") if row.status == "ok" else row.status.upper()
     return time, number(row.tflops, ",.0f"), number(row.ratio, ".3f"), number(row.ratio_spread, ".3f")
@@ -48,7 +42,7 @@ def _print_shapes(bench: Bench, where: str, console: Console) -> None:
     headers = ("group", "name", "dtype", "m x n x k", "kernel", "vendor us", "our us", "TFLOP/s", "ratio", "spread")
     rows = [
         (
-            row.group, row.name, row.dtype, _shape(row), (row.kernel or "").removeprefix("wgmma_"),
+            row.group, row.name, row.dtype, case_text(row), (row.kernel or "").removeprefix("wgmma_"),
             number(row.vendor_time_us, ",.2f"), *_figures(row),
             number(row.ratio_without_early_start, ".3f"), number(row.control_ratio, ".3f"),
         )
@@ -76,5 +70,5 @@ def _print_ladder(rungs: list[Row], where: str, console: Console) -> None:
         vendor = (number(timed.vendor_time_us, ",.2f"), number(timed.vendor_tflops, ",.0f"))
         control = (number(timed.control_ratio, ".3f"), number(timed.control_spread, ".3f"))
         rows.append(("vendor", "its best, and its ratio to itself", *vendor, *control))
-    title = f"The ladder on {_shape(rungs[0])} in {rungs[0].dtype}, {where}"
+    title = f"The ladder on {case_text(rungs[0])} in {rungs[0].dtype}, {where}"
     print_table(console, title, ("rung", "adds", "us", "TFLOP/s", "ratio", "spread"), rows, 2, _DISPENSABLE)

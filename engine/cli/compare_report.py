@@ -10,7 +10,8 @@ from engine.analysis.summary import shape_text
 from engine.analysis.trace_summary import brief
 from engine.cli.table import MAX_ROWS, Row, number, print_filled, size
 from engine.comparison.folding import FoldedMatch, fold_matches
-from engine.comparison.records import Change, Comparison, Difference, Gate, Pair, Whole
+from engine.comparison.records import Change, Comparison, Gate, Pair, Whole
+from engine.comparison.wording import difference_lines, unknown_totals
 from engine.names import printable
 from engine.result.timing import total
 
@@ -30,17 +31,17 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         console.print(f"The steps of the other {len(unshown):,} pairs {_ELSEWHERE}.\n")
     origins = (("A", comparison.a), ("B", comparison.b))
     _print_lines(console, (f"{name}: {origin.file}: {origin.headline}" for name, origin in origins))
-    _print_lines(console, _difference_lines(comparison))
+    _print_lines(console, difference_lines(comparison))
     console.print()
     _print_totals(comparison.pairs, console)
-    _print_lines(console, _unknown_totals(comparison))
+    _print_lines(console, unknown_totals(comparison))
 
 
 def notices(comparison: Comparison, has_tables: bool) -> list[str]:
     """The tables say the rest themselves."""
     lines = [f"Not compared: {each.id} of {each.side}, as {each.reason}." for each in comparison.unpaired]
     if not has_tables:
-        lines += [*_difference_lines(comparison), *_unknown_totals(comparison)]
+        lines += [*difference_lines(comparison), *unknown_totals(comparison)]
     return list(map(printable, lines))
 
 
@@ -149,26 +150,6 @@ def _matched_lines(pair: Pair) -> Iterator[str]:
             f"The matched steps are {shares}. At A's counts: {matched.a_us:,.1f} -> {matched.b_us:,.1f} us, "
             f"{number(matched.relative, '+.1%')}, {matched.verdict} (noise {number(matched.noise_us)} us)."
         )
-
-
-def _difference_lines(comparison: Comparison) -> Iterator[str]:
-    """One that all pairs have is told once."""
-
-    def listed(differences: Iterable[Difference]) -> str:
-        return "; ".join(f"{each.field} {each.a or 'not set'} -> {each.b or 'not set'}" for each in differences)
-
-    pairs = comparison.pairs
-    common = [each for each in pairs[0].differences if all(each in pair.differences for pair in pairs)]
-    for about, subject in (("environment", "environments"), ("workload", "workloads"), ("variant", "runs")):
-        if found := [each for each in (*comparison.differences, *common) if each.about == about]:
-            yield f"The {subject} differ: {listed(found)}."
-    for pair in pairs:
-        if own := [each for each in pair.differences if each not in common]:
-            yield f"The runs of {pair.title} differ: {listed(own)}."
-
-
-def _unknown_totals(comparison: Comparison) -> Iterator[str]:
-    return (f"The totals of {pair.title} do not compare: {pair.reason}." for pair in comparison.pairs if pair.reason)
 
 
 def _print_totals(pairs: Sequence[Pair], console: Console) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from engine.analysis.chrome_trace import chrome_trace, description
+from engine.analysis.chrome_trace import chrome_trace
+from engine.analysis.slices import description
 from engine.capture.child import Request
 from engine.capture.nsys import find_nsys
 from engine.capture.session import capture

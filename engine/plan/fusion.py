@@ -22,6 +22,9 @@ FUSIONS: dict[str, tuple[str, ...]] = {
     "full": (*_EPILOGUES, "attention", "own_attention", "residual_norm", "rotary_cache", "quantise", "early_start"),
 }
 
+USUAL = ("cublaslt", "framework")
+"""The backend and fusion that PyTorch runs."""
+
 Cost = Callable[[Sequence[Step]], Iterable[float]]
 """Each step's. It is asked once, about all of a plan's rivals, so that it can work on arrays."""
 

@@ -48,6 +48,13 @@ def load_profile(name: str) -> Profile:
     raise InputError(f"device ({shown(name)}) is no profile's name or file; {suggest(name.lower(), choices)}")
 
 
+def named_profile(name: str) -> Profile | None:
+    """For a name that a result gives, which is never taken for a path."""
+    if name.lower() in shipped_files():
+        return shipped(name.lower())
+    return read_profile(file) if (file := user_files().get(name.lower())) else None
+
+
 def read_profile(path: Path) -> Profile:
     """A stored profile, or a few lines that describe a GPU."""
     text = read_text(path, _MAX_FILE_MIB)

@@ -11,8 +11,8 @@ from typing import Any
 
 from engine.errors import InputError
 from engine.plan.backends import BACKENDS
-from engine.plan.fusion import FUSIONS
-from engine.profiling import USUAL, parse_names
+from engine.plan.fusion import FUSIONS, USUAL
+from engine.profiling import parse_names
 from engine.sweep.axes import MAX_POINTS, field_key, parse_axis, typed
 from engine.sweep.schema import Point
 from engine.workload.document import Document

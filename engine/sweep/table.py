@@ -14,7 +14,7 @@ _OWN = (*OPTIONS, "source", "status", *_FLOATS, "error_sampled", "memory_bytes",
 
 
 def columns(sweep: Sweep) -> list[str]:
-    fields = ("workload.notes" if key == "notes" else key for key in sweep.axes if key not in OPTIONS)
+    fields = (_column(key) for key in sweep.axes if key not in OPTIONS)
     return [*fields, *_OWN, "pareto", "notes"]
 
 
@@ -36,3 +36,27 @@ def sweep_table(sweep: Sweep) -> "pd.DataFrame":
 
     table = pd.DataFrame(rows(sweep), columns=columns(sweep))
     return table.astype(dict.fromkeys(_FLOATS, "float64") | {"error_sampled": "boolean", "pareto": "bool"})
+
+
+def varied(sweep: Sweep) -> list[str]:
+    """The columns of the fields and options that have several values, the one with most first."""
+    keys = sorted((key for key, values in sweep.axes.items() if values[1:]), key=lambda key: -len(sweep.axes[key]))
+    return [_column(key) for key in keys or sweep.axes]
+
+
+def series_table(table: "pd.DataFrame", field: str, varying: list[str]) -> "pd.DataFrame":
+    """A `sweep_table` with the field as `x`, and what else varies as the name of each row's `series`."""
+    import pandas as pd
+
+    others = [key for key in varying if key != field] or [key for key in ("device", "dtype") if key != field]
+    texts = (
+        [("" if key in OPTIONS else f"{key}=") + str(value) if pd.notna(value) else "" for value in table[key]]
+        for key in others
+    )
+    series = [", ".join(filter(None, parts)) for parts in zip(*texts, strict=True)]
+    named = table.assign(x=table[field], series=series)
+    return named.sort_values("x", kind="stable") if pd.api.types.is_numeric_dtype(named["x"]) else named
+
+
+def _column(key: str) -> str:
+    return "workload.notes" if key == "notes" else key

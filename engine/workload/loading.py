@@ -18,8 +18,10 @@ from engine.workload.fields import FieldPath
 from engine.workload.formats import read_document, read_log_file
 from engine.workload.named_files import PATH_FIELDS, anchor_paths, is_set, named_files, weights_config
 from engine.workload.schema import KINDS, LAYER_TYPES, GemmList, Workload
-from engine.workload.sources import locate, locate_config
+from engine.workload.sources import Source, locate, locate_config
 from engine.workload.values import choice, keyword, shown
+
+_FILE_FIELDS = ("config", *PATH_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Reading:
     """What its user should be told about the file."""
     files: list[Path]
     """All that was read, which a result must not replace."""
+
+
+Reader = Callable[[Mapping[str, Any]], Reading]
+"""From overrides to a workload, of a file that was opened once."""
 
 
 def load(path: str | os.PathLike[str], /, **overrides: Any) -> Workload:
@@ -48,10 +54,34 @@ def read(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Reading:
     return _overridden(*_open(os.fspath(name)), overrides)
 
 
-def reader(name: str | os.PathLike[str]) -> Callable[[Mapping[str, Any]], Reading]:
-    """`read` for many sets of overrides, with the file opened once."""
-    opened = _open(os.fspath(name))
-    return lambda overrides: _overridden(*deepcopy(opened), deepcopy(overrides))
+def reader(name: str | os.PathLike[str]) -> Reader:
+    """`read` for many sets of overrides."""
+    return _reader(*_open(os.fspath(name)))
+
+
+def sealed_reader(given: Source | Document) -> Reader:
+    """For a stranger's workload: neither it nor an override can have another file read, or one downloaded."""
+    document, config = (given, None) if isinstance(given, Document) else _parsed(given)
+    if "config" in document.fields:
+        raise document.error(("config",), "names another file, which is not read here; give that config.json itself")
+    _refuse_files(document, document.fields)
+    read = _reader(document, config)
+
+    def sealed(overrides: Mapping[str, Any]) -> Reading:
+        _refuse_files(Document(document.source), overrides)
+        return read(overrides)
+
+    return sealed
+
+
+def _refuse_files(document: Document, fields: Mapping[str, Any]) -> None:
+    for key, value in fields.items():
+        if (field := keyword(key.partition(".")[0])) in _FILE_FIELDS and ("." in key or keyword(value) != "none"):
+            raise document.error((field,), "names another file, which is not read here; remove it, or use a terminal")
+
+
+def _reader(document: Document, config: Config | None) -> Reader:
+    return lambda overrides: _overridden(*deepcopy((document, config)), deepcopy(overrides))
 
 
 def _overridden(document: Document, config: Config | None, overrides: Mapping[str, Any]) -> Reading:
@@ -81,15 +111,9 @@ def _overridden(document: Document, config: Config | None, overrides: Mapping[st
 def _open(name: str) -> tuple[Document, Config | None]:
     """The fields that the user wrote, and the model's config that lies under them, if there is one."""
     source = locate(name)
-    if not (document := read_log_file(source)):
-        text = source.read()
-        if source.is_config(text):
-            return Document(source.label, {"name": source.name}, files=[source.path]), parse_config(text, source.label)
-        document = read_document(text, source)
-    document.fields.setdefault("name", source.name)
-    document.files.append(source.path)
+    document, config = _parsed(source)
     if "config" not in document.fields:
-        return document, None
+        return document, config
     named = document.fields.pop("config")
     if not isinstance(named, str) or not named.strip():
         raise document.error(("config",), f"({shown(named)}) must be a config.json, its folder, or hf:org/name")
@@ -99,6 +123,18 @@ def _open(name: str) -> tuple[Document, Config | None]:
         raise document.error(("config",), str(error)) from None
     document.files.append(base.path)
     return document, parse_config(base.read(), base.label)
+
+
+def _parsed(source: Source) -> tuple[Document, Config | None]:
+    """One file alone, which is a workload or a model's config."""
+    if not (document := read_log_file(source)):
+        text = source.read()
+        if source.is_config(text):
+            return Document(source.label, {"name": source.name}, files=[source.path]), parse_config(text, source.label)
+        document = read_document(text, source)
+    document.fields.setdefault("name", source.name)
+    document.files.append(source.path)
+    return document, None
 
 
 def _merged(base: Any, over: Any) -> Any:

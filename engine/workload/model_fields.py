@@ -9,6 +9,8 @@ from pydantic import BeforeValidator
 from engine.workload.fields import FieldError, WorkloadFields
 from engine.workload.values import shown
 
+REAL_VALUES = ("weights", "text", "input")
+
 _NOT_READ = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".npz")
 
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from engine.graph.window import Window
 from engine.workload.fields import FieldError, Fields, WorkloadFields
-from engine.workload.model_fields import ModelFields
+from engine.workload.model_fields import REAL_VALUES, ModelFields
 from engine.workload.transformer import Transformer
 from engine.workload.values import (
     MAX_LAYERS,
@@ -234,6 +234,11 @@ def with_dtype(workload: Workload, dtype: str) -> Workload:
         rows = tuple(row.model_copy(update={"dtype": None}) for row in workload.gemms)
         return workload.model_copy(update={"dtype": dtype, "gemms": rows})
     return workload.model_copy(update={"dtype": dtype, "step_dtypes": None})
+
+
+def without_real_values(workload: Workload) -> Workload:
+    """With drawn weights and a drawn input, so that it reads no file."""
+    return workload if isinstance(workload, GemmList) else workload.model_copy(update=dict.fromkeys(REAL_VALUES))
 
 
 def with_precision_of(typed: Workload, sized: Workload) -> Workload:

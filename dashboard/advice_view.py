@@ -1,0 +1,44 @@
+"""The top advice for a result."""
+
+import streamlit as st
+
+from dashboard import widgets
+from dashboard.library import Opened
+from engine.advice.schema import Advice
+from engine.analysis.standing import subject
+from engine.errors import InputError, MachineError
+from engine.result.schema import Result
+
+MAX_ITEMS = 3
+MAX_STEPS_UNASKED = 3000
+
+
+def draw(opened: Opened) -> None:
+    widgets.heading("Top advice")
+    variant = subject(opened.result)
+    is_slow = len(variant.steps) > MAX_STEPS_UNASKED and variant.source != "traced"
+    if is_slow and not st.toggle("Try changes to this large workload, which takes a while", key="advise"):
+        return
+    with st.spinner("Trying changes"):
+        advice = opened.cached(_advice, opened.result)
+    if isinstance(advice, str):
+        widgets.text(f"No advice: {advice}.")
+        return
+    from engine.advice.wording import detail_lines, saving_text, why_none
+
+    for rank, item in enumerate(advice.items[:MAX_ITEMS], 1):
+        alters = " This alters the model." * (not item.keeps_function)
+        head = f"{rank}. Save {saving_text(item, 'µs').replace('+-', '± ')}: {item.change}.{alters}"
+        widgets.text("\n    ".join([head, *detail_lines(item, "µs")]))
+    outcome = "Each saving is for that change alone." if advice.items else why_none(advice)
+    widgets.text(f"This is for {advice.variant}. {outcome}")
+    st.caption("`gemmscope advise` tries more changes, and can measure them.")
+
+
+def _advice(result: Result) -> Advice | str:
+    from engine.advice.advise import advise_result  # slow to import, and drawn last
+
+    try:
+        return advise_result(result, error=False, only_top=True)
+    except (InputError, MachineError) as error:
+        return str(error)

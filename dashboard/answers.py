@@ -1,0 +1,81 @@
+"""The Overview's answers in a sentence each. They hold names from the file, so they are for `widgets.text` only."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from engine.analysis.breakdown import totals
+from engine.analysis.savings import total_saved
+from engine.analysis.standing import DTypeCost, Standing, dtype_costs, fastest, is_tie, is_usual
+from engine.analysis.summary import baselines
+from engine.analysis.trace_summary import brief
+from engine.result.schema import Variant
+
+_MOST_NAMED = 3
+
+
+def winner(standing: Standing) -> str:
+    best, baseline = standing.winner, standing.baseline
+    if baseline is None:
+        return f"{best.id} is the only variant with a sound time."
+    which = "which runs as PyTorch does" if is_usual(baseline) else "the slowest"
+    sentence = f"{best.id} is fastest: {standing.speedup:,.2f} times as fast as {baseline.id}, {which}."
+    ties = [tie.id + (f" (error {tie.error:.1e})" if tie.error else "") for tie in standing.ties[:_MOST_NAMED]]
+    more = f" and {len(standing.ties) - len(ties)} more" * (len(standing.ties) > len(ties))
+    return sentence + f" Within {_doubt(best)} of it: {', '.join(ties)}{more}." * bool(ties)
+
+
+def where_time_goes(variant: Variant, steps: pd.DataFrame, folded: pd.DataFrame) -> str:
+    """From its rows of a `step_table`, and its `folded_step_table`."""
+    kinds = totals(steps, "time_us", "kind").set_index("kind")["value"]
+    if not (total_us := kinds.sum(skipna=False)) > 0:
+        return f"Not all of {variant.id}'s steps have a time."
+    shares = ", ".join(f"{kind} {time_us / total_us:.0%}" for kind, time_us in kinds.nlargest(_MOST_NAMED).items())
+    top = folded.iloc[0]
+    return f"In {variant.id}: {shares}. The costliest step is {brief(top['step'])}, with {top['share']:.0%}."
+
+
+def most_fused(variants: Sequence[Variant]) -> Variant | None:
+    """The first of those that go furthest beyond the framework."""
+    fused = (variant for variant in variants if baselines(variant))
+    return max(fused, key=lambda v: ("framework" in baselines(v), v.fusion == "full"), default=None)
+
+
+def what_fusion_saves(variant: Variant) -> str:
+    parts = []
+    for baseline, against in (("none", "against no fusion"), ("framework", "against PyTorch's fusions")):
+        if baseline in baselines(variant):
+            saved_us, own_us = total_saved(variant, baseline)["time_us"], variant.steps_time_us
+            if own_us is None or not own_us + saved_us > 0:
+                parts.append(f"saves an unknown time {against}")
+            else:
+                verb, share = "saves" if saved_us >= 0 else "loses", abs(saved_us) / (own_us + saved_us)
+                parts.append(f"{verb} {abs(saved_us):,.0f} µs ({share:.0%}) {against}")
+    return f"{variant.id} {', and '.join(parts)}, on the same backend."
+
+
+def what_precision_costs(variants: Sequence[Variant]) -> Iterator[str]:
+    costs = list(dtype_costs(variants))
+    yield from map(_cost, costs)
+    if not costs and (best := fastest(v for v in variants if v.error is not None)):
+        yield f"{best.id} is {best.error:.1e} from float64. No other dtype ran alike."
+
+
+def _cost(cost: DTypeCost) -> str:
+    own, other = cost.variant, cost.reference
+    if own.status == "overflow" or other.status == "overflow":
+        lost = " and ".join(str(v.dtype) for v in (own, other) if v.status == "overflow")
+        error = f"has no error to compare (overflow in {lost})"
+    elif cost.error_ratio is None:
+        error = "has no error to compare"
+    else:
+        times = f"{cost.error_ratio:,.1f}" if cost.error_ratio >= 1 else f"{cost.error_ratio:.2g}"
+        error = f"has {times} times the error ({own.error:.1e} against {other.error:.1e})"
+    change = (cost.time_ratio or 1) - 1
+    time = f", and takes {abs(change):.1%} {'more' if change > 0 else 'less'} time" * bool(cost.time_ratio)
+    tie = f", which is within {_doubt(own)}" * is_tie(own, other)
+    return f"On {own.backend}/{own.fusion}, against {other.dtype}, {own.dtype} {error}{time}{tie}."
+
+
+def _doubt(variant: Variant) -> str:
+    return "the predictions' intervals" if variant.source == "predicted" else "the noise"

@@ -1,0 +1,74 @@
+"""Our kernels against the vendor's, from a `bench_table`."""
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from dashboard.charts.parts import GUIDE, LEGEND_BELOW, drawn, end_labels, hatch, number, room_for_labels
+from dashboard.style import ALARM_COLOUR, backend_colour, bar_height, plain, short, titled
+
+_OURS = backend_colour("hgemm")
+
+
+def ladder(rungs: pd.DataFrame) -> go.Figure:
+    """One case's rungs, and last the vendor's best."""
+    vendor = rungs[rungs["vendor_tflops"].notna()].head(1)
+    names = [*map(short, rungs["rung"].fillna("")), *(f"vendor ({short(name)})" for name in vendor["vendor"])]
+    rates = pd.concat([rungs["tflops"], vendor["vendor_tflops"]])
+    labels = [
+        f"{number(rate, '{:,.0f}')} ({number(ratio, '{:.0%}')} of the vendor's)" if status == "ok" else status
+        for rate, ratio, status in zip(rungs["tflops"], rungs["ratio"], rungs["status"], strict=True)
+    ] + [f"{rate:,.0f}" for rate in vendor["vendor_tflops"]]
+    places, colours = list(range(len(names))), [_OURS] * len(rungs) + list(map(backend_colour, vendor["vendor"]))
+    tips = [*map(plain, rungs["adds"].fillna("")), *map(plain, vendor["vendor_kernel"])]
+    bars = go.Bar(y=places, x=drawn(rates), orientation="h", marker_color=colours, hovertext=tips, hoverinfo="text")
+    figure = go.Figure([bars, end_labels(places, rates, labels)])
+    figure.update_xaxes(title="TFLOP/s", range=room_for_labels(rates), exponentformat="none")
+    _rows(figure, names)
+    return titled(figure, "The ladder", rungs["source"], bar_height(len(names))).update_layout(showlegend=False)
+
+
+def shapes(rows: pd.DataFrame) -> go.Figure:
+    """Each shape's two rates, and beside them the vendor's time over ours."""
+    figure = make_subplots(cols=2, shared_yaxes=True, horizontal_spacing=0.05)
+    places, names = pd.Series(range(len(rows)), rows.index), rows["name"] + ": " + rows["case"]
+    sides = [("hgemm", rows, "", "circle")]
+    sides += [(str(name), part, "vendor_", "diamond-open") for name, part in rows.groupby("vendor") if name]
+    for backend, part, prefix, symbol in sides:
+        timed = zip(names[part.index], part[f"{prefix}time_us"], part[f"{prefix}kernel"].fillna(""), strict=True)
+        figure.add_scatter(
+            x=drawn(part[f"{prefix}tflops"]),
+            y=list(places[part.index]),
+            name=short(backend),
+            mode="markers",
+            marker={"color": backend_colour(backend), "symbol": symbol, "size": 10, "line_width": 2 * bool(prefix)},
+            hovertext=[f"{plain(name)}<br>{number(us, '{:,.2f} µs')}<br>{plain(kernel)}" for name, us, kernel in timed],
+            hoverinfo="text",
+            row=1,
+            col=1,
+        )
+    ratios, is_loss = rows["ratio"], rows["ratio"] < 1
+    marker = {
+        "color": [ALARM_COLOUR if loss else _OURS for loss in is_loss],
+        "pattern": hatch(["/" * loss for loss in is_loss]),
+    }
+    bars = go.Bar(y=list(places), x=drawn(ratios - 1), base=1, orientation="h", marker=marker, name="ratio")
+    labels = [
+        number(ratio, "{:.3f}") + " (loss)" * (ratio < 1) if status == "ok" else status
+        for ratio, status in zip(ratios, rows["status"], strict=True)
+    ]
+    figure.add_trace(bars.update(hoverinfo="skip", showlegend=False), row=1, col=2)
+    figure.add_trace(end_labels(list(places), ratios.clip(lower=1).fillna(1), labels), row=1, col=2)
+    figure.add_vline(1, line=GUIDE, row=1, col=2)
+    figure.update_xaxes(title="TFLOP/s", rangemode="tozero", exponentformat="none", row=1, col=1)
+    span = [1 + end for end in room_for_labels(ratios - 1, 0.4)]
+    figure.update_xaxes(title="the vendor's time over ours", range=span, row=1, col=2)
+    _rows(figure, [f"{short(name)}: {short(case)}" for name, case in zip(rows["name"], rows["case"], strict=True)])
+    figure.update_yaxes(showgrid=True, row=1, col=1)
+    figure = titled(figure, "hgemm against the vendor's best", rows["source"], bar_height(len(rows)) + 40)
+    return figure.update_layout(legend=LEGEND_BELOW)
+
+
+def _rows(figure: go.Figure, names: list[str]) -> None:
+    places = list(range(len(names)))
+    figure.update_yaxes(tickvals=places, ticktext=names, range=[len(names) - 0.5, -0.5], showgrid=False, zeroline=False)

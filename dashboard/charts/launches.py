@@ -1,0 +1,26 @@
+"""What launching costs each variant."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from dashboard.charts.parts import LEGEND_BELOW, drawn, hatch, number
+from dashboard.style import ALARM_COLOUR, OTHER_COLOUR, backend_colour, bar_height, plain, rows_of, titled
+
+
+def launch_bars(costs: pd.DataFrame, parts: dict[str, str], title: str) -> go.Figure:
+    """`parts` names the columns to stack: the first is the work, and the others are overheads."""
+    names = list(map(plain, costs["variant"]))
+    markers = [
+        {"color": list(map(backend_colour, costs["backend"]))},
+        {"color": OTHER_COLOUR},
+        {"color": ALARM_COLOUR, "pattern": hatch("/")},
+    ]
+    figure = go.Figure()
+    for place, ((field, label), marker) in enumerate(zip(parts.items(), markers, strict=True)):
+        tips = [f"{name}<br>{label}: {number(us, '{:,.1f} µs')}" for name, us in zip(names, costs[field], strict=True)]
+        bars = go.Bar(y=names, x=drawn(costs[field]), name=label, orientation="h", marker=marker, hovertext=tips)
+        figure.add_trace(bars.update(hoverinfo="text", showlegend=bool(place and costs[field].notna().any())))
+    figure.update_xaxes(title="time (µs)", exponentformat="none")
+    figure.update_yaxes(rows_of(costs["variant"]))
+    figure = titled(figure, title, [*costs["source"], "predicted"], bar_height(len(names)) + 40)
+    return figure.update_layout(barmode="stack", legend=LEGEND_BELOW, showlegend=True)

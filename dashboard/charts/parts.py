@@ -1,0 +1,83 @@
+"""The pieces that several charts are made of."""
+
+from collections.abc import Iterable, Sequence
+from math import ceil, floor, isnan, log10
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from dashboard.style import ALARM_COLOUR, GUIDE_COLOUR
+
+_LABEL_ROOM = 0.35  # of the longest bar
+_FINELY_TICKED, _MOST_DECADES = 3, 9
+
+GUIDE = {"color": GUIDE_COLOUR, "width": 1.5}
+LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom", "x": 0}
+
+
+def log_axis(title: str, values: Iterable[float], margin: float = 1.5, form: str = "{:,.10g}") -> dict[str, object]:
+    """Around the positive values. Plotly's own ticks crowd, and leave out the zeros of those between the decades."""
+    positive = [value for value in values if value > 0] or [1]
+    low, high = log10(min(positive)) - log10(margin), log10(max(positive)) + log10(margin)
+    digits, stride = (1, 2, 5) if high - low <= _FINELY_TICKED else (1,), 1 + int(high - low) // _MOST_DECADES
+    ticks = [digit * 10.0**power for power in range(floor(low), ceil(high) + 1, stride) for digit in digits]
+    labels = {"tickvals": ticks, "ticktext": list(map(form.format, ticks))}
+    return {"type": "log", "title": f"{title}, log scale", "range": [low, high], **labels}
+
+
+def hatch(shape: str | list[str]) -> dict[str, object]:
+    return {"shape": shape, "fillmode": "overlay", "fgcolor": "white", "size": 6, "solidity": 0.25}
+
+
+def drawn(column: Iterable[float]) -> list[float | None]:
+    return [None if isnan(value) else value for value in column]
+
+
+def number(value: float, form: str) -> str:
+    return "unknown" if isnan(value) else form.format(value)
+
+
+def end_labels(names: Sequence[object], ends: "pd.Series[float]", labels: list[str]) -> go.Scatter:
+    """Text of its own rather than the bars', since a missing bar needs its label most."""
+    text = [f" {label}" for label in labels]
+    return go.Scatter(
+        y=names,
+        x=list(ends.fillna(0)),
+        text=text,
+        mode="text",
+        textposition="middle right",
+        hoverinfo="skip",
+        cliponaxis=False,
+        showlegend=False,
+    )
+
+
+def room_for_labels(values: "pd.Series[float]", room: float = _LABEL_ROOM) -> list[float]:
+    low, high = min(0, values.min()), max(0, values.max())
+    return [low, high + room * (high - low) or 1]
+
+
+def mark(figure: go.Figure, x: list[object], tips: list[str], name: str, symbol: str, height: float) -> None:
+    """Marks along the top, on a hidden axis, so that their height is not read as a value."""
+    if x:
+        marker = {"color": ALARM_COLOUR, "symbol": symbol, "size": 11}
+        figure.add_scatter(
+            x=x,
+            y=[height] * len(x),
+            yaxis="y2",
+            name=name,
+            mode="markers",
+            marker=marker,
+            hovertext=tips,
+            hoverinfo="text",
+            cliponaxis=False,
+        )
+        figure.update_layout(
+            yaxis_domain=[0, 0.88],
+            yaxis2={"domain": [0.88, 1], "range": [0.88, 1], "visible": False, "fixedrange": True},
+        )
+
+
+def whiskers(values: "pd.Series[float]", low: "pd.Series[float]", high: "pd.Series[float]") -> dict[str, object]:
+    """For a prediction's 90% interval."""
+    return {"array": drawn(high - values), "arrayminus": drawn(values - low), "color": GUIDE_COLOUR, "thickness": 1.5}

@@ -1,0 +1,65 @@
+"""A sweep's figures against one of its fields."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from dashboard.charts.parts import LEGEND_BELOW, drawn, log_axis, mark, number, whiskers
+from dashboard.style import categories, looks, plain, short, titled
+
+FIGURES = {
+    "time_us": ("Time", "µs", "{:,.1f}"),
+    "tokens_per_s": ("Throughput", "tokens/s", "{:,.0f}"),
+    "samples_per_s": ("Throughput", "samples/s", "{:,.0f}"),
+    "tflops": ("Rate", "TFLOP/s", "{:,.1f}"),
+    "memory_gib": ("Memory", "GiB", "{:,.2f}"),
+    "error": ("Error", "relative L2", "{:.1e}"),
+}
+_MOST_TICKS = 12
+
+
+def figure_against(points: pd.DataFrame, field: str, figure_name: str) -> go.Figure:
+    """From `series_table`. A predicted line is dotted, and a point that is not `ok` is marked along the top."""
+    title, unit, form = FIGURES[figure_name]
+    is_number = pd.api.types.is_numeric_dtype(points["x"])
+    points = points if is_number else points.assign(x=points["x"].map(str))
+    figure = go.Figure()
+
+    def places(rows: pd.DataFrame) -> list[object]:
+        return list(rows["x"] if is_number else map(plain, rows["x"]))
+
+    for series, look in looks(points.assign(variant=points["series"])).items():
+        rows = points[points["series"] == series]
+        is_predicted, values = (rows["source"] == "predicted").any(), rows[figure_name]
+        tips = [
+            f"{plain(series)}<br>{plain(field)} {plain(x)}: {number(value, form)} {unit}"
+            for x, value in zip(rows["x"], values, strict=True)
+        ]
+        figure.add_scatter(
+            x=places(rows),
+            y=drawn(values),
+            error_y=whiskers(values, rows["low_us"], rows["high_us"]) if figure_name == "time_us" else None,
+            name=plain(series[:80]),
+            mode="lines+markers" if is_number else "markers",
+            line={"color": look.colour, "dash": "dot" if is_predicted else "solid", "width": 1.5},
+            marker={"color": look.colour, "symbol": look.symbol, "size": 9},
+            hovertext=tips,
+            hoverinfo="text",
+        )
+    unsound = points[points["status"] != "ok"]
+    tips = [f"{plain(series)}: {status}" for series, status in zip(unsound["series"], unsound["status"], strict=True)]
+    mark(figure, places(unsound), tips, "too large, invalid or failed", "x", 0.97)
+    across: dict[str, object] = {"title": short(field)} | ({} if is_number else categories(points["x"]))
+    up: dict[str, object] = {
+        "title": unit,
+        "rangemode": "tozero",
+        "exponentformat": "e" if figure_name == "error" else "none",
+    }
+    if is_number:
+        distinct = points["x"].drop_duplicates()
+        if distinct.min() > 0 and distinct.max() > 3 * distinct.median():  # they grow by factors
+            across = log_axis(short(field), distinct, 1.2)
+            up = log_axis(unit, points[figure_name]) if figure_name == "time_us" else up
+        if len(distinct) <= _MOST_TICKS:
+            across |= {"tickvals": list(distinct), "ticktext": list(map("{:,.10g}".format, distinct))}
+    figure.update_layout(xaxis=across, yaxis=up, legend=LEGEND_BELOW, showlegend=True)
+    return titled(figure, title, ["computed"] if figure_name == "memory_gib" else points["source"], 340)

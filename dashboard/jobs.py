@@ -1,0 +1,99 @@
+"""A `gemmscope` command in a child process, so that nothing it does to a GPU or to itself can end the dashboard."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.errors import MachineError
+from engine.runs import stored_workload
+from engine.workload.schema import Workload
+
+_GEMMSCOPE = (sys.executable, "-P", "-c", "from engine.cli import main; main()")
+_PROGRESS = re.compile(r"(.+): (\d+) of (\d+)")
+_KEPT_LINES = 8
+
+
+class Job:
+    """It runs on if its browser goes away, and saves its file as the command would."""
+
+    def __init__(self, title: str, command: str, workload: Workload, options: Sequence[str], out: Path) -> None:
+        self.title, self.command, self.out = title, command, out
+        self.progress = ("Starting", 0, 0)
+        self.started = time.monotonic()
+        self.was_stopped = False
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._folder = tempfile.TemporaryDirectory(prefix="gemmscope-")
+        file = Path(self._folder.name, "workload.yaml")
+        file.write_text(json.dumps(stored_workload(workload), ensure_ascii=False, indent=1), encoding="utf-8")
+        self._process = subprocess.Popen(
+            [*_GEMMSCOPE, command, file, *options, "--format=csv", f"--out={out}"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            text=True,
+            errors="replace",
+        )
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        with self._folder, self._process as process:
+            assert process.stderr
+            for line in filter(None, map(str.strip, process.stderr)):
+                if said := _PROGRESS.fullmatch(line):
+                    self.progress = said[1], int(said[2]), int(said[3])
+                else:
+                    self._lines.append(line)
+
+    @property
+    def is_running(self) -> bool:
+        return self._listener.is_alive()
+
+    @property
+    def failure(self) -> str | None:
+        """Why it did not succeed, once it has ended."""
+        if not (status := self._process.returncode):
+            return None
+        if self.was_stopped:
+            return "It was stopped."
+        if status < 0:
+            return f"Its process was ended by a signal: {signal.strsignal(-status)}."
+        errors = [line.removeprefix("error: ") for line in self._lines if line.startswith("error: ")]
+        return next(reversed(errors or self._lines), f"Its process ended with status {status}.")
+
+    def stop(self) -> None:
+        """A kernel that hangs heeds no gentler signal. Files are written atomically, so none is left in part."""
+        self.was_stopped = True
+        self._process.kill()
+        self._listener.join(timeout=10)
+
+
+class Jobs:
+    """One at a time for all browsers, since a second on the same GPU would spoil the times of both."""
+
+    def __init__(self) -> None:
+        self.last: Job | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def is_busy(self) -> bool:
+        return self.last is not None and self.last.is_running
+
+    def start(self, title: str, command: str, workload: Workload, options: Sequence[str], out: Path) -> None:
+        with self._lock:
+            if self.is_busy:
+                raise MachineError("another run is under way; wait for it, or stop it")
+            try:
+                self.last = Job(title, command, workload, options, out)
+            except OSError as failure:
+                raise MachineError(f"its process could not be started: {failure.strerror}") from None

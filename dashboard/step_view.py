@@ -1,0 +1,60 @@
+"""All that a result knows of one step."""
+
+from collections.abc import Iterator
+
+import pandas as pd
+import streamlit as st
+
+from dashboard import tables, widgets
+from engine.result.schema import StepResult, Variant
+from engine.units import size_text
+
+_ORDERS = {"trans_x": "X transposed", "trans_w": "W transposed"}
+
+
+def draw(variant: Variant, folded: pd.DataFrame) -> None:
+    """The steps to choose from are the rows of a `folded_step_table`."""
+    with st.container(border=True):
+        names = dict(zip(folded.index, folded["step"], strict=True))
+        row = folded.loc[
+            st.selectbox("One step", list(names), format_func=names.__getitem__, key=f"step_{id(variant)}")
+        ]
+        step = variant.steps[int(row["place"])]
+        widgets.metrics(
+            {
+                f"One call, {step.source}": widgets.figure(row["time_us"], "{:,.2f} µs"),
+                "TFLOP/s": "none" if step.flops == 0 else widgets.figure(row["tflops"], "{:,.1f}"),
+                "Traffic, computed": "unknown" if step.bytes is None else size_text(step.bytes),
+                "Kernels": widgets.figure(step.kernels, "{:,}"),
+            }
+        )
+        widgets.text("\n".join(_facts(step, int(row["calls"]))))
+        widgets.lines([f"Kernel: {name}" for name in step.kernel_names or ()] + step.notes)
+        if step.tuning and step.tuning.candidates[1:]:
+            rows = pd.DataFrame([each.model_dump() for each in step.tuning.candidates])
+            rows["chosen"] = ["yes" * (place == step.tuning.chosen) for place in range(len(rows))]
+            columns: tables.Columns = {"name": "candidate", "time_us": ("µs in the race", "%,.2f"), "chosen": "chosen"}
+            tables.table("candidates", rows, {**columns, "failure": "failure"}, step=step.name, source=step.source)
+
+
+def _facts(step: StepResult, calls: int) -> Iterator[str]:
+    yield f"Step: {step.name}" + f", the first of {calls:,} calls" * (calls > 1)
+    how = [f"{word} {value}" for word, value in (("in", step.dtype), ("on", step.backend)) if value]
+    yield " ".join(["Work:", "+".join(step.ops) or step.kind, *how])
+    if gemm := step.gemm:
+        orders = [text for field, text in _ORDERS.items() if getattr(gemm, field)]
+        yield ", ".join([f"Shape: m {gemm.m:,}, n {gemm.n:,}, k {gemm.k:,}, batch {gemm.batch:,}", *orders])
+    if step.bound:
+        yield f"Bound: {step.bound}" + (
+            f", at {step.roofline_share:.0%} of the roofline" if step.roofline_share else ""
+        )
+    if step.spread_us is not None:
+        yield f"Spread: {step.spread_us:,.2f} µs"
+    if predicted := step.prediction:
+        yield f"Predicted: {predicted.time_us:,.2f} µs, 90% within {predicted.low_us:,.2f} to {predicted.high_us:,.2f}"
+        if predicted.outside:
+            yield f"Outside the calibration: {predicted.outside}"
+    if step.error is not None:
+        yield f"Own error: {step.error:.1e}"
+    if step.status != "ok":
+        yield f"Status: {step.status}"

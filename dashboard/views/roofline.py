@@ -1,0 +1,59 @@
+"""Every step against the device's ceilings."""
+
+import streamlit as st
+
+from dashboard import library, tables, widgets
+from dashboard.charts.roofline import matrix_steps, other_steps
+from engine.analysis.breakdown import first_rows, folded_step_table
+from engine.analysis.roofline import ceilings, roofline_table
+from engine.analysis.standing import subject
+
+MAX_POINTS = 1500
+
+opened = library.chosen_result()
+variant = widgets.choose_variant(opened.result.variants, subject(opened.result))
+if (roofline := opened.cached(ceilings, opened.result, variant)) is None:
+    widgets.needs(
+        "This variant has no ceilings, as no profile is of its GPU.", "gemmscope trace import FILE --device h100"
+    )
+    st.stop()
+
+folded = opened.cached(folded_step_table, variant, widgets.MAX_ROWS).whole
+known = opened.cached(roofline_table, folded, roofline)
+points = first_rows(known, MAX_POINTS)
+has_flops = points.table["tflops"] > 0
+for key, chart, rows in (
+    ("matrix", matrix_steps, points.table[has_flops]),
+    ("other", other_steps, points.table[~has_flops]),
+):
+    if not rows.empty:
+        widgets.chart(chart(rows, roofline, known["total_us"].max()), key)
+widgets.say_if_cut(points, "steps")
+if not known.empty:
+    st.caption(
+        f"The ceilings are {roofline.source}: what a large GEMM and a large copy reach, which is less than the data "
+        "sheet. A mark's size grows with its step's time in all. Traffic is the computed least, so a step whose "
+        "operands are in the L2 cache can lie above the memory's ceiling."
+    )
+if lacking := len(folded) - len(known):
+    share = folded.drop(known.index)["share"].sum(skipna=False)
+    with_share = f", with {share:.0%} of the time," * bool(share >= 0)
+    st.info(
+        f"{lacking:,} of {len(folded):,} steps{with_share} are not drawn, as their time or their traffic is unknown."
+    )
+    if variant.source == "traced":
+        st.caption("A trace gives sizes only for GEMMs, and only if it recorded shapes:")
+        st.code("torch.profiler.profile(record_shapes=True)", language="python")
+if not known.empty:
+    widgets.heading(f"Each step, {variant.source}")
+    columns: tables.Columns = {
+        "step": "step",
+        "shape": "m x n x k",
+        "total_us": ("µs in all", "%,.1f"),
+        "intensity": ("FLOP a byte", "%,.1f"),
+        "tflops": ("TFLOP/s", "%,.1f"),
+        "gbs": ("GB/s", "%,.0f"),
+        "ceiling": "lower ceiling",
+        "reached": ("reached", "%.0f%%"),
+    }
+    tables.table("roofline", first_rows(known, widgets.MAX_ROWS), columns, variant=variant.id)

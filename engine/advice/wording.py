@@ -1,0 +1,45 @@
+"""Advice in words, for the terminal and the dashboard."""
+
+import re
+from collections import Counter
+
+from engine.advice.schema import Advice, Item
+from engine.advice.trials import LEAST_SHARE
+from engine.analysis.trace_summary import brief
+
+_MOST_NAMES = 3
+
+
+def why_none(advice: Advice) -> str:
+    if advice.time_us is None:
+        return "It has no times, so there is no advice."
+    if not advice.is_complete:
+        return f"No change clearly saves {LEAST_SHARE:.0%}, but some could not be tried or judged."
+    return f"Nothing is worth changing: no change that was tried clearly saves {LEAST_SHARE:.0%}."
+
+
+def saving_text(item: Item, unit: str) -> str:
+    return f"{item.saved_us:,.1f} +-{item.uncertainty_us:,.1f} {unit} ({item.share or 0:.0%}), {item.source}"
+
+
+def detail_lines(item: Item, unit: str) -> list[str]:
+    work = f" for {item.work_ratio:.3g} times the work" * (item.work_ratio != 1)
+    lines = [
+        f"Cause, {item.cause}: {item.why}.",
+        f"Steps: {steps_text(item.steps)}; from {item.before_us:,.1f} to {item.after_us:,.1f} {unit}{work}.",
+    ]
+    if item.error_of:
+        errors = " to ".join(
+            "-" if error is None else f"{error:.1e}" for error in (item.error_before, item.error_after)
+        )
+        lines.append(f"Error of {item.error_of} against float64: from {errors}.")
+    return lines + [f"Try: {' '.join(item.options)}"] * bool(item.options)
+
+
+def steps_text(names: list[str]) -> str:
+    """Those of numbered layers are counted under one name."""
+    patterns = [re.sub(r"\b(layer|block|encoder|decoder)\d+", r"\1*", name) for name in names]
+    counts, firsts = Counter(patterns), dict(zip(reversed(patterns), reversed(names), strict=True))
+    shown = [brief(f"{each} ({count})" if count > 1 else firsts[each]) for each, count in counts.items()]
+    more = sum(list(counts.values())[_MOST_NAMES:])
+    return ", ".join(shown[:_MOST_NAMES]) + f" and {more:,} more" * bool(more)

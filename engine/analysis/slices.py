@@ -1,0 +1,61 @@
+"""A variant laid out in time: a trace's kernels as they ran, and other steps end to end."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from engine.result.schema import StepResult, Timeline, Variant
+
+LAYER = "layer"
+"""The kind of a slice that spans a layer's steps."""
+
+
+class Slice(NamedTuple):
+    """In whole nanoseconds, since Perfetto drops one that rounding makes overlap the one before."""
+
+    lane: str
+    name: str
+    kind: str
+    start_ns: int
+    time_ns: int | None
+    step: StepResult | None = None
+    kernel: str | None = None
+
+
+def slices(variant: Variant) -> Iterator[Slice]:
+    return _as_traced(variant, variant.timeline) if variant.timeline else _end_to_end(variant)
+
+
+def description(variant: Variant) -> str:
+    """What the variant's time axis means."""
+    if variant.timeline is None:
+        return f"{variant.id}: {variant.source} steps, laid end to end"
+    kept = len(variant.timeline.step)
+    which = f"the first {kept:,} of {variant.kernels:,} kernels" if (variant.kernels or 0) > kept else "kernels"
+    return f"{variant.id}: {which}, as {variant.source}"
+
+
+def _as_traced(variant: Variant, timeline: Timeline) -> Iterator[Slice]:
+    """A kernel that starts before the last one on its stream has ended goes into a further lane."""
+    ends: dict[int, list[int]] = {}
+    columns = (timeline.step, timeline.kernel, timeline.stream, timeline.start_us, timeline.time_us)
+    for number, kernel, stream, start_us, time_us in zip(*columns, strict=True):
+        step, lanes = variant.steps[number], ends.setdefault(stream, [])
+        start, time = round(start_us * 1e3), round(time_us * 1e3)
+        lane = next((index for index, end in enumerate(lanes) if end <= start), len(lanes))
+        lanes[lane : lane + 1] = [start + time]
+        name = f"stream {stream if stream >= 0 else 'unknown'}{f', lane {lane + 1}' * bool(lane)}"
+        yield Slice(name, step.name, step.kind, start, time, step, (step.kernel_names or [])[kernel])
+
+
+def _end_to_end(variant: Variant) -> Iterator[Slice]:
+    """A step's calls are one slice, and a step without a time is a mark."""
+    now = 0
+    for layer, steps in groupby(variant.steps, key=lambda step: step.layer):
+        own, first = [], now
+        for step in steps:
+            time = None if step.time_us is None else round(step.time_us * step.count * 1e3)
+            own.append(Slice("steps", step.name, step.kind, now, time, step))
+            now += time or 0
+        yield Slice("layers", layer, LAYER, first, now - first)
+        yield from own

@@ -1,0 +1,42 @@
+"""A benchmark's rows as a table."""
+
+from typing import TYPE_CHECKING
+
+from engine.analysis.summary import shape_text
+from engine.bench.schema import Bench, Group, Row
+from engine.gpu.ladder import RUNGS
+from engine.result.schema import GemmShape
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FIGURES = ("time_us", "vendor_time_us", "tflops", "vendor_tflops", "ratio", "ratio_spread")
+
+
+def case_text(row: Row) -> str:
+    shape = GemmShape(**row.model_dump(include=set(GemmShape.model_fields)))
+    return f"{shape_text(shape)} {row.epilogue}".strip()
+
+
+def bench_table(bench: Bench) -> "pd.DataFrame":
+    """With each row's `case`, the `vendor` library whose kernel was the best, and what its rung `adds`."""
+    import pandas as pd  # which a benchmark in the terminal does without
+
+    adds = {rung.name: rung.adds for rung in RUNGS}
+    rows = [
+        row.model_dump()
+        | {
+            "case": case_text(row),
+            "vendor": (row.vendor_kernel or "").partition(" ")[0],
+            "adds": adds.get(row.rung or ""),
+        }
+        for row in bench.rows
+    ]
+    table = pd.DataFrame(rows, columns=[*Row.model_fields, "case", "vendor", "adds"])
+    return table.astype(dict.fromkeys(_FIGURES, "float64"))
+
+
+def group_table(bench: Bench) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame([group.model_dump() for group in bench.groups], columns=list(Group.model_fields))
