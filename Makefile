@@ -16,7 +16,7 @@ run: $(RUN_READY)
 	$(BIN)/python -m engine.run $(WORKLOAD) $(ARGS)
 
 dashboard: $(RUN_READY)
-	$(BIN)/streamlit run dashboard/app.py
+	$(BIN)/gemmscope dashboard $(ARGS)
 
 test: $(DEV_READY)
 	$(BIN)/python -m pytest $(ARGS)

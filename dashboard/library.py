@@ -1,5 +1,6 @@
 """The open file, and what the pages have worked out from it."""
 
+import gc
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from pathlib import Path
@@ -66,6 +67,7 @@ def _open(path: Path, modified_ns: int) -> Shown | str:
         content = files.load(path)
     except (InputError, MachineError) as error:
         return str(error)
+    gc.freeze()  # a large result is millions of objects and no cycles, and each search of them takes seconds
     return Opened(content) if isinstance(content, Result) else content
 
 

@@ -39,7 +39,7 @@ def table(name: str, rows: pd.DataFrame | Largest, columns: Columns, **constants
             "row_height": _ROW_HEIGHT,
             "height": "content" if len(shown) <= _MOST_ROWS_HIGH else "auto",
         }
-        st.dataframe(shown, column_config=config, hide_index=True, placeholder="-", key=f"table_{name}", **size)
+        st.dataframe(shown, column_config=config, hide_index=True, placeholder="-", **size)
         download(name, whole, **constants)
     if isinstance(rows, Largest):
         say_if_cut(rows, "rows; the download has them all")

@@ -90,9 +90,8 @@ def lines(texts: Sequence[str]) -> None:
         st.caption(f"{len(texts) - MAX_LINES:,} more are in the file.")
 
 
-def needs(lack: str, command: str) -> None:
-    st.info(f"{lack} To get some, run:")
-    st.code(command, language="bash", wrap_lines=True)
+def needs(lack: str, command: str, remark: str = "") -> None:
+    st.info(f"{lack} To get some, run `{command}`{remark}.")
 
 
 def problem(what: str, detail: str) -> None:

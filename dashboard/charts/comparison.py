@@ -1,6 +1,5 @@
 """Two variants' steps against each other, from a `folded_match_table`."""
 
-
 import pandas as pd
 import plotly.graph_objects as go
 

@@ -13,7 +13,7 @@ _MAX_TICKS = 20
 
 
 def error_by_depth(errors: pd.DataFrame, looks: dict[str, Look], field: str, title: str, joined: bool) -> go.Figure:
-    """From an `error_table`. `joined` draws a line through each variant's steps. Each dtype is named at its last point."""
+    """From an `error_table`. `joined` draws a line through each variant's steps. Each dtype is named at its end."""
     figure, named = go.Figure(), set()
     for variant, rows in errors.groupby("variant", sort=False):
         look, positive = looks[str(variant)], rows[field].where(rows[field] > 0)

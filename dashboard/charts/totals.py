@@ -74,12 +74,12 @@ def variants_by_kind(totals: pd.DataFrame, title: str) -> go.Figure:
     return figure.update_layout(barmode="stack", legend=LEGEND_BELOW, showlegend=True)
 
 
-def layer_map(tree: pd.DataFrame, source: str) -> go.Figure:
-    """Each step's area is its time, within its layer's, from a `layer_tree`."""
-    total_us, nodes = tree["time_us"].sum(), []
+def layer_map(tree: pd.DataFrame, total_us: float | None, source: str) -> go.Figure:
+    """Each step's area is its time, within its layer's, from a `layer_tree`. Shares need the sum of all steps."""
+    nodes = []
 
     def share(time_us: float) -> str:
-        return f"{time_us:,.1f} µs, {time_us / total_us:.0%}" if total_us else ""
+        return f"{time_us:,.1f} µs" + (f", {time_us / total_us:.0%}" if total_us else "")
 
     for fold, steps in tree.groupby("fold", sort=False):
         layer, count, time_us = steps["layer"].iloc[0], steps["layers"].iloc[0], steps["time_us"].sum()

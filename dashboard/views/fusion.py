@@ -64,7 +64,7 @@ st.caption(
     "float64, given the exact input; of equal sites, the first one's."
 )
 if sites.whole["error_before"].isna().all():
-    widgets.needs("This result has no errors for its sites.", "gemmscope run WORKLOAD   # without --no-error")
+    widgets.needs("This result has no errors for its sites.", "gemmscope run WORKLOAD", " without `--no-error`")
 
 if refused := opened.cached(refusals, variant, baseline):
     widgets.heading("Not fused")

@@ -45,7 +45,7 @@ def draw_overhead(variant: Variant, costs: pd.DataFrame) -> None:
         st.caption("The idle time leaves out long pauses and copies, and its share is of the trace's span.")
     elif pd.notna(own["idle_us"]):
         st.caption(
-            "A pass is timed as a CUDA graph, which waits for nothing. The waiting is how long the GPU would stand idle "
+            "A pass is timed as a CUDA graph, which waits for nothing. The waiting is how long the GPU would idle "
             f"if Python launched the steps one by one, at {HOST_US:g} µs each."
         )
 

@@ -33,7 +33,8 @@ def draw_layers(opened: Opened, variant: Variant, view: str) -> None:
     left, right = st.columns([5, 2], gap="medium") if view == FOLDED else (st.container(), st.container())
     with left:
         if view == FOLDED:
-            widgets.chart(layer_map(opened.cached(layer_tree, variant, MAX_AREAS), variant.source), "layers")
+            tree = opened.cached(layer_tree, variant, MAX_AREAS)
+            widgets.chart(layer_map(tree, variant.steps_time_us, variant.source), "layers")
         else:
             shown, by, chart = (
                 (opened.steps, (), layers_by_variant) if view == ALL else (steps, ("kind",), layers_by_kind)

@@ -62,7 +62,9 @@ def draw_charts(opened: Opened, variants: pd.DataFrame) -> None:
         if variants["error_source"].notna().any():
             widgets.chart(variant_bars(variants, "error", "Error against float64"), "errors")
         else:
-            widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD   # without --no-error")
+            widgets.needs(
+                "This result has no errors against float64.", "gemmscope run WORKLOAD", " without `--no-error`"
+            )
     if variants["backend"].notna().any():
         st.caption(
             "A variant is named backend/fusion/dtype. `hgemm` is our own kernels, and `best` the fastest backend for "

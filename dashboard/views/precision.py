@@ -96,5 +96,5 @@ if any(variant.error_coverage.source for variant in variants):
     draw_tables(opened)
     st.caption(NOT_ACCURACY)
 else:
-    widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD   # without --no-error")
+    widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD", " without `--no-error`")
 widgets.lines(list(dict.fromkeys(filter(None, (variant.error_coverage.description for variant in variants)))))

@@ -42,8 +42,7 @@ if lacking := len(folded) - len(known):
         f"{lacking:,} of {len(folded):,} steps{with_share} are not drawn, as their time or their traffic is unknown."
     )
     if variant.source == "traced":
-        st.caption("A trace gives sizes only for GEMMs, and only if it recorded shapes:")
-        st.code("torch.profiler.profile(record_shapes=True)", language="python")
+        st.caption("A trace gives sizes only for GEMMs, and only from `torch.profiler.profile(record_shapes=True)`.")
 if not known.empty:
     widgets.heading(f"Each step, {variant.source}")
     columns: tables.Columns = {

@@ -156,6 +156,8 @@ def test_the_wheel_carries_everything_inside_engine(tmp_path):
     shipped = (
         "gpu/kernels/wgmma/hgemm_wgmma.cu",
         "_bundled/traces/bert.json",
+        "_bundled/traces/sweeps/bert-batch.json",
+        "_bundled/benchmarks/h100_ladder.json",
         "_bundled/dashboard/.streamlit/config.toml",
     )
     assert {f"engine/{name}" for name in shipped} <= names

@@ -1,60 +1,18 @@
-import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import streamlit as st
-from streamlit.testing.v1 import AppTest
 
 import engine
-from engine.files import bundled
 from engine.simulate.predictor import Predictor
-
-
-class Dashboard:
-    """The app, started in an empty folder."""
-
-    def __init__(self, folder: Path) -> None:
-        self.results = folder / "results"
-        self.results.mkdir()
-
-    def start(self, result=None):
-        if result is not None:
-            result.save(self.results / "result.json")
-        self.app = AppTest.from_file(str(bundled("dashboard") / "app.py"), default_timeout=60)
-        return self._run()
-
-    def page(self, name):
-        self.app.switch_page(f"views/{name}.py")
-        return self._run()
-
-    def choose(self, **options):
-        for key, option in options.items():
-            self.app.selectbox(key).select(option)
-        return self._run()
-
-    def _run(self):
-        assert not self.app.run().exception
-        return self
-
-    @property
-    def charts(self):
-        """Each figure as the browser gets it, by title."""
-        figures = [json.loads(chart.proto.spec) for chart in self.app.get("plotly_chart")]
-        return {figure["layout"]["title"]["text"]: figure for figure in figures}
-
-    def traces(self, title):
-        return {trace.get("name"): trace for trace in self.charts[title]["data"]}
-
-    def said(self, *kinds):
-        return "\n".join(element.value for kind in kinds for element in getattr(self.app, kind))
+from tests.dashboard.driver import Dashboard
 
 
 @pytest.fixture
 def dashboard(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     st.cache_resource.clear()
-    return Dashboard(tmp_path)
+    return Dashboard(tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,10 @@
-import socket
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 
+from benchmarks.browser import GEMMSCOPE, STREAMLIT, served
 from engine.files import bundled
 
 
@@ -19,26 +18,23 @@ def listening_addresses(port):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's socket table from /proc")
-def test_started_from_any_folder_it_listens_on_loopback_only(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "streamlit", "run", bundled("dashboard") / "app.py", f"--server.port={port}"]
-    environment = {"HOME": str(tmp_path), "PYTHONUNBUFFERED": "1"}
-    with subprocess.Popen(
-        command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True
-    ) as server:
-        try:
-            url = next(line for line in server.stdout if "URL" in line)
-            addresses = listening_addresses(port)
-        finally:
-            server.kill()
-    assert addresses == {"0100007F"}
-    # Streamlit prints this form only on the path that does not look up the machine's other addresses.
-    assert url.strip() == f"URL: http://127.0.0.1:{port}"
+@pytest.mark.parametrize("command", [GEMMSCOPE, STREAMLIT], ids=["gemmscope", "streamlit"])
+def test_started_from_any_folder_it_listens_on_loopback_only(tmp_path, command):
+    with served(command, tmp_path) as url:
+        # Streamlit prints this form only on the path that does not look up the machine's other addresses.
+        assert listening_addresses(int(url.removeprefix("http://127.0.0.1:"))) == {"0100007F"}
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"), [("missing.json", "is no file"), (f"{bundled('traces') / 'mlp.json'}#best", "no variant")]
+)
+def test_the_command_refuses_what_it_cannot_open(cli, argument, message):
+    status, _, err = cli("dashboard", argument)
+    assert status == 2 and message in err
 
 
 def test_it_sends_no_usage_statistics_and_asks_for_no_email():
     config = tomllib.loads((bundled("dashboard") / ".streamlit" / "config.toml").read_text())
     assert config["browser"]["gatherUsageStats"] is False
     assert config["server"]["headless"] is True
+    assert config["client"]["disableDataExport"] is True  # Streamlit's own CSV leaves formulas live

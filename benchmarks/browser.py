@@ -1,0 +1,102 @@
+"""The dashboard on a port of this machine, and Chromium to drive it, which can reach nothing else."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import Page, sync_playwright
+
+from engine.files import bundled
+
+GEMMSCOPE = (sys.executable, "-c", "from engine.cli import main; main()", "dashboard", "--port={port}")
+STREAMLIT = (sys.executable, "-m", "streamlit", "run", str(bundled("dashboard") / "app.py"), "--server.port={port}")
+
+_OFFLINE = (
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+)
+_COUNT_RUNS = """
+window.runs = 0;
+new MutationObserver(changes => { window.runs += changes.filter(change => change.oldValue == "running").length; })
+  .observe(document, {subtree: true, attributeOldValue: true, attributeFilter: ["data-test-script-state"]});
+"""
+_IS_DRAWN = """runs => window.runs > runs
+  && document.querySelector("[data-test-script-state=notRunning]")
+  && !document.querySelector("[data-testid=stSkeleton], [data-stale=true]")
+  && [...document.querySelectorAll("[data-testid=stPlotlyChart]")].every(chart => chart.querySelector(".gtitle"))"""
+
+
+def find_chromium() -> str | None:
+    names = (os.environ.get("GEMMSCOPE_CHROMIUM"), "chromium", "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, filter(None, names))), None)
+
+
+@contextmanager
+def served(command: Sequence[str], folder: Path) -> Iterator[str]:
+    """Gives the address that it prints."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with subprocess.Popen(
+        [word.replace("{port}", str(port)) for word in command],
+        cwd=folder,
+        env=os.environ | {"HOME": str(folder), "PYTHONUNBUFFERED": "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as server:
+        assert server.stdout
+        try:
+            yield next(line for line in server.stdout if "URL" in line).strip().removeprefix("URL: ")
+        finally:
+            server.kill()
+
+
+@contextmanager
+def laptop() -> Iterator[Page]:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium(), args=_OFFLINE)
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page.set_default_timeout(120_000)
+        page.add_init_script(_COUNT_RUNS)
+        yield page
+
+
+@contextmanager
+def redrawn(page: Page) -> Iterator[None]:
+    """Waits, after what is done within it, until the script has run and every chart is drawn."""
+    runs = page.evaluate("window.runs")
+    yield
+    page.wait_for_function(_IS_DRAWN, arg=runs)
+
+
+def visit(page: Page, url: str) -> None:
+    page.goto(url)
+    page.wait_for_function(_IS_DRAWN, arg=0)
+
+
+def turn_to(page: Page, title: str) -> None:
+    with redrawn(page):
+        page.get_by_test_id("stSidebarNav").get_by_role("link", name=title).click()
+
+
+def choose(page: Page, label: str, option: str) -> None:
+    box = page.get_by_role("combobox", name=label, exact=True)
+    box.click()
+    box.fill(option)
+    with redrawn(page):
+        page.get_by_role("option", name=option, exact=True).click()
+
+
+def enter(page: Page, label: str, text: str) -> None:
+    field = page.get_by_label(label, exact=True)
+    field.fill(text)
+    with redrawn(page):
+        field.press("Enter")

@@ -1,0 +1,130 @@
+"""The app under Streamlit's AppTest, and ways to read what it draws."""
+
+import io
+import json
+from itertools import pairwise
+from pathlib import Path
+
+import pandas as pd
+import streamlit as st
+from streamlit.testing.v1 import AppTest
+
+from dashboard.widgets import UNFORESEEN
+from engine.files import bundled
+from engine.result.schema import Result
+
+RESULT_PAGES = ("overview", "layers", "kernels", "fusion", "precision", "roofline", "compare")
+PAGES = (*RESULT_PAGES, "what_if", "hgemm")
+FUSED = "hgemm/epilogues/fp16"
+FUSED_ROW = 3
+
+
+class Dashboard:
+    """The app, started in an empty folder."""
+
+    def __init__(self, folder: Path, monkeypatch) -> None:
+        self.results = folder / "results"
+        self.results.mkdir()
+        self.downloads = {}
+        """What makes each file that the page offers, by its name. AppTest cannot fetch one."""
+        button = st.download_button
+
+        def noted(label, data, file_name, *arguments, **options):
+            self.downloads[file_name.removesuffix(".csv")] = data
+            return button(label, data, file_name, *arguments, **options)
+
+        monkeypatch.setattr(st, "download_button", noted)
+
+    def start(self, result=None, link=None):
+        if result is not None:
+            result.save(self.results / "result.json")
+        self.app = AppTest.from_file(str(bundled("dashboard") / "app.py"), default_timeout=120)
+        if link:
+            self.app.query_params["result"] = link
+        return self.run()
+
+    def example(self, name):
+        return self.start().choose(result=f"{name} (example)")
+
+    def page(self, name):
+        self.app.switch_page(f"views/{name}.py")
+        return self.run()
+
+    def choose(self, **options):
+        for key, option in options.items():
+            self.app.selectbox(key).select(option)
+        return self.run()
+
+    def enter(self, values):
+        """Into the fields with those labels."""
+        for label, value in values.items():
+            self.field(label).set_value(value)
+        return self.run()
+
+    def field(self, label):
+        (found,) = (w for w in (*self.app.selectbox, *self.app.number_input, *self.app.text_input) if w.label == label)
+        return found
+
+    def click(self, key):
+        self.app.button(key).click()
+        return self.run()
+
+    def upload(self, name, content, where="sidebar"):
+        getattr(self.app, where).file_uploader[0].set_value((name, content, "application/octet-stream"))
+        return self.run()
+
+    def run(self, may_fail=False):
+        self.downloads.clear()
+        assert not self.app.run().exception
+        assert may_fail or UNFORESEEN not in self.said("error")
+        return self
+
+    @property
+    def charts(self):
+        """Each figure as the browser gets it, by title."""
+        figures = [json.loads(chart.proto.spec) for chart in self.app.get("plotly_chart")]
+        return {figure["layout"]["title"]["text"]: figure for figure in figures}
+
+    @property
+    def tables(self):
+        """By the name of the download that follows each."""
+        pairs = ((node, after) for node, after in pairwise(self.app.main) if node.type == "dataframe")
+        return {button.key.removeprefix("download_"): table.value for table, button in pairs}
+
+    @property
+    def metrics(self):
+        return {metric.label: metric.value for metric in self.app.metric}
+
+    def traces(self, title):
+        return {trace.get("name"): trace for trace in reversed(self.charts[title]["data"])}
+
+    def csv(self, name):
+        return pd.read_csv(io.BytesIO(self.downloads[name]()))
+
+    def said(self, *kinds):
+        return "\n".join(element.value for kind in kinds for element in getattr(self.app, kind))
+
+
+def example(name):
+    return Result.load(bundled("traces") / f"{name}.json")
+
+
+def variant_of(result, variant_id):
+    return next(variant for variant in result.variants if variant.id == variant_id)
+
+
+def labels(figure):
+    """The text beside the bars, for each panel."""
+    return [[text.strip() for text in trace["text"]] for trace in figure["data"] if trace.get("mode") == "text"]
+
+
+def stack_heights(figure, along="x", across="y"):
+    heights = {}
+    for trace in figure["data"]:
+        for name, value in zip(trace[along], trace[across], strict=True):
+            heights[name] = heights.get(name, 0) + value
+    return heights
+
+
+def result_json(*variants, **fields):
+    return json.dumps({"type": "result", "format": 1, "variants": variants, **fields}).encode()

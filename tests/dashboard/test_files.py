@@ -1,0 +1,149 @@
+"""Choosing, linking to and uploading files, whatever is in them."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+
+import pytest
+
+from dashboard.widgets import UNFORESEEN
+from engine.cli.dashboard_command import GIVEN
+from engine.files import bundled
+from tests.dashboard.driver import FUSED, PAGES, RESULT_PAGES, example, result_json
+from tests.importers.made import RECORDED
+
+MARKDOWN = ("markdown", "caption", "header", "subheader", "error", "warning", "info")
+MARKUP = "<b>![x](y)%{x}"
+BARE_STEP = {"name": "a", "layer": "a", "kind": "new", "source": "traced"}
+BAD_FILES = {
+    "truncated": (b'{"type": "result", "for', "cut short"),
+    "empty": (b"", "cut short"),
+    "binary": (b"\xff\x00\x01", "not UTF-8"),
+    "profile": (b'{"type": "profile", "format": 1}', "give a result, a sweep, a benchmark or a trace"),
+    "config": (b'{"model_type": "bert"}', "What if page"),
+    "workload": (b"kind: mlp\nwidths: [8, 8]\n", "What if page"),
+    "newer": (b'{"type": "result", "format": 99}', "upgrade"),
+    "incomplete": (result_json({"id": "a"}), "variants.0.source"),
+    "sweep": (b'{"type": "sweep", "format": 1}', "fingerprint"),
+    "bench": (b'{"type": "bench", "format": 1}', "environment"),
+    "database": (b"SQLite format 3\0" + bytes(100), "damaged"),
+    "archive": (gzip.compress(b'{"traceEvents": [{"ph": "X"}]}')[:-12], "cut short"),
+}
+
+
+def test_the_newest_result_opens_and_a_rewritten_one_is_read_again(dashboard, predicted, wrong):
+    for seconds, name in enumerate(("b.json", "c.json", "a.json"), start=1):
+        predicted.save(dashboard.results / name)
+        os.utime(dashboard.results / name, (seconds, seconds))
+    assert dashboard.start().app.selectbox("result").options[:4] == ["a.json", "c.json", "b.json", "bert (example)"]
+    assert not dashboard.app.error
+    wrong.save(dashboard.results / "a.json")
+    assert dashboard.page("overview").app.error
+
+
+def test_a_link_opens_a_listed_file_and_no_other(dashboard, predicted, tmp_path):
+    predicted.save(tmp_path / "private.json")
+    assert "mlp, measured" in dashboard.start(link="mlp (example)").said("text")
+    for name in ("../private.json", str(tmp_path / "private.json")):
+        assert "bert, measured" in dashboard.start(link=name).said("text")
+        assert "not in ./results/" in dashboard.said("error")
+
+
+def test_the_commands_file_and_variant_open_first(dashboard, predicted, tmp_path, monkeypatch):
+    predicted.save(tmp_path / "elsewhere.json")
+    monkeypatch.setenv(GIVEN, f"{tmp_path / 'elsewhere.json'}#{FUSED}")
+    dashboard.start(example("mlp")).page("layers")
+    assert [dashboard.app.selectbox(key).value for key in ("result", "variant")] == ["elsewhere.json (given)", FUSED]
+
+
+@pytest.mark.parametrize(
+    ("file", "page", "title"),
+    [
+        (bundled("traces") / "mlp.json", "overview", "Total time, measured"),
+        (bundled("traces") / "sweeps" / "bert-batch.json", "overview", "Time, measured"),
+        (bundled("traces") / "bert-capture.sqlite", "layers", "Timeline, traced"),
+        (RECORDED / "torch.json.gz", "layers", "Timeline, traced"),
+        (bundled("benchmarks") / "h100_other_shapes.json", "hgemm", "hgemm against the vendor's best, measured"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_each_kind_of_file_opens_from_disk_and_by_upload(dashboard, file, page, title):
+    shutil.copy(file, dashboard.results)
+    from_disk = dashboard.start().page(page).charts[title]
+    (dashboard.results / file.name).unlink()
+    dashboard.start().upload("../é 1.dat", file.read_bytes())
+    (kept,) = (dashboard.results / "uploads").iterdir()
+    assert dashboard.app.selectbox("result").value == f"uploads/{kept.name}"
+    assert dashboard.page(page).charts[title] == from_disk
+
+
+def test_a_result_opens_with_sorted_keys_in_utf16(dashboard):
+    text = json.dumps(example("mlp").model_dump(mode="json"), sort_keys=True, indent=1)
+    assert "mlp, measured" in dashboard.start().upload("mlp.json", text.encode("utf-16")).said("text")
+
+
+@pytest.mark.parametrize(("content", "message"), BAD_FILES.values(), ids=BAD_FILES)
+def test_a_bad_file_gets_a_message(dashboard, content, message):
+    (dashboard.results / "bad.json").write_bytes(content)
+    dashboard.start()
+    for page in ("overview", "compare"):
+        assert "cannot be shown" in dashboard.page(page).said("error")
+        assert re.search(f"bad.json.*{message}", dashboard.said("text"))
+
+    dashboard.page("layers").choose(result="mlp (example)").upload("my file.json", content)
+    assert re.match(f"my file.json:.*{message}", dashboard.app.sidebar.text[0].value)
+    assert dashboard.charts and not (dashboard.results / "uploads").exists()
+
+
+def test_an_upload_that_cannot_be_kept_says_so(dashboard):
+    (dashboard.results / "uploads").touch()
+    dashboard.start().upload("mlp.json", (bundled("traces") / "mlp.json").read_bytes())
+    assert "mlp.json: cannot be kept" in dashboard.said("text")
+
+
+def test_absurd_figures_get_a_message(dashboard):
+    variant = {"id": "a", "source": "traced", "steps": [BARE_STEP | {"kernels": 10**30}]}
+    dashboard.start()
+    (dashboard.results / "absurd.json").write_bytes(result_json(variant))
+    dashboard.run().app.selectbox("result").select("absurd.json")
+    assert UNFORESEEN in dashboard.run(may_fail=True).said("error")
+
+
+def check_text_stays_text(dashboard):
+    figures = json.dumps(dashboard.charts)
+    assert "<b>" not in figures and "%{x}" not in figures
+    app = dashboard.app
+    labelled = (*app.metric, *app.selectbox, *app.button, *app.toggle, *app.expander, *app.text_input)
+    assert "![x]" not in dashboard.said(*MARKDOWN, "metric") + "".join(widget.label for widget in labelled)
+    for name in dashboard.downloads:
+        table = dashboard.csv(name)
+        assert not any(str(cell).startswith("=") for cell in (*table.columns, *table.to_numpy().flat)), name
+    return "&lt;b&gt;" in figures
+
+
+def marked_up(text, *words):
+    """Wherever they begin a JSON string that is no key."""
+    return re.sub(rf'"({"|".join(map(re.escape, words))})(?=[^":]*"\s*[,\]}}])', rf'"=\1{MARKUP}', text)
+
+
+def test_a_results_names_stay_text(dashboard, wrong):
+    words = ("layer0", "softmax", "gemm", "activation", "hgemm", "cublas", "fp16", "bert", "h100", "The ", "compute")
+    text = marked_up(wrong.model_dump_json(), *words).replace('"fp16":', f'"=fp16{MARKUP}":')
+    (dashboard.results / f"{MARKUP}.json").write_text(text.replace("attn.qkv", f"attn.qkv{MARKUP}"))
+    assert f"bert{MARKUP}" in dashboard.start().said("text")
+    for page in RESULT_PAGES:
+        assert check_text_stays_text(dashboard.page(page))
+    assert dashboard.page("layers").csv("steps")["kind"].str.startswith("'=gemm").any()
+
+
+def test_a_sweeps_and_a_benchmarks_names_stay_text(dashboard):
+    sweep = (bundled("traces") / "sweeps" / "bert-batch.json").read_text().replace('"batch"', f'"={MARKUP}"')
+    (dashboard.results / "sweep.json").write_text(marked_up(sweep, "bert", "NVIDIA", "fp16", "The "))
+    for name in ("h100.json", "h100_ladder.json"):
+        text = (bundled("benchmarks") / name).read_text()
+        (dashboard.results / name).write_text(marked_up(text, "gemm", "model", "fp16", "cublas", "naive", "NVIDIA"))
+    dashboard.start().choose(result="sweep.json")
+    for page in PAGES:
+        assert check_text_stays_text(dashboard.page(page)) == (page in ("overview", "hgemm"))

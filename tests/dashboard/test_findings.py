@@ -1,0 +1,275 @@
+"""What the pages conclude, and how they show failures, losses and unknowns."""
+
+import pytest
+
+import engine
+from engine.bench.schema import Bench
+from engine.files import bundled
+from engine.result.schema import ConvolutionResult
+from engine.sweep.journal import load_sweep
+from tests.dashboard.driver import FUSED, FUSED_ROW, RESULT_PAGES, example, labels, variant_of
+
+
+def test_the_first_page_says_where_berts_time_goes_what_fusion_saves_and_what_bf16_costs(dashboard):
+    bert, said = example("bert"), dashboard.start().said("text")
+    usual, fp16, bf16 = (
+        variant_of(bert, name) for name in ("cublaslt/framework/fp16", "best/full/fp16", "best/full/bf16")
+    )
+    speedup = variant_of(bert, "cublaslt/framework/bf16").time_us / bf16.time_us
+    assert f"best/full/bf16 is fastest: {speedup:.2f} times as fast as cublaslt/framework/bf16" in said
+    assert f"Within the noise of it: best/full/fp16 (error {fp16.error:.1e})." in said
+    gemms_us = sum(step.time_us for step in usual.steps if step.kind == "gemm")
+    assert f"In cublaslt/framework/fp16: gemm {gemms_us / usual.steps_time_us:.0%}" in said
+    saved_us = sum(s.before.time_us - s.after.time_us for s in fp16.savings if s.baseline == "none")
+    assert f"best/full/fp16 saves {saved_us:,.0f} µs ({saved_us / (saved_us + fp16.steps_time_us):.0%})" in said
+    assert f"bf16 has {bf16.error / fp16.error:.1f} times the error" in said
+    assert f"{1 - bf16.time_us / fp16.time_us:.1%} less time, which is within the noise" in said
+
+
+def test_the_top_advice_for_gpt2_is_to_pad_its_vocabulary(dashboard):
+    (first,) = (text.value for text in dashboard.example("gpt2").app.text if text.value.startswith("1. "))
+    assert "predicted" in first and "--set vocab=" in first
+
+
+def test_repeated_layers_fold_and_one_step_opens(dashboard):
+    variant = variant_of(example("gpt2"), "cublaslt/framework/fp16")
+    areas = dashboard.example("gpt2").page("layers").charts["Time by layer and step, measured"]["data"][0]
+    layers = [
+        label.partition(":")[0] for label, parent in zip(areas["labels"], areas["parents"], strict=True) if not parent
+    ]
+    assert layers == ["layer0 and 11 more", "final", "head"]
+    box = dashboard.field("One step")
+    box.select_index(box.options.index("mlp.up"))
+    step, said = next(step for step in variant.steps if step.name == "layer0.mlp.up"), dashboard.run().said("text")
+    assert dashboard.metrics["TFLOP/s"] == f"{step.tflops:,.1f}"
+    assert f"m {step.gemm.m:,}, n 3,072, k 768" in said and "Bound: compute" in said and step.kernel_names[0] in said
+    assert list(dashboard.tables["candidates"]["time_us"]) == [each.time_us for each in step.tuning.candidates]
+
+
+def test_tiny_steps_wait_for_python(dashboard, predicted):
+    variant = variant_of(predicted, "cublaslt/framework/fp16")
+    waiting_us = 20 * len(variant.steps) + variant.steps[-1].time_us - variant.steps_time_us
+    assert (
+        dashboard.start(predicted).page("kernels").metrics["Waiting for Python, predicted"] == f"{waiting_us:,.1f} µs"
+    )
+
+
+def test_a_measurement_stands_against_its_own_prediction(dashboard):
+    variant = variant_of(example("bert"), "cublaslt/framework/fp16")
+    dashboard.start().page("compare").choose(other="A's own prediction")
+    assert dashboard.metrics["B, predicted"] == f"{variant.prediction.time_us:,.1f} µs"
+    rows = dashboard.tables["comparison"].set_index("step")
+    step = next(step for step in variant.steps if step.name == "layer0.mlp.up")
+    assert list(rows.loc["mlp.up", ["a_time_us", "b_time_us"]]) == pytest.approx(
+        [step.time_us, step.prediction.time_us]
+    )
+    assert dashboard.charts["One call, measured and predicted"]["layout"]["yaxis"]["title"]["text"].startswith(
+        "B, predicted"
+    )
+
+
+def test_two_results_are_compared_by_the_same_variant(dashboard):
+    slower = example("mlp")
+    for variant in slower.variants:
+        variant.time_us *= 1.5
+        variant.steps[0].time_us *= 3
+    dashboard.start(slower).choose(result="mlp (example)").page("compare").choose(other="result.json")
+    assert dashboard.metrics["B is slower"] == "+50.0%"
+    first = dashboard.tables["comparison"].iloc[0]
+    assert list(first[["step", "verdict", "relative"]]) == ["layer0.linear", "slower", pytest.approx(200)]
+
+
+def test_the_hgemm_page_has_the_benchmarks_figures_and_marks_losses(dashboard):
+    shapes, ladder = (Bench.load(bundled("benchmarks") / name) for name in ("h100.json", "h100_ladder.json"))
+    rows = [row for row in shapes.rows if (row.group, row.dtype) == ("model", "bf16")]
+    dashboard.start().page("hgemm").enter({"Dtype": "bf16"})
+    title = "hgemm against the vendor's best, measured"
+    assert dashboard.traces(title)["hgemm"]["x"] == [row.tflops for row in rows]
+    assert labels(dashboard.charts[title]) == [[f"{row.ratio:.3f}" + " (loss)" * (row.ratio < 1) for row in rows]]
+    assert any(row.ratio < 1 for row in rows)
+    rungs = [row for row in ladder.rows if row.name == ladder.rows[-1].name]
+    expected = [*(row.tflops for row in rungs), rungs[0].vendor_tflops]
+    assert dashboard.charts["The ladder, measured"]["data"][0]["x"] == expected
+
+    rows[0].status, rows[0].ratio, rows[0].tflops = "wrong", None, None
+    shapes.save(dashboard.results / "mine.json")
+    assert labels(dashboard.start().page("hgemm").enter({"Dtype": "bf16"}).charts[title])[0][0] == "wrong"
+
+
+def test_a_sweep_has_a_line_for_each_dtype_and_other_pages_name_their_command(dashboard):
+    sweep = load_sweep(bundled("traces") / "sweeps" / "bert-batch.json")
+    lines = dashboard.example("bert sweep").traces("Time, measured")
+    for dtype in ("fp16", "bf16"):
+        points = [point for point in sweep.points if point.dtype == dtype]
+        assert (lines[dtype]["x"], lines[dtype]["y"]) == (
+            [p.values["batch"] for p in points],
+            [p.time_us for p in points],
+        )
+    assert dashboard.enter({"Against": "dtype"}).traces("Time, measured")["batch=64"]["x"] == ["fp16", "bf16"]
+    for page in RESULT_PAGES[1:]:
+        assert "gemmscope run" in dashboard.page(page).said("info")
+
+
+def test_errors_carry_their_own_source(dashboard, predicted):
+    result = predicted.model_copy(deep=True)
+    for variant in result.variants:
+        variant.source = "measured"
+    assert {"Total time, measured", "Error against float64, predicted"} < set(dashboard.start(result).charts)
+    titles = {"Accumulated error, predicted", "Speed against error, measured and predicted"}
+    assert titles < set(dashboard.page("precision").charts)
+
+
+def test_overflow_is_marked_keeps_its_time_and_does_not_win(dashboard):
+    workload = engine.load("mlp", batch=32, widths=[64, 64, 64], input_scale=30000)
+    result = engine.profile(workload, device="h100", backend="hgemm", dtype="fp16,bf16,fp32")
+    fp16, bf16 = result.variants
+    fp16.time_us /= 2
+    dashboard.start(result)
+    assert dashboard.metrics["Fastest, predicted"] == f"{bf16.time_us:,.1f} µs"
+    assert dashboard.charts["Total time, predicted"]["data"][0]["x"] == [fp16.time_us, bf16.time_us]
+    assert dashboard.charts["Error against float64, predicted"]["data"][0]["x"] == [None, bf16.error]
+    assert labels(dashboard.charts["Error against float64, predicted"])[0][0] == "overflow"
+    assert f"hgemm/epilogues/fp32: {result.skipped[0].reason}" in dashboard.said("text")
+    assert "overflow in fp16" in dashboard.said("text")
+    for page in RESULT_PAGES[1:]:
+        assert dashboard.page(page).charts
+
+    traces = dashboard.page("precision").traces("Accumulated error, predicted")
+    assert traces[fp16.id]["y"] == [None, None]
+    assert traces["overflow"]["x"] == traces[fp16.id]["x"]
+    assert dashboard.traces("Speed against error, predicted")["overflow"]["x"] == [fp16.time_us]
+    first = dashboard.tables["failures"].iloc[0]
+    assert (first["name"], first["nan_count"]) == (fp16.steps[0].name, fp16.steps[0].nan_count)
+
+
+def test_a_wrong_kernel_is_never_drawn_as_zero(dashboard, wrong):
+    total = dashboard.start(wrong).charts["Total time, predicted"]
+    assert (total["data"][0]["x"][FUSED_ROW], labels(total)[0][FUSED_ROW]) == (None, "wrong kernel")
+    assert FUSED not in dashboard.traces("Time by kind of step, predicted")["gemm"]["y"]
+    assert "wrong" in dashboard.said("error")
+    assert "off by 0.5" in dashboard.said("text")
+
+    areas = dashboard.page("layers").choose(variant=FUSED).charts["Time by layer and step, predicted"]["data"][0]
+    assert "mlp.up" not in "".join(areas["labels"]) and "%" not in "".join(areas["labels"])
+    traces = dashboard.choose(layers_view="Each layer").traces("Time per layer, predicted")
+    assert traces["gemm"]["y"] == [None, None]
+    assert traces["part unknown, not drawn"]["x"] == ["layer0", "layer1"]
+    steps = dashboard.tables["steps"]
+    assert list(steps.iloc[0][["step", "status"]]) == ["mlp.up", "wrong"]
+    assert "share" not in steps
+
+    assert dashboard.page("kernels").metrics["Fixed cost, predicted"] == "unknown"
+    assert dashboard.page("fusion").app.metric[0].value == "unknown"
+    sites = dashboard.charts["By site, against framework, predicted"]
+    row = sites["data"][0]["y"].index("mlp.up (2 sites)")
+    assert (sites["data"][0]["x"][row], labels(sites)[0][row]) == (None, "unknown")
+    assert labels(dashboard.charts["Rule by rule, against none, predicted"])[0][0] == "unknown"
+    assert len(dashboard.page("precision").traces("Accumulated error, predicted")["wrong kernel"]["x"]) == 2
+    assert "1 of " in dashboard.page("roofline").said("info")
+    assert "A's output is wrong" in dashboard.page("compare").said("text")
+
+
+def test_a_loss_is_shown_as_one(dashboard, predicted):
+    result = predicted.model_copy(deep=True)
+    for saving in variant_of(result, FUSED).savings:
+        if saving.rule == "activation":
+            saving.after = saving.after.model_copy(update={"time_us": saving.before.time_us + 500, "error": 1.0})
+            saving.outcome = "slower"
+    variant_of(result, FUSED).steps_time_us += 1000
+    rules = (
+        dashboard.start(result)
+        .page("fusion")
+        .choose(variant=FUSED)
+        .charts["Rule by rule, against framework, predicted"]
+    )
+    row = rules["layout"]["yaxis"]["ticktext"].index("activation")
+    assert rules["data"][2]["x"][row] == pytest.approx(1000)
+    assert labels(rules)[0][row] == "+1,000.0 (loss)"
+    assert dashboard.app.metric[0].label == "Time lost, predicted"
+    assert dashboard.tables["savings"]["outcome"].iloc[0] == "slower"
+    sites = dashboard.charts["By site, against framework, predicted"]
+    assert labels(sites)[3][sites["data"][0]["y"].index("mlp.up (2 sites)")].endswith("% (loss)")
+
+
+def test_savings_are_against_the_framework_unless_there_are_none_or_it_is_changed(dashboard, predicted, small_bert):
+    def beyond(fusion):
+        """Planned apart from the variant whose savings are shown."""
+        other = engine.profile(small_bert, device="h100", backend="best", fusion=fusion, error=False)
+        return f"{other.variants[0].steps_time_us - variant_of(predicted, 'best/full/fp16').steps_time_us:,.1f} µs"
+
+    assert dashboard.start(predicted).page("fusion").app.metric[0].value == beyond("framework")
+    assert "By site, against none, predicted" in dashboard.choose(variant="cublaslt/framework/fp16").charts
+    assert dashboard.choose(variant="best/full/fp16").app.metric[0].value == beyond("framework")
+    assert dashboard.choose(baseline_framework="none").app.metric[0].value == beyond("none")
+
+
+def test_predicted_times_have_their_intervals_and_flags(dashboard, small_bert):
+    result = engine.profile(small_bert, device="t4", backend="cublas", error=False)
+    (variant,), totals = result.variants, dashboard.start(result).tables["variants"]
+    assert (totals["low_us"][0], totals["high_us"][0]) == (variant.prediction.low_us, variant.prediction.high_us)
+    steps = dashboard.page("layers").tables["steps"]
+    assert (steps["high_us"] > 1.5 * steps["time_us"]).all() and "specifications alone" in dashboard.said("text")
+
+
+def test_a_served_model_shows_its_rate_memory_and_backends(dashboard, experts):
+    rates, memory, workload = map(dashboard.start(experts).tables.get, ("variants", "memory", "workload"))
+    assert list(rates["tokens_per_s"]) == pytest.approx([2048e6 / variant.time_us for variant in experts.variants])
+    assert set(memory["cache"]) == {2 * 2 * 2048 * 4 * 128 * 2 / 2**30} and set(memory["fits"]) == {"yes"}
+    assert ["experts.top_k", "2"] in workload.to_numpy().tolist()
+    assert "Not timed: 4 all-reduces" in dashboard.said("text")
+    steps = dashboard.page("layers").choose(variant="best/full/bf16").tables["steps"]
+    assert steps.set_index("step")["backend"]["attn.scores"] == "cudnn"
+    colours = dashboard.charts["By kind, predicted"]["data"][0]["marker"]["color"]
+    assert len(set(colours)) == len(colours) > 3
+
+
+def test_a_layer_that_the_first_variant_lacks_keeps_its_place(dashboard, experts):
+    result = experts.model_copy(deep=True)
+    result.variants.reverse()
+    result.variants[0].steps = [step for step in result.variants[0].steps if step.layer != "final"]
+    dashboard.start(result).page("layers").choose(layers_view="Each layer, in all variants")
+    axis = dashboard.charts["Time per layer, predicted"]["layout"]["xaxis"]
+    assert axis["categoryarray"] == ["layer0", "layer1", "final", "head"]
+
+
+def test_a_summed_total_says_so(dashboard, predicted):
+    result = predicted.model_copy(deep=True)
+    for variant in result.variants:
+        variant.source = "measured"
+    result.variants[0].summed_blocks, result.variants[0].time_us = 2, 50.0
+    first, *others = labels(dashboard.start(result).charts["Total time, measured"])[0]
+    assert first == "50.0 µs (summed)" and "summed" not in "".join(others)
+    assert "block by block and summed" in dashboard.said("text")
+    assert "measured one at a time, to 50.0 µs" in dashboard.page("layers").choose(variant=result.variants[0].id).said(
+        "caption"
+    )
+
+
+def test_convolutions_stand_beside_cudnn(dashboard, predicted):
+    result = predicted.model_copy(deep=True)
+    result.variants[0].convolutions = [
+        ConvolutionResult(site=site, layer=site, kernel=[3, 3], source="measured", im2col_us=4, gemm_us=5, cudnn_us=us)
+        for site, us in (("a", 6), ("b", 10), ("c", 6))
+    ]
+    table = dashboard.start(result).page("layers").choose(variant=result.variants[0].id).tables["convolutions"]
+    assert table[["site", "verdict", "saved_us"]].to_numpy().tolist() == [["a", "loses", -6], ["b", "pays", 1]]
+    assert "against cuDNN, measured" in dashboard.said("markdown")
+    assert "convolutions" not in dashboard.choose(variant=FUSED).tables
+
+
+def test_a_refusal_gives_its_reason(dashboard, small_bert):
+    result = engine.profile(small_bert, device="h100", backend="cublas", fusion="epilogues", error=False)
+    said = dashboard.start(result).page("fusion").choose(baseline_framework="none").said("text")
+    assert "layer0.attn.qkv and 7 more: the bias did not fuse, because cuBLAS has no epilogues." in said
+
+
+def test_precision_shows_a_budgets_plan_and_each_steps_figures(dashboard):
+    model = engine.load("gpt2", batch=2, seq_len=16, layers=1, hidden=64, heads=2, ffn=96, vocab=104)
+    result = engine.profile(model, device="h100", dtype="fp16,fp8", error_budget=0.01)
+    dashboard.start(result).page("precision").choose(variant="best/full/fp8")
+    summary, steps = dashboard.tables.values()
+    assert list(summary["kl_divergence"]) == [variant.head.kl_divergence for variant in result.variants]
+    assert list(steps["max_error"]) == [step.max_error for step in result.variants[1].steps]
+    assert len({trace["x"][-1] for trace in dashboard.traces("Accumulated error, predicted").values()}) == 1
+    assert "Error budget 0.01: best/full/fp16" in dashboard.said("text")
+    assert "not the model's accuracy" in dashboard.said("caption")
