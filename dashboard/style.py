@@ -28,6 +28,7 @@ KIND_COLOURS = {
 }
 OTHER_COLOUR = "#999999"
 ALARM_COLOUR = "#D55E00"
+LAYER_COLOURS = ("#50535E", "#6B6F7D")
 GUIDE_COLOUR = "#808495"
 """For lines and whiskers, on the light theme and the dark."""
 
@@ -91,7 +92,7 @@ def rows_of(names: Iterable[str]) -> dict[str, object]:
 
 
 def bar_height(rows: int) -> int:
-    return 105 + 24 * rows
+    return 105 + 24 * max(rows, 3)  # Plotly would take the room for its least plot from the axis title
 
 
 def titled(figure: go.Figure, title: str, sources: Iterable[object], height: int) -> go.Figure:

@@ -10,11 +10,13 @@ import streamlit as st
 from dashboard.widgets import say_if_cut
 from engine.analysis.breakdown import Largest
 from engine.analysis.tables import csv_text
+from engine.analysis.trace_summary import brief
 from engine.result.schema import Variant
 
 Columns = Mapping[str, str | tuple[str, str]]
 """Each column's heading, with a format if it holds numbers."""
 
+_STEP_NAMES = ("step", "first_step")
 _WIDEST = 900
 _ROW_HEIGHT, _MOST_ROWS_HIGH = 30, 16
 
@@ -26,6 +28,8 @@ def table(name: str, rows: pd.DataFrame | Largest, columns: Columns, **constants
     config: dict[str, Any] = {}
     for field in shown.columns:
         if isinstance(column := columns[field], str):
+            if field in _STEP_NAMES:
+                shown[field] = shown[field].map(brief, na_action="ignore")
             # Streamlit sizes a column for its typical cell, and a clipped shape reads as another shape.
             longest = max(len(str(cell)) for cell in (column, *shown[field]))
             config[field] = st.column_config.TextColumn(column, width=min(22 + 7 * longest, _WIDEST))

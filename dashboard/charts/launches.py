@@ -4,7 +4,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from dashboard.charts.parts import LEGEND_BELOW, drawn, hatch, number
-from dashboard.style import ALARM_COLOUR, OTHER_COLOUR, backend_colour, bar_height, plain, rows_of, titled
+from dashboard.style import ALARM_COLOUR, backend_colour, bar_height, plain, rows_of, titled
+
+_FIXED_COLOUR = "#F0E442"  # the one of Okabe and Ito's that is neither a backend's nor a loss's
 
 
 def launch_bars(costs: pd.DataFrame, parts: dict[str, str], title: str) -> go.Figure:
@@ -12,7 +14,7 @@ def launch_bars(costs: pd.DataFrame, parts: dict[str, str], title: str) -> go.Fi
     names = list(map(plain, costs["variant"]))
     markers = [
         {"color": list(map(backend_colour, costs["backend"]))},
-        {"color": OTHER_COLOUR},
+        {"color": _FIXED_COLOUR},
         {"color": ALARM_COLOUR, "pattern": hatch("/")},
     ]
     figure = go.Figure()
@@ -22,5 +24,10 @@ def launch_bars(costs: pd.DataFrame, parts: dict[str, str], title: str) -> go.Fi
         figure.add_trace(bars.update(hoverinfo="text", showlegend=bool(place and costs[field].notna().any())))
     figure.update_xaxes(title="time (µs)", exponentformat="none")
     figure.update_yaxes(rows_of(costs["variant"]))
-    figure = titled(figure, title, [*costs["source"], "predicted"], bar_height(len(names)) + 40)
+    sources = [
+        *costs["source"],
+        *costs["fixed_source"][costs["fixed_us"].notna()],
+        *costs["idle_source"][costs["idle_us"].notna()],
+    ]
+    figure = titled(figure, title, sources, bar_height(len(names)) + 40)
     return figure.update_layout(barmode="stack", legend=LEGEND_BELOW, showlegend=True)

@@ -4,7 +4,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from dashboard.charts.parts import LEGEND_BELOW
-from dashboard.style import kind_colour, plain, rows_of, short, titled
+from dashboard.style import LAYER_COLOURS, kind_colour, plain, rows_of, short, titled
 from engine.analysis.slices import LAYER
 
 _MOST_NAMED_LAYERS = 100
@@ -30,7 +30,7 @@ def timeline(slices: pd.DataFrame, start_us: float, end_us: float, source: str) 
             hoverinfo="text",
         )
         if kind == LAYER:
-            bars.update(marker_color=[f"rgba(128,128,128,{0.2 + 0.2 * (n % 2)})" for n in range(len(rows))])
+            bars.update(marker_color=[LAYER_COLOURS[n % 2] for n in range(len(rows))], textfont_color="white")
             bars.update(showlegend=False, textposition="inside", insidetextanchor="middle", textangle=0)
             bars.text = list(map(short, rows["name"])) if len(rows) <= _MOST_NAMED_LAYERS else None
         figure.add_trace(bars)

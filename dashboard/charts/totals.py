@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 
 from dashboard.charts.parts import LEGEND_BELOW, drawn, end_labels, hatch, mark, number, room_for_labels, whiskers
 from dashboard.style import (
+    LAYER_COLOURS,
     backend_colour,
     bar_height,
     categories,
@@ -20,7 +21,6 @@ from dashboard.style import (
 )
 from engine.analysis.summary import layer_order
 
-_LAYER_COLOUR = "#50535E"
 _QUANTITIES = {
     "time_us": ("time (µs)", "{:,.1f} µs"),
     "kernels": ("kernel launches", "{:,.0f}"),
@@ -84,8 +84,8 @@ def layer_map(tree: pd.DataFrame, total_us: float | None, source: str) -> go.Fig
     for fold, steps in tree.groupby("fold", sort=False):
         layer, count, time_us = steps["layer"].iloc[0], steps["layers"].iloc[0], steps["time_us"].sum()
         each = f", {time_us / count:,.1f} µs each" * int(count > 1)
-        label, tip = (f"{name(layer)}: {share(time_us)}{each}" for name in (short, plain))
-        nodes.append((f"{fold}", "", label, 0, _LAYER_COLOUR, tip))
+        label, tip = short(layer), f"{plain(layer)}<br>{share(time_us)}{each}"
+        nodes.append((f"{fold}", "", label, 0, LAYER_COLOURS[0], tip))
         for place, step, kind, own_us in zip(steps.index, steps["step"], steps["kind"], steps["time_us"], strict=True):
             tip = f"{plain(layer)}<br>{plain(step)}<br>{share(own_us)}"
             nodes.append(
@@ -95,7 +95,9 @@ def layer_map(tree: pd.DataFrame, total_us: float | None, source: str) -> go.Fig
     areas = go.Treemap(ids=ids, parents=parents, labels=labels, values=values, hovertext=tips, hoverinfo="text")
     areas.update(marker={"colors": colours, "depthfade": False, "pad": {"l": 2, "r": 2, "b": 2, "t": 22}}, tiling_pad=2)
     areas.update(root_color="rgba(0,0,0,0)", textfont_size=13)
-    return titled(go.Figure(areas), "Time by layer and step", [source], 360)
+    return titled(go.Figure(areas), "Time by layer and step", [source], 380).update_layout(
+        uniformtext={"minsize": 10, "mode": "hide"}
+    )
 
 
 def layers_by_variant(totals: pd.DataFrame, field: str, title: str) -> go.Figure:

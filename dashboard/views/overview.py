@@ -46,7 +46,9 @@ def draw_answers(opened: Opened) -> None:
         ("What precision costs", "precision"): list(answers.what_precision_costs(variants)),
     }
     cards = {card: sentences for card, sentences in cards.items() if sentences}
-    for column, ((title, page), sentences) in zip(st.columns(len(cards), border=True), cards.items(), strict=True):
+    cards["Your own model", "what_if"] = ["Upload its config, and see it predicted."]
+    columns = st.columns([3] * (len(cards) - 1) + [2], border=True)
+    for column, ((title, page), sentences) in zip(columns, cards.items(), strict=True):
         with column, st.container(gap="xsmall"):
             st.page_link(
                 f"views/{page}.py", label=f"**{title}**", icon=":material/arrow_forward:", icon_position="right"
@@ -142,9 +144,6 @@ def draw_result(opened: Opened) -> None:
     draw_answers(opened)
     draw_charts(opened, variants)
     advice = st.container()
-    st.page_link(
-        "views/what_if.py", label="**Try your own model**", icon=":material/arrow_forward:", icon_position="right"
-    )
     widgets.chart(
         variants_by_kind(opened.cached(totals, opened.steps, "time_us", "kind"), "Time by kind of step"), "kinds"
     )

@@ -201,7 +201,7 @@ def test_every_chart_says_its_source_and_units_and_every_table_downloads(dashboa
         for title, figure in dashboard.page(page).charts.items():
             assert title.endswith(SOURCES)
             axes = [axis for key, axis in figure["layout"].items() if "axis" in key]
-            assert any("title" in axis for axis in axes) or "µs" in figure["data"][0]["labels"][0]
+            assert any("title" in axis for axis in axes) or "µs" in figure["data"][0]["labels"][-1]
         assert set(dashboard.tables) <= set(dashboard.downloads)
         for file in set(dashboard.downloads) - {"environment", "workload"}:
             assert set(dashboard.csv(file).filter(like="source").to_numpy().flat) & set(SOURCES), file
