@@ -32,7 +32,7 @@ for column, baseline in zip(st.columns(len(options), gap="medium"), reversed(opt
         tables.download(f"rules-against-{baseline}", rows, variant=variant.id, source=variant.source)
 st.caption(
     "Under `none` every op is its own launch, and `framework` has the fusions of eager PyTorch. Both are on this "
-    "variant's backend, tuned alike. Each rule counts what it adds to the rules above it."
+    "variant's backend, tuned alike. Each rule counts what it adds to those that a site applied before it."
 )
 
 # With one key for all, a variant that has only `none` would leave that chosen for the next.

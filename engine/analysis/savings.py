@@ -22,16 +22,16 @@ def total_saved(variant: Variant, baseline: str) -> dict[str, float]:
 
 
 def waterfall(variant: Variant, baseline: str) -> pd.DataFrame:
-    """The steps' time under the baseline, each rule's change of it in the order they apply, and the variant's own.
+    """The steps' time under the baseline, each rule's change of it, and the variant's own.
 
-    Each rule is compared with the rules before it, so the changes lead from the first row to the last. `loss_us` is
+    At a site each rule follows on the one before, so the changes lead from the first row to the last. `loss_us` is
     what a rule loses at some of its sites, whatever it gains at the others.
     """
     rules = _gains_and_losses(_differences((s.rule, s.before, s.after, s.count) for s in against(variant, baseline)))
     order = {rule: place for place, rule in enumerate(FUSIONS["full"])}
     rules = rules.sort_values("name", key=lambda names: names.map(order), kind="stable")
     end_us = float("nan") if variant.steps_time_us is None else variant.steps_time_us
-    start_us = end_us + rules["time_us"].sum(skipna=False)
+    start_us = end_us + total_saved(variant, baseline)["time_us"]
     ends_us = start_us - rules["time_us"].cumsum(skipna=False)
     changes = zip(rules["name"], ends_us + rules["time_us"], ends_us, -rules["time_us_loss"], strict=True)
     rows = [

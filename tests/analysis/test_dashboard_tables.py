@@ -6,7 +6,7 @@ from engine.analysis.breakdown import folded_step_table, kernel_name_table, laye
 from engine.analysis.context import headline, note_lines, workload_fields
 from engine.analysis.convolutions import convolution_lines, fastest_at_convolutions, fold_convolutions
 from engine.analysis.precision import error_table, first_failures
-from engine.analysis.savings import refusals, saved_by_rule, saved_by_site, saving_table, total_saved
+from engine.analysis.savings import refusals, saved_by_site, saving_table, total_saved, waterfall
 from engine.analysis.summary import baselines, fold_steps
 from engine.analysis.tables import step_table
 from engine.result.schema import ConvolutionResult, GemmShape, Result, Saving, SiteCost, StepResult, Variant
@@ -47,7 +47,10 @@ def test_a_share_is_of_all_steps_and_not_of_those_shown():
 
 def test_kernel_names_count_every_launch():
     steps = [step("a", kernel_names=["split", "sum"]), step("b", kernel_names=["sum", "sum"], count=2), step("c")]
-    assert kernel_name_table(variant(steps=steps)).to_numpy().tolist() == [["sum", 5, 2, "a"], ["split", 1, 1, "a"]]
+    assert kernel_name_table(variant(steps=steps), 9).table.to_numpy().tolist() == [
+        ["sum", 5, 2, "a"],
+        ["split", 1, 1, "a"],
+    ]
 
 
 def test_a_gain_does_not_hide_a_loss():
@@ -57,18 +60,20 @@ def test_a_gain_does_not_hide_a_loss():
             saving("b.up", "bias", 10, 11, outcome="slower"),
         ]
     )
-    for table, name in (
-        (saved_by_rule(fused, "none"), "bias"),
-        (saved_by_site(fused, "none", 9).table, "up (2 sites)"),
-    ):
-        assert table[["name", "time_us", "time_us_gain", "time_us_loss"]].to_numpy().tolist() == [[name, 7, 8, -1]]
+    fused.steps_time_us, sites = 23, saved_by_site(fused, "none", 9).table
+    assert sites[["name", "time_us", "time_us_gain", "time_us_loss"]].to_numpy().tolist() == [
+        ["up (2 sites)", 7, 8, -1]
+    ]
+    rules = waterfall(fused, "none").drop(columns="is_total").to_numpy().tolist()
+    assert rules == [["none", 0, 30, 0], ["bias", 30, 23, 1], ["v", 0, 23, 0]]
     assert total_saved(fused, "none") == {"time_us": 7, "kernels": 3, "bytes": 12}
     assert list(saving_table(fused, "none", 1).table["outcome"]) == ["slower"]
 
 
 def test_a_site_keeps_its_saving_when_only_a_stage_on_the_way_is_wrong():
     fused = variant(savings=[saving("a.up", "bias", 10, None), saving("a.up", "activation", None, 6)])
-    assert saved_by_rule(fused, "none")[["time_us", "time_us_gain", "time_us_loss"]].isna().all(axis=None)
+    fused.steps_time_us = 6
+    assert list(waterfall(fused, "none")["to_us"].fillna(-1)) == [10, -1, -1, 6]
     assert total_saved(fused, "none")["time_us"] == 4
 
 
@@ -82,13 +87,14 @@ def test_each_baseline_counts_only_its_own_entries():
     both = [saving("a.up", "activation", 8, 5), saving("a.up", "gate", 5, 5, outcome="not_fused", reason="no")]
     repeated = [entry.model_copy(update={"baseline": "framework"}) for entry in both]
     forgone = saving("a.scores", "attention", 2, 9, baseline="framework")
-    fused = variant(savings=[saving("a.up", "bias", 10, 8), *both, *repeated, forgone])
+    fused = variant(savings=[saving("a.up", "bias", 10, 8), *both, *repeated, forgone], steps_time_us=14)
     assert baselines(fused) == ["framework", "none"]
     for baseline, rules, sites in (
         ("none", {"bias": 2, "activation": 3, "gate": 0}, [5]),
         ("framework", {"activation": 3, "gate": 0, "attention": -7}, [3, -7]),
     ):
-        assert dict(saved_by_rule(fused, baseline)[["name", "time_us"]].to_numpy()) == rules
+        steps = waterfall(fused, baseline)[1:-1]
+        assert dict(zip(steps["name"], steps["from_us"] - steps["to_us"], strict=True)) == rules
         assert list(saved_by_site(fused, baseline, 9).table["time_us"]) == sites
         assert total_saved(fused, baseline)["time_us"] == sum(sites)
         assert saving_table(fused, baseline, 9).table["time_us"].sum() == sum(sites)

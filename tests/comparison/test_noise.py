@@ -6,16 +6,19 @@ import engine
 from engine.comparison.compare import compare
 from tests.comparison.made import only, pair_of, recorded, step, variant
 
-ANOTHER_H100 = {"attn.qkv": 23.52, "attn.scores": 26.61, "attn.softmax": 35.28, "attn.context": 26.17, "mlp.up": 32.66}
-"""The steps of bert's cublas/none/fp16 that moved most when it was measured on a second card, which took 2,871.3 us."""
+TWO_H100S = (
+    {"attn.qkv": 23.33, "attn.scores": 26.20, "attn.softmax": 35.00, "attn.context": 25.28, "mlp.up": 32.49},
+    {"attn.qkv": 23.52, "attn.scores": 26.61, "attn.softmax": 35.28, "attn.context": 26.17, "mlp.up": 32.66},
+)
+"""The steps of bert's cublas/none/fp16 that differed most between two cards."""
 
 
 def test_a_second_card_is_no_change():
-    first = only(recorded("traces/bert.json"), "cublas/none/fp16")
-    second = first.model_copy(deep=True)
-    second.variants[0].time_us = 2871.3
-    for each in second.variants[0].steps:
-        each.time_us = ANOTHER_H100.get(each.name.partition(".")[2], each.time_us)
+    first, second = (only(recorded("traces/bert.json"), "cublas/none/fp16").model_copy(deep=True) for _ in range(2))
+    for result, time_us, steps_us in zip((first, second), (2849.6, 2871.3), TWO_H100S, strict=True):
+        result.variants[0].time_us = time_us
+        for each in result.variants[0].steps:
+            each.time_us = steps_us.get(each.name.partition(".")[2], each.time_us)
     (pair,) = compare(first, second).pairs
     assert max(match.per_call.relative for match in pair.matches) > 0.03
     assert {pair.total.verdict, *(match.per_call.verdict for match in pair.matches)} == {"same"}

@@ -107,7 +107,7 @@ def test_our_capture_has_the_steps_and_kernels_of_a_measured_run():
     """The run is of all twelve layers, and of another process."""
     captured, run = imported(CAPTURE), engine.Result.load(bundled("traces") / "bert.json")
     assert captured.environment["gpu"] == run.environment["gpu"]
-    for traced, measured in zip(captured.variants, run.variants, strict=True):
+    for traced, measured in zip(captured.variants, [v for v in run.variants if v.dtype == "fp16"], strict=True):
         fields = ("id", "backend", "fusion", "dtype", "device")
         assert [getattr(traced, field) for field in fields] == [getattr(measured, field) for field in fields]
         steps = [step for step in measured.steps if step.layer in ("layer0", "layer1")]
