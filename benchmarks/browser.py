@@ -9,28 +9,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page, WebSocket, sync_playwright
+from streamlit.proto.ForwardMsg_pb2 import ForwardMsg
 
 from engine.files import bundled
 
 GEMMSCOPE = (sys.executable, "-c", "from engine.cli import main; main()", "dashboard", "--port={port}")
 STREAMLIT = (sys.executable, "-m", "streamlit", "run", str(bundled("dashboard") / "app.py"), "--server.port={port}")
 
+_PATIENCE_MS = 120_000
 _OFFLINE = (
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
-_COUNT_RUNS = """
-window.runs = 0;
-new MutationObserver(changes => { window.runs += changes.filter(change => change.oldValue == "running").length; })
-  .observe(document, {subtree: true, attributeOldValue: true, attributeFilter: ["data-test-script-state"]});
-"""
-_IS_DRAWN = """runs => window.runs > runs
-  && document.querySelector("[data-test-script-state=notRunning]")
+_IS_DRAWN = """document.querySelector("h3") && document.querySelector("[data-test-script-state=notRunning]")
   && !document.querySelector("[data-testid=stSkeleton], [data-stale=true]")
   && [...document.querySelectorAll("[data-testid=stPlotlyChart]")].every(chart => chart.querySelector(".gtitle"))"""
+
+_sockets: dict[Page, WebSocket] = {}
 
 
 def find_chromium() -> str | None:
@@ -64,22 +62,29 @@ def laptop() -> Iterator[Page]:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=_OFFLINE)
         page = browser.new_page(viewport={"width": 1366, "height": 768})
-        page.set_default_timeout(120_000)
-        page.add_init_script(_COUNT_RUNS)
+        page.set_default_timeout(_PATIENCE_MS)
+        page.on("websocket", lambda opened: _sockets.update({page: opened}))
         yield page
 
 
 @contextmanager
 def redrawn(page: Page) -> Iterator[None]:
     """Waits, after what is done within it, until the script has run and every chart is drawn."""
-    runs = page.evaluate("window.runs")
-    yield
-    page.wait_for_function(_IS_DRAWN, arg=runs)
+    with _sockets[page].expect_event("framereceived", _ends_run, timeout=_PATIENCE_MS):
+        yield
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    page.wait_for_function(_IS_DRAWN)
+
+
+def _ends_run(frame: bytes) -> bool:
+    """The page's own sign of a run can come and go between two paints."""
+    message = ForwardMsg.FromString(frame)
+    return message.HasField("script_finished") and message.script_finished == ForwardMsg.FINISHED_SUCCESSFULLY
 
 
 def visit(page: Page, url: str) -> None:
     page.goto(url)
-    page.wait_for_function(_IS_DRAWN, arg=0)
+    page.wait_for_function(_IS_DRAWN)
 
 
 def turn_to(page: Page, title: str) -> None:

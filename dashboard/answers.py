@@ -1,25 +1,26 @@
 """The Overview's answers in a sentence each. They hold names from the file, so they are for `widgets.text` only."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 
 import pandas as pd
 
 from engine.analysis.breakdown import totals
 from engine.analysis.savings import total_saved
-from engine.analysis.standing import DTypeCost, Standing, dtype_costs, fastest, is_tie, is_usual
+from engine.analysis.standing import DTypeCost, Standing, dtype_costs, fastest, is_usual, subject
 from engine.analysis.summary import baselines
 from engine.analysis.trace_summary import brief
-from engine.result.schema import Variant
+from engine.result.schema import Result, Variant
 
 _MOST_NAMED = 3
 
 
-def winner(standing: Standing) -> str:
-    best, baseline = standing.winner, standing.baseline
+def winner(standing: Standing, result: Result) -> str:
+    best, baseline, has_rivals = standing.winner, standing.baseline, bool(result.variants[1:])
+    within = " within the error budget" * bool(result.error_budget)
     if baseline is None:
-        return f"{best.id} is the only variant with a sound time."
+        return f"{best.id} is {'the fastest usable variant' if has_rivals else 'the only variant'}{within}."
     which = "which runs as PyTorch does" if is_usual(baseline) else "the slowest"
-    sentence = f"{best.id} is fastest: {standing.speedup:,.2f} times as fast as {baseline.id}, {which}."
+    sentence = f"{best.id} is fastest{within}: {standing.speedup:,.2f} times as fast as {baseline.id}, {which}."
     ties = [tie.id + (f" (error {tie.error:.1e})" if tie.error else "") for tie in standing.ties[:_MOST_NAMED]]
     more = f" and {len(standing.ties) - len(ties)} more" * (len(standing.ties) > len(ties))
     return sentence + f" Within {_doubt(best)} of it: {', '.join(ties)}{more}." * bool(ties)
@@ -35,10 +36,10 @@ def where_time_goes(variant: Variant, steps: pd.DataFrame, folded: pd.DataFrame)
     return f"In {variant.id}: {shares}. The costliest step is {brief(top['step'])}, with {top['share']:.0%}."
 
 
-def most_fused(variants: Sequence[Variant]) -> Variant | None:
-    """The first of those that go furthest beyond the framework."""
-    fused = (variant for variant in variants if baselines(variant))
-    return max(fused, key=lambda v: ("framework" in baselines(v), v.fusion == "full"), default=None)
+def most_fused(result: Result) -> Variant | None:
+    """The first of those that go furthest beyond the framework, in the dtype that the other answers are about."""
+    fused, dtype = (variant for variant in result.variants if baselines(variant)), subject(result).dtype
+    return max(fused, key=lambda v: ("framework" in baselines(v), v.fusion == "full", v.dtype == dtype), default=None)
 
 
 def what_fusion_saves(variant: Variant) -> str:
@@ -54,11 +55,15 @@ def what_fusion_saves(variant: Variant) -> str:
     return f"{variant.id} {', and '.join(parts)}, on the same backend."
 
 
-def what_precision_costs(variants: Sequence[Variant]) -> Iterator[str]:
-    costs = list(dtype_costs(variants))
-    yield from map(_cost, costs)
-    if not costs and (best := fastest(v for v in variants if v.error is not None)):
-        yield f"{best.id} is {best.error:.1e} from float64. No other dtype ran alike."
+def what_precision_costs(result: Result) -> list[str]:
+    if costs := dtype_costs(result):
+        return list(map(_cost, costs))
+    best = fastest(variant for variant in result.variants if variant.error is not None)
+    return [f"{best.id} is {best.error:.1e} from float64{on_sample([best])}."] if best else []
+
+
+def on_sample(variants: Iterable[Variant]) -> str:
+    return " on a sample" * any(variant.error_coverage.sampled for variant in variants)
 
 
 def _cost(cost: DTypeCost) -> str:
@@ -70,12 +75,14 @@ def _cost(cost: DTypeCost) -> str:
         error = "has no error to compare"
     else:
         times = f"{cost.error_ratio:,.1f}" if cost.error_ratio >= 1 else f"{cost.error_ratio:.2g}"
-        error = f"has {times} times the error ({own.error:.1e} against {other.error:.1e})"
+        error = f"has {times} times the error ({own.error:.1e} against {other.error:.1e}{on_sample([own, other])})"
     change = (cost.time_ratio or 1) - 1
-    time = f", and takes {abs(change):.1%} {'more' if change > 0 else 'less'} time" * bool(cost.time_ratio)
-    tie = f", which is within {_doubt(own)}" * is_tie(own, other)
-    return f"On {own.backend}/{own.fusion}, against {other.dtype}, {own.dtype} {error}{time}{tie}."
+    time = f", and takes {abs(change):.1%} {'more' if change > 0 else 'less'} time"
+    time += f", which is within {_doubt(own)}" * cost.is_tie
+    time = "" if not cost.time_ratio else time if round(change, 3) else ", and takes the same time"
+    way = "/".join(part for part in own.id.split("/") if part != own.dtype)
+    return f"On {way}, against {other.dtype}, {own.dtype} {error}{time}."
 
 
 def _doubt(variant: Variant) -> str:
-    return "the predictions' intervals" if variant.source == "predicted" else "the noise"
+    return "the prediction's uncertainty" if variant.source == "predicted" else "the noise"

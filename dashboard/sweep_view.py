@@ -1,5 +1,7 @@
 """A sweep, as the Overview and the What if page show it."""
 
+import math
+
 import streamlit as st
 
 from dashboard import tables, widgets
@@ -20,8 +22,12 @@ def draw(sweep: Sweep) -> None:
     if not sweep.points or not sweep.axes:
         widgets.needs("This sweep has no points yet.", "gemmscope sweep WORKLOAD --over batch=1:64:x2")
         return
+    if len(sweep.points) < (planned := math.prod(map(len, sweep.axes.values()))):
+        st.warning(
+            f"It has only {len(sweep.points):,} of its {planned:,} points. The command that began it resumes it."
+        )
     table, varying = sweep_table(sweep), varied(sweep)
-    table["memory_gib"] = table["memory_bytes"].astype("float64") / 2**30
+    table["memory_mib"] = table["memory_bytes"].astype("float64") / 2**20
     known = [name for name in FIGURES if name != "time_us" and table[name].notna().any()]
     with st.container(horizontal=True):
         field = st.selectbox("Against", varying, width=220) if varying[1:] else varying[0]
@@ -53,7 +59,7 @@ def draw(sweep: Sweep) -> None:
             "high_us": ("90% to", "%,.1f"),
             "tokens_per_s": ("tokens/s", "%,.0f"),
             "tflops": ("TFLOP/s", "%,.1f"),
-            "memory_gib": ("GiB, computed", "%,.2f"),
+            "memory_mib": ("MiB, computed", "%,.1f"),
             "error": ("error", "%.1e"),
             "front": "Pareto front",
             "status": "status",

@@ -13,6 +13,7 @@ import plotly.graph_objects as go
 import streamlit as st
 
 from engine.analysis.breakdown import Largest
+from engine.analysis.standing import fits
 from engine.result.schema import Variant
 
 MAX_LAYERS = 100
@@ -92,6 +93,19 @@ def lines(texts: Sequence[str]) -> None:
 
 def needs(lack: str, command: str, remark: str = "") -> None:
     st.info(f"{lack} To get some, run `{command}`{remark}.")
+
+
+def needs_errors(variant: Variant) -> None:
+    if variant.source == "traced":
+        needs("A trace has no errors against float64.", "gemmscope run WORKLOAD")
+    else:
+        needs("This result lacks errors against float64.", "gemmscope run WORKLOAD", " without `--no-error`")
+
+
+def warn_of_size(variants: Sequence[Variant]) -> None:
+    if count := sum(not fits(variant) for variant in variants):
+        which = "It does" if count == len(variants) else f"In {count} of its {len(variants)} variants it does"
+        st.warning(f"{which} not fit in the GPU's memory. Such a time is what it would take if it did.")
 
 
 def problem(what: str, detail: str) -> None:

@@ -8,19 +8,22 @@ import streamlit as st
 
 from dashboard import files, library, widgets
 from dashboard.library import Opened
+from engine.analysis.origins import own_profile, own_workload
+from engine.analysis.standing import subject
 from engine.devices import DEFAULT_PROFILE
 from engine.dtypes import DTYPES
 from engine.errors import InputError, MachineError
 from engine.files import bundled
 from engine.names import printable
+from engine.result.schema import Result
+from engine.runs import stored_workload
 from engine.simulate.catalogue import shipped_files, user_files
 from engine.workload.document import Document
 from engine.workload.loading import Reader, parse_setting, sealed_reader
-from engine.workload.model_fields import REAL_VALUES
-from engine.workload.schema import KINDS, GemmList, Workload, with_dtype
+from engine.workload.schema import KINDS, GemmList, Workload, with_dtype, without_real_values
 from engine.workload.sources import MAX_FILE_MIB, Source
 from engine.workload.transformer import Transformer
-from engine.workload.values import MAX_SIZE
+from engine.workload.values import MAX_SIZE, keyword
 
 OPEN_RESULT, UPLOAD = "That of the open result", "My own file…"
 
@@ -28,11 +31,18 @@ _MODES = ("forward", "prefill", "decode")
 
 
 class Question(NamedTuple):
-    original: Workload
     workload: Workload
     device: str
     """A profile's name."""
+    unchanged: tuple[Workload, str]
     notices: list[str]
+
+
+class _Start(NamedTuple):
+    key: str
+    """It differs for each workload."""
+    read: Reader
+    device: str = DEFAULT_PROFILE
 
 
 def draw() -> Question | None:
@@ -42,41 +52,49 @@ def draw() -> Question | None:
     row = st.container(horizontal=True)
     name = row.selectbox("Workload", names, key="workload", persist_state="session", width=220)
     try:
-        key, read = _reader(name, shipped)
-        if read is None:
+        start = (
+            _Start(name, _shipped(shipped[name]))
+            if name in shipped
+            else _uploaded()
+            if name == UPLOAD
+            else _of_open_file()
+        )
+        if start is None:
             return None
-        original = read({}).workload
+        original, key, devices = start.read({}).workload, start.key, [*shipped_files(), *user_files()]
         with row:
-            changes = _size_fields(original, key)
+            sizes = _size_fields(original, key)
             dtype = _field(st.selectbox, "Dtype", key, list(DTYPES), list(DTYPES).index(original.dtype), width=115)
-            devices = [*shipped_files(), *user_files()]
-            device = st.selectbox(
-                "GPU", devices, devices.index(DEFAULT_PROFILE), key="gpu", persist_state="session", width=120
-            )
+            device = _field(st.selectbox, "GPU", start.device, devices, devices.index(start.device), width=120)
             settings = _field(st.text_input, "Other fields", key, placeholder="layers=24 ffn=4096", width=175)
-        reading = read(changes | _settings(settings))
+        changes = {field: value for field, value in sizes.items() if value != getattr(original, field)}
+        reading = start.read(changes | _settings(settings, [*sizes, "dtype"]))
     except (InputError, MachineError) as error:
         widgets.problem("This workload cannot be used.", str(error))
         return None
     workload = with_dtype(reading.workload, dtype) if dtype != original.dtype else reading.workload
-    return Question(original, workload, device, reading.notices)
+    return Question(workload, device, (original, start.device), reading.notices)
 
 
-def _reader(name: str, shipped: dict[str, Path]) -> tuple[str, Reader | None]:
-    """With a key that differs for each workload."""
-    if name == UPLOAD:
-        return _uploaded()
-    if name != OPEN_RESULT:
-        return name, _shipped(shipped[name])
+def _of_open_file() -> _Start | None:
+    """In the dtypes, and on the GPU, of the variant that the other pages start with."""
     found = library.chosen()
-    fields = found.result.workload if isinstance(found, Opened) else getattr(found, "workload", {})
-    if str(fields.get("kind")) not in KINDS:
+    if not (isinstance(found, Opened) and found.result.variants and str(found.result.workload.get("kind")) in KINDS):
         widgets.needs("The open file has no workloads.", "gemmscope trace import FILE --gemms gemms.yaml")
-        return name, None
-    document = Document("the open result", {key: value for key, value in fields.items() if key not in REAL_VALUES})
-    if len(document.fields) < len(fields):
+        return None
+    return found.cached(_own_start, found.result, str(library.chosen_path()))
+
+
+def _own_start(result: Result, key: str) -> _Start:
+    variant = subject(result)
+    workload, (profile, _) = own_workload(result, variant), own_profile(result, variant)
+    document = Document("the open result", stored_workload(without_real_values(workload)))
+    if without_real_values(workload) != workload:
         document.notices.append("Its real weights and input are left out, and drawn ones take their place.")
-    return str(library.chosen_path()), sealed_reader(document)
+    if profile and profile.name in (*shipped_files(), *user_files()):
+        return _Start(key, sealed_reader(document), profile.name)
+    document.notices.append("This machine has no profile of the result's GPU, so the prediction is for another.")
+    return _Start(key, sealed_reader(document))
 
 
 @st.cache_resource(show_spinner=False)
@@ -84,7 +102,7 @@ def _shipped(path: Path) -> Reader:
     return sealed_reader(Source(path, path.name, path.stem))
 
 
-def _uploaded() -> tuple[str, Reader | None]:
+def _uploaded() -> _Start | None:
     """The session keeps it, since an uploader forgets its file when the page changes."""
     state = st.session_state
     upload = st.file_uploader(
@@ -94,8 +112,8 @@ def _uploaded() -> tuple[str, Reader | None]:
         state.pop("own_workload", None)
         with files.uploaded(upload.name, upload.getvalue()) as path:
             source = Source(path, printable(upload.name), upload.name.rpartition(".")[0] or upload.name)
-            state["own_workload"] = upload.file_id, sealed_reader(source)
-    kept: tuple[str, Reader | None] = state.get("own_workload", ("", None))
+            state["own_workload"] = _Start(upload.file_id, sealed_reader(source))
+    kept: _Start | None = state.get("own_workload")
     return kept
 
 
@@ -105,7 +123,6 @@ def _field(widget: Any, label: str, key: str, *arguments: Any, **options: Any) -
 
 
 def _size_fields(workload: Workload, key: str) -> dict[str, Any]:
-    """Those that differ from the workload's own."""
     values: dict[str, Any] = {}
     if isinstance(workload, Transformer) and workload.causal:
         values["mode"] = _field(st.selectbox, "Mode", key, _MODES, _MODES.index(workload.mode), width=120)
@@ -113,11 +130,14 @@ def _size_fields(workload: Workload, key: str) -> dict[str, Any]:
         values["batch"] = _field(st.number_input, "Batch", key, 1, MAX_SIZE, workload.batch, width=85)
     if isinstance(workload, Transformer) and workload.seq_len:
         values["seq_len"] = _field(st.number_input, "Length", key, 1, MAX_SIZE, workload.seq_len, width=95)
-    return {field: value for field, value in values.items() if value != getattr(workload, field)}
+    return values
 
 
-def _settings(text: str) -> dict[str, Any]:
+def _settings(text: str, boxes: list[str]) -> dict[str, Any]:
     try:
-        return dict(map(parse_setting, shlex.split(text)))
+        settings = dict(map(parse_setting, shlex.split(text)))
     except ValueError as error:
         raise InputError(f"other fields: {str(error).removeprefix('--set ')}") from None
+    if repeated := next((key for key in map(keyword, settings) if key in boxes), None):
+        raise InputError(f"other fields: {repeated} has a box of its own; set it there")
+    return settings

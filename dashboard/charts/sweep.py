@@ -11,10 +11,11 @@ FIGURES = {
     "tokens_per_s": ("Throughput", "tokens/s", "{:,.0f}"),
     "samples_per_s": ("Throughput", "samples/s", "{:,.0f}"),
     "tflops": ("Rate", "TFLOP/s", "{:,.1f}"),
-    "memory_gib": ("Memory", "GiB", "{:,.2f}"),
+    "memory_mib": ("Memory", "MiB", "{:,.1f}"),
     "error": ("Error", "relative L2", "{:.1e}"),
 }
 _MOST_TICKS = 12
+_FAILURE_SYMBOLS = ("x", "triangle-up", "cross", "triangle-down", "star", "hourglass")
 
 
 def figure_against(points: pd.DataFrame, field: str, figure_name: str) -> go.Figure:
@@ -45,9 +46,10 @@ def figure_against(points: pd.DataFrame, field: str, figure_name: str) -> go.Fig
             hovertext=tips,
             hoverinfo="text",
         )
-    unsound = points[points["status"] != "ok"]
-    tips = [f"{plain(series)}: {status}" for series, status in zip(unsound["series"], unsound["status"], strict=True)]
-    mark(figure, places(unsound), tips, "too large, invalid or failed", "x", 0.97)
+    for place, (status, rows) in enumerate(points[points["status"] != "ok"].groupby("status", sort=False)):
+        label = str(status).replace("_", " ")
+        tips = [f"{plain(series)}: {label}" for series in rows["series"]]
+        mark(figure, places(rows), tips, label, _FAILURE_SYMBOLS[place], 0.97)
     across: dict[str, object] = {"title": short(field)} | ({} if is_number else categories(points["x"]))
     up: dict[str, object] = {
         "title": unit,
@@ -62,4 +64,4 @@ def figure_against(points: pd.DataFrame, field: str, figure_name: str) -> go.Fig
         if len(distinct) <= _MOST_TICKS:
             across |= {"tickvals": list(distinct), "ticktext": list(map("{:,.10g}".format, distinct))}
     figure.update_layout(xaxis=across, yaxis=up, legend=LEGEND_BELOW, showlegend=True)
-    return titled(figure, title, ["computed"] if figure_name == "memory_gib" else points["source"], 340)
+    return titled(figure, title, ["computed"] if figure_name == "memory_mib" else points["source"], 340)

@@ -10,18 +10,20 @@ from engine.analysis.breakdown import first_rows
 from engine.analysis.context import headline
 from engine.analysis.standing import fastest, subject
 from engine.comparison.as_predicted import as_predicted, has_prediction
-from engine.comparison.compare import compare
+from engine.comparison.compare import compare_variants
 from engine.comparison.records import Comparison, Pair
 from engine.comparison.table import folded_match_table
 from engine.comparison.wording import difference_lines, unknown_totals
 from engine.result.schema import Result, Variant
+
+Side = tuple[Result, Variant]
 
 SAME, PREDICTION = "The same result", "A's own prediction"
 MAX_BARS = 15
 MAX_POINTS = 1500
 
 
-def choose_b(opened: Opened, a: Variant) -> tuple[Result, Variant]:
+def choose_b(opened: Opened, a: Variant) -> Side:
     listed = {label: path for label, path in files.listed().items() if path != library.chosen_path()}
     others = [label for label, path in listed.items() if files.type_of(path) in ("result", "trace")]
     own = [SAME] * bool(opened.result.variants[1:]) + [PREDICTION] * opened.cached(has_prediction, a)
@@ -35,16 +37,18 @@ def choose_b(opened: Opened, a: Variant) -> tuple[Result, Variant]:
         widgets.needs("That result has no variants.", "gemmscope run WORKLOAD")
         st.stop()
     by_id = {variant.id: variant for variant in found.result.variants if variant is not a}
-    alike = fastest(variant for variant in by_id.values() if variant.dtype == a.dtype)
-    ids, default = list(by_id), by_id.get(a.id) or alike or next(iter(by_id.values()))
-    return found.result, by_id[st.selectbox("Variant of B", ids, ids.index(default.id), width=300)]
+    alike = (v for v in by_id.values() if (v.backend, v.fusion) == (a.backend, a.fusion))
+    rival = fastest(v for v in by_id.values() if v.dtype == a.dtype) if label == SAME else None
+    ids, default = list(by_id), rival or by_id.get(a.id) or next(alike, None) or subject(found.result)
+    return found.result, by_id[
+        st.selectbox("Variant of B", ids, ids.index(default.id) if default.id in ids else 0, width=300)
+    ]
 
 
 @st.cache_resource(max_entries=4, show_spinner="Matching the steps")
-def compared(ids: tuple[int, int], _sides: list[tuple[Result, Variant]]) -> tuple[Comparison, pd.DataFrame, object]:
+def compared(ids: tuple[int, int], _sides: tuple[Side, Side]) -> tuple[Comparison, pd.DataFrame, object]:
     """The sides are given back too, since an id is unique only while its object lives."""
-    a, b = (result.model_copy(update={"variants": [variant], "skipped": []}) for result, variant in _sides)
-    comparison = compare(a, b)
+    comparison = compare_variants(*_sides)
     return comparison, folded_match_table(comparison.pairs[0]), _sides
 
 
@@ -64,7 +68,7 @@ opened = library.chosen_result()
 with st.container(horizontal=True):
     a = widgets.choose_variant(opened.result.variants, subject(opened.result), "Variant A")
     other, b = choose_b(opened, a)
-comparison, matches, _ = compared((id(a), id(b)), [(opened.result, a), (other, b)])
+comparison, matches, _ = compared((id(a), id(b)), ((opened.result, a), (other, b)))
 (pair,) = comparison.pairs
 if other is not opened.result:
     widgets.sources([b.source], f"B: {headline(other)}")
@@ -81,6 +85,12 @@ if not matches.empty:
     with right:
         if not timed.empty:
             widgets.chart(b_against_a(timed.head(MAX_POINTS), b.backend), "calls")
+    if any(
+        side.steps_time_us and side.time_us and abs(side.steps_time_us / side.time_us - 1) > 1e-3
+        for side in (pair.a, pair.b)
+    ):
+        sums = " and B's to ".join(widgets.figure(side.steps_time_us, "{:,.1f} µs") for side in (pair.a, pair.b))
+        st.caption(f"The totals are of whole passes, and the bars of steps alone. A's steps sum to {sums}.")
     widgets.heading("Each step, for one call")
     columns: tables.Columns = {
         "step": "step",

@@ -14,7 +14,7 @@ from engine.units import size_text
 MAX_SITES = 30
 
 opened = library.chosen_result()
-if (default := opened.cached(answers.most_fused, opened.result.variants)) is None:
+if (default := opened.cached(answers.most_fused, opened.result)) is None:
     widgets.needs(
         "This result has no fusion savings. They need a fused variant, and ops that a rule can fuse.",
         "gemmscope run WORKLOAD --fusion full",
@@ -64,7 +64,7 @@ st.caption(
     "float64, given the exact input; of equal sites, the first one's."
 )
 if sites.whole["error_before"].isna().all():
-    widgets.needs("This result has no errors for its sites.", "gemmscope run WORKLOAD", " without `--no-error`")
+    widgets.needs_errors(variant)
 
 if refused := opened.cached(refusals, variant, baseline):
     widgets.heading("Not fused")

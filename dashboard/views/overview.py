@@ -8,6 +8,7 @@ from dashboard.charts.totals import variant_bars, variants_by_kind
 from dashboard.library import Opened
 from engine.analysis.breakdown import folded_step_table, memory_table, totals, variant_table
 from engine.analysis.context import environment_fields, note_lines, workload_fields
+from engine.analysis.error_summary import budget_lines
 from engine.analysis.standing import standing, subject
 from engine.analysis.summary import has_wrong_kernel
 from engine.analysis.trace_summary import gap_lines
@@ -16,34 +17,36 @@ from engine.result.schema import Result
 from engine.sweep.schema import Sweep
 
 
-def draw_verdict(result: Result) -> None:
-    if found := standing(result):
+def draw_verdict(opened: Opened) -> None:
+    result = opened.result
+    if found := opened.cached(standing, result):
         best = found.winner
         figures = {f"Fastest, {best.source}": f"{best.time_us:,.1f} µs"}
         if found.baseline:
             figures["Speed-up"] = f"{found.speedup:,.2f} times"
         if best.error is not None:
-            figures[f"Its error, {best.error_coverage.source}"] = f"{best.error:.1e}"
+            figures[f"Its error, {best.error_coverage.source}{answers.on_sample([best])}"] = f"{best.error:.1e}"
         widgets.metrics(figures | {"Its kernels": widgets.figure(best.kernels, "{:,}")})
-        widgets.text(answers.winner(found))
+        widgets.text(answers.winner(found, result))
     elif (first := result.variants[0]).source == "traced":
         which = " on the first GPU" * bool(result.variants[1:])
         times = {f"Kernel time{which}, traced": first.time_us, "Idle": first.idle_us, "Span": first.span_us}
         figures = {label: widgets.figure(time_us, "{:,.1f} µs") for label, time_us in times.items()}
         widgets.metrics(figures | {"Kernels": widgets.figure(first.kernels, "{:,}")})
+    widgets.lines(budget_lines(result))
     widgets.lines([f"{variant.id}: {line}" for variant in result.variants for line in gap_lines(variant, "µs")])
 
 
 def draw_answers(opened: Opened) -> None:
-    variants, usual = opened.result.variants, subject(opened.result)
+    usual = subject(opened.result)
     folded = opened.cached(folded_step_table, usual, widgets.MAX_ROWS).table
-    fused = opened.cached(answers.most_fused, variants)
+    fused = opened.cached(answers.most_fused, opened.result)
     cards = {
         ("Where the time goes", "layers"): [
             opened.cached(answers.where_time_goes, usual, opened.steps_of(usual), folded)
         ],
         ("What fusion saves", "fusion"): [opened.cached(answers.what_fusion_saves, fused)] if fused else [],
-        ("What precision costs", "precision"): list(answers.what_precision_costs(variants)),
+        ("What precision costs", "precision"): opened.cached(answers.what_precision_costs, opened.result),
     }
     cards = {card: sentences for card, sentences in cards.items() if sentences}
     cards["Your own model", "what_if"] = ["Upload its config, and see it predicted."]
@@ -62,11 +65,10 @@ def draw_charts(opened: Opened, variants: pd.DataFrame) -> None:
         widgets.chart(variant_bars(variants, "time_us", "Total time"), "times")
     with right:
         if variants["error_source"].notna().any():
-            widgets.chart(variant_bars(variants, "error", "Error against float64"), "errors")
+            title = f"Error against float64{answers.on_sample(opened.result.variants)}"
+            widgets.chart(variant_bars(variants, "error", title), "errors")
         else:
-            widgets.needs(
-                "This result has no errors against float64.", "gemmscope run WORKLOAD", " without `--no-error`"
-            )
+            widgets.needs_errors(opened.result.variants[0])
     if variants["backend"].notna().any():
         st.caption(
             "A variant is named backend/fusion/dtype. `hgemm` is our own kernels, and `best` the fastest backend for "
@@ -120,7 +122,8 @@ def draw_context(opened: Opened) -> None:
     if result.skipped:
         widgets.heading("Skipped variants")
         widgets.lines([f"{skipped.id}: {skipped.reason}" for skipped in result.skipped])
-    if notes := opened.cached(note_lines, result):
+    samples = dict.fromkeys(v.error_coverage.description for v in result.variants if v.error_coverage.sampled)
+    if notes := [*(f"Errors: {sample}" for sample in samples), *opened.cached(note_lines, result)]:
         widgets.heading("Notes")
         widgets.lines(notes)
     sections = {
@@ -140,7 +143,8 @@ def draw_result(opened: Opened) -> None:
         st.error("A kernel's output is wrong. It has no time, and neither has any total that includes it.")
     if (variants["status"] == "overflow").any():
         st.warning("A variant overflows to Inf or NaN, so it cannot win. The Precision page shows where.")
-    draw_verdict(result)
+    widgets.warn_of_size(result.variants)
+    draw_verdict(opened)
     draw_answers(opened)
     draw_charts(opened, variants)
     advice = st.container()

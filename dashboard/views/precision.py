@@ -87,7 +87,7 @@ def draw_tables(opened: Opened) -> None:
 opened = library.chosen_result()
 variants = opened.result.variants
 errors = opened.cached(error_table, variants, max(1, min(MAX_DEPTHS, MAX_POINTS // len(variants))))
-widgets.lines([*answers.what_precision_costs(variants), *budget_lines(opened.result)])
+widgets.lines([*opened.cached(answers.what_precision_costs, opened.result), *budget_lines(opened.result)])
 draw_failures(errors)
 if any(variant.error_coverage.source for variant in variants):
     draw_charts(opened, errors)
@@ -96,5 +96,5 @@ if any(variant.error_coverage.source for variant in variants):
     draw_tables(opened)
     st.caption(NOT_ACCURACY)
 else:
-    widgets.needs("This result has no errors against float64.", "gemmscope run WORKLOAD", " without `--no-error`")
+    widgets.needs_errors(opened.result.variants[0])
 widgets.lines(list(dict.fromkeys(filter(None, (variant.error_coverage.description for variant in variants)))))

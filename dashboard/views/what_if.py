@@ -8,7 +8,7 @@ from dashboard.library import Opened
 from dashboard.workload_form import Question
 from engine.analysis.breakdown import totals, variant_table
 from engine.analysis.context import headline, note_lines, workload_fields
-from engine.analysis.standing import standing, subject
+from engine.analysis.standing import fastest, subject
 from engine.cli.output import new_path
 from engine.errors import InputError, MachineError
 from engine.gpu import require_driver
@@ -45,33 +45,34 @@ def lack_of_gpu() -> str | None:
 def draw_figures(variant: Variant, before: Variant | None) -> None:
     interval, memory = variant.prediction, variant.memory
     assert interval and memory and variant.time_us
-    cells = st.columns([3, 4, 3, 3])
-    change = before and before.time_us and f"{variant.time_us / before.time_us - 1:+.0%}"
-    delta = {"delta": change, "delta_color": "off", "delta_description": "against the file's"} if change else {}
-    cells[0].metric("Time, predicted", f"{variant.time_us:,.1f} µs", **delta)  # type: ignore[arg-type]
+    cells = st.columns([4, 4, 3, 3])
+    change = f"{variant.time_us / before.time_us - 1:+.0%}" if before and before.time_us else None
+    about = "on the unchanged prediction" if change else None
+    cells[0].metric("Time, predicted", f"{variant.time_us:,.1f} µs", change, "off", delta_description=about)
     cells[1].metric("90% interval", f"{interval.low_us:,.0f} to {interval.high_us:,.0f} µs")
     if variant.tokens_per_s:
         cells[2].metric("Tokens a second", f"{variant.tokens_per_s:,.0f}")
     else:
         cells[2].metric("TFLOP/s", widgets.figure(variant.tflops, "{:,.1f}"))
     cells[3].metric(f"Memory, of {size_text(memory.device_bytes)}", size_text(memory.total_bytes))
-    if not memory.fits:
-        st.warning("It does not fit in this GPU's memory. The time is what it would take if it did.")
+
+
+def unchanged(question: Question, variant: Variant) -> Variant | None:
+    """The same backend and fusion, if anything was changed."""
+    if (question.workload, question.device) == question.unchanged or isinstance(
+        found := predict(*question.unchanged), str
+    ):
+        return None
+    return next((v for v in found.result.variants if (v.backend, v.fusion) == (variant.backend, variant.fusion)), None)
 
 
 def draw_prediction(question: Question, opened: Opened) -> None:
     result = opened.result
-    found = standing(result)
-    variant = subject(result)
-    unchanged = predict(question.original, question.device) if question.workload != question.original else None
-    alike = (
-        [v for v in unchanged.result.variants if v.id.split("/")[:2] == variant.id.split("/")[:2]]
-        if isinstance(unchanged, Opened)
-        else []
-    )
-    best = f"; the fastest is {found.winner.id}" if found and found.winner is not variant else ""
+    variant, winner = subject(result), fastest(result.variants)
+    best = f"; the fastest is {winner.id}" if winner and winner is not variant else ""
     widgets.sources(["predicted"], f"{headline(result)}, as {variant.id}{best}")
-    draw_figures(variant, next(iter(alike), None))
+    draw_figures(variant, unchanged(question, variant))
+    widgets.warn_of_size(result.variants)
     variants = variant_table(result.variants)
     left, right = st.columns(2, gap="medium")
     with left:
@@ -133,7 +134,9 @@ def draw_sweep(question: Question, result: Result, no_gpu: str | None) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         field = st.selectbox("Field", list(sizes), key="swept", width=150)
         suggested = f"{max(1, sizes[field] // 8)}:{sizes[field] * 8}:x2"
-        text = st.text_input("Values", suggested, width=150, help="A list, START:END:xFACTOR or START:END:+STEP")
+        text = st.text_input(
+            "Values", suggested, key=f"values_{field}", width=150, help="A list, START:END:xFACTOR or START:END:+STEP"
+        )
         variant = widgets.choose_variant(result.variants, subject(result))
         predicts = st.button("Predict the sweep", key="sweep", disabled=is_busy)
         measures = st.button("Measure the sweep", key="measure_sweep", disabled=is_busy or bool(no_gpu))

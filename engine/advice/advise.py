@@ -4,17 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain
 
-from pydantic import ValidationError
-
 from engine.advice import decoding, kernels, precision, recorded, rows, sizes
 from engine.advice.schema import Advice, Item
 from engine.advice.traced import traced_items
 from engine.advice.trials import Trials, is_worthwhile
-from engine.analysis.own_profile import own_profile, profile_name
+from engine.analysis.origins import own_profile, own_workload, profile_name
 from engine.analysis.standing import subject
 from engine.analysis.trace_summary import copy_lines
 from engine.devices import Device, open_device
-from engine.dtypes import FULL_SUMS
 from engine.errors import InputError, WrongOutputError
 from engine.plan.backends import BACKENDS
 from engine.plan.fusion import FUSIONS
@@ -25,7 +22,7 @@ from engine.result.schema import Result, Variant
 from engine.runs import Run, separated
 from engine.simulate.predictor import Predictor
 from engine.simulate.simulator import Simulator
-from engine.workload.schema import KINDS, GemmList, Workload, with_dtype, without_real_values
+from engine.workload.schema import GemmList, Workload, without_real_values
 from engine.workload.values import shown
 
 MAX_ITEMS = 8
@@ -59,7 +56,7 @@ def advise_result(
     name, is_traced = result.workload.get("name"), result.workload.get("kind") == "trace"
     if device_name and not is_traced:
         with closing(open_device(device_name)) as device:
-            return _advice(name, variant, _workload(result, variant), device, error, progress, [], only_top)
+            return _advice(name, variant, own_workload(result, variant), device, error, progress, [], only_top)
     if device_name:
         raise InputError("a trace's GEMMs were ranked as it was imported; give --device to `trace import`")
     profile, notes = own_profile(result, variant)
@@ -71,27 +68,13 @@ def advise_result(
             name, variant, traced_items(variant, Simulator(profile) if profile else None), notes, is_complete
         )
     predictor = Predictor(profile) if profile else None
-    return _advice(name, variant, _workload(result, variant), predictor, error, progress, notes, only_top)
+    return _advice(name, variant, own_workload(result, variant), predictor, error, progress, notes, only_top)
 
 
 def _lack_of_profile(variant: Variant) -> str:
     if name := profile_name(variant):
         return f"The profile {name} is not on this machine, so no change was tried; give it as --device."
     return "No profile is of its GPU, so no change was tried; `gemmscope calibrate` makes one, or use --device cuda."
-
-
-def _workload(result: Result, variant: Variant) -> Workload:
-    budget = result.error_budget
-    fields = budget.workload if budget and budget.workload and budget.chosen == variant.id else result.workload
-    if variant.source != "traced":
-        fields = fields | {"accumulate": variant.options.get("accumulate", FULL_SUMS)}
-    if variant.dtype not in (None, "mixed"):
-        fields = fields | {"dtype": variant.dtype, "step_dtypes": None}
-    try:
-        workload = KINDS[fields["kind"]].model_validate(fields)
-    except (KeyError, TypeError, ValidationError):
-        raise InputError("the result's workload cannot be read, so no change can be tried on it") from None
-    return workload if variant.dtype in (None, "mixed") else with_dtype(workload, workload.dtype)
 
 
 def _advice(

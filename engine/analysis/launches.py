@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from engine.analysis.own_profile import own_profile
+from engine.analysis.origins import own_profile
 from engine.result.schema import Result, StepResult, Variant
 from engine.simulate.simulator import Simulator
 from engine.simulate.work import Work

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from engine.analysis.own_profile import own_profile
+from engine.analysis.origins import own_profile
 from engine.result.schema import Result, Roofline, Variant
 from engine.simulate.simulator import Simulator
 

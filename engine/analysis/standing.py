@@ -1,10 +1,12 @@
 """How a result's variants stand against each other: which wins, and what each dtype costs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from engine.comparison.compare import compare_variants
 from engine.comparison.noise import noise
 from engine.comparison.records import Timed
+from engine.dtypes import FULL_SUMS
 from engine.errors import InputError
 from engine.plan.fusion import USUAL
 from engine.result.schema import Result, Variant
@@ -15,16 +17,27 @@ def subject(result: Result) -> Variant:
     if not result.variants:
         raise InputError("the result has no variants, so there is nothing to advise on")
     chosen = result.error_budget and result.error_budget.chosen
-    return max(result.variants, key=lambda v: (v.id == chosen, v.time_us is not None, is_usual(v)))
+    return max(
+        result.variants,
+        key=lambda v: (v.id == chosen, v.time_us is not None, is_usual(v), (v.backend, v.fusion) == USUAL),
+    )
 
 
 def is_usual(variant: Variant) -> bool:
-    return (variant.backend, variant.fusion) == USUAL
+    return (variant.backend, variant.fusion, _sums(variant)) == (*USUAL, FULL_SUMS)
+
+
+def _sums(variant: Variant) -> str:
+    return str(variant.options.get("accumulate", FULL_SUMS))
+
+
+def fits(variant: Variant) -> bool:
+    return variant.memory is None or variant.memory.fits
 
 
 def fastest(variants: Iterable[Variant]) -> Variant | None:
-    """One that overflows or is wrong does not win."""
-    return min(_sound(variants), key=_time_us, default=None)
+    """One that overflows or is wrong does not win, and one that does not fit only if none does."""
+    return min(_sound(variants), key=lambda variant: (not fits(variant), _time_us(variant)), default=None)
 
 
 def _sound(variants: Iterable[Variant]) -> list[Variant]:
@@ -40,7 +53,7 @@ class Standing(NamedTuple):
     baseline: Variant | None
     """The variant that runs as PyTorch does, in the winner's dtype; if that is the winner or absent, the slowest."""
     ties: list[Variant]
-    """The others that are within the noise of the winner, or within both predictions' intervals."""
+    """The others that could win, and that a comparison does not tell from the winner."""
 
     @property
     def speedup(self) -> float | None:
@@ -48,18 +61,23 @@ class Standing(NamedTuple):
 
 
 def standing(result: Result) -> Standing | None:
-    """None if nothing can win. A trace's GPUs are no rivals."""
+    """None if nothing can win. A trace's GPUs are no rivals, and a variant over an error budget cannot win."""
     rivals = [variant for variant in _sound(result.variants) if variant.source != "traced" or variant.passes]
-    if (winner := fastest(rivals)) is None:
+    budget = result.error_budget
+    allowed = [v for v in rivals if not budget or (v.error is not None and v.error <= budget.limit)]
+    if (winner := fastest(allowed)) is None:
         return None
-    others = [variant for variant in rivals if variant is not winner]
-    baseline = max(others, key=lambda v: (is_usual(v) and v.dtype == winner.dtype, _time_us(v)), default=None)
-    return Standing(winner, baseline, [other for other in others if is_tie(winner, other)])
+    slower = [variant for variant in rivals if variant is not winner and _time_us(variant) >= _time_us(winner)]
+    baseline = max(slower, key=lambda v: (is_usual(v) and v.dtype == winner.dtype, _time_us(v)), default=None)
+    return Standing(winner, baseline, [v for v in allowed if v is not winner and _is_tie(result, winner, v)])
 
 
-def is_tie(a: Variant, b: Variant) -> bool:
-    noise_us = noise(_timed(a), _timed(b), (a.source, b.source), is_pass=True)
-    return noise_us is not None and abs(_time_us(a) - _time_us(b)) <= noise_us
+def _is_tie(result: Result, a: Variant, b: Variant) -> bool:
+    """Matching the steps is slow, so it is left for those that are within the widest noise there can be."""
+    widest_us = noise(_timed(a), _timed(b), (a.source, b.source))
+    if widest_us is None or abs(_time_us(a) - _time_us(b)) > widest_us:
+        return False
+    return compare_variants((result, a), (result, b)).pairs[0].total.verdict == "same"
 
 
 def _timed(variant: Variant) -> Timed:
@@ -75,18 +93,24 @@ class DTypeCost(NamedTuple):
     reference: Variant
     time_ratio: float | None
     error_ratio: float | None
+    is_tie: bool
 
 
-def dtype_costs(variants: Sequence[Variant]) -> Iterator[DTypeCost]:
-    """Each other dtype against the first, on the backend and fusion where it is fastest among those that both have."""
-    references = {(v.backend, v.fusion): v for v in reversed(variants) if v.dtype == variants[0].dtype}
+def dtype_costs(result: Result) -> list[DTypeCost]:
+    """Each other dtype against the first, on the way of running where it is fastest among those that both have."""
+
+    def way(variant: Variant) -> object:
+        return variant.backend, variant.fusion, _sums(variant)
+
+    variants, costs = result.variants, []
+    references = {way(v): v for v in variants if v.dtype == variants[0].dtype and v.backend}
     for dtype in list(dict.fromkeys(variant.dtype for variant in variants))[1:]:
-        paired = [
-            v for v in variants if v.dtype == dtype and (v.backend, v.fusion) in references and v.backend and v.time_us
-        ]
+        paired = [v for v in variants if v.dtype == dtype and way(v) in references and v.time_us]
         if own := min(paired, key=_time_us, default=None):
-            other = references[own.backend, own.fusion]
-            yield DTypeCost(own, other, _ratio(own.time_us, other.time_us), _ratio(own.error, other.error))
+            other = references[way(own)]
+            ratios = _ratio(own.time_us, other.time_us), _ratio(own.error, other.error)
+            costs.append(DTypeCost(own, other, *ratios, _is_tie(result, other, own)))
+    return costs
 
 
 def _ratio(value: float | None, reference: float | None) -> float | None:

@@ -28,6 +28,12 @@ def compare(a: Result, b: Result, files: tuple[str | None, str | None] = (None, 
     )
 
 
+def compare_variants(a: tuple[Result, Variant], b: tuple[Result, Variant]) -> Comparison:
+    """Its one pair is of these two, whatever their ids."""
+    one, other = (result.model_copy(update={"variants": [variant], "skipped": []}) for result, variant in (a, b))
+    return compare(one, other)
+
+
 def _extent(result: Result, variant: Variant) -> Extent:
     if variant.source == "traced" and not variant.passes:
         return "trace"

@@ -8,12 +8,15 @@ from engine.configs.keys import Config
 from engine.errors import InputError
 from engine.workload.values import shown
 
+MAX_DEPTH = 32
+
 
 def parse_config(text: str, source: str) -> Config:
     if not text.strip():
         raise InputError(f"{source}: is empty; download it again")
     try:
         values = json.loads(text, object_pairs_hook=partial(_without_conflicts, source))
+        _require_shallow(values, MAX_DEPTH)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{source}:{error.lineno}: is not valid JSON: {error.msg} at column {error.colno}; "
@@ -33,6 +36,15 @@ def parse_config(text: str, source: str) -> Config:
             "give a workload, or a model's config.json"
         )
     return Config(source, values)
+
+
+def _require_shallow(value: Any, levels: int) -> None:
+    """What Python's parser takes can still be too deep to copy or print."""
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_shallow(item, levels - 1)
 
 
 def _without_conflicts(source: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -26,6 +26,48 @@ def test_the_first_page_says_where_berts_time_goes_what_fusion_saves_and_what_bf
     assert f"{1 - bf16.time_us / fp16.time_us:.1%} less time, which is within the noise" in said
 
 
+def test_only_what_a_comparison_cannot_tell_apart_is_a_tie(dashboard):
+    result = engine.profile(engine.load("mlp"), device="h100", error=False)
+    winner, usual = min(result.variants, key=lambda v: v.time_us), variant_of(result, "cublaslt/framework/fp16")
+    assert usual.prediction.low_us < winner.prediction.high_us
+    ties = dashboard.start(result).said("text").partition("uncertainty of it: ")[2].partition("\n")[0]
+    assert "best/full/fp16" in ties and usual.id not in ties
+    assert "B is faster" in dashboard.page("compare").metrics
+
+
+def test_a_variant_over_the_error_budget_or_too_large_does_not_win(dashboard, small_bert, predicted):
+    result = engine.profile(small_bert, device="h100", dtype="fp32,fp16", error_budget=1e-5)
+    assert "best/full/fp32 is the fastest usable variant within the error budget" in dashboard.start(result).said(
+        "text"
+    )
+    assert "best/full/fp32 saves" in dashboard.said("text") and "Error budget 1e-05" in dashboard.said("text")
+
+    result = predicted.model_copy(deep=True)
+    first, second, *_ = sorted(result.variants, key=lambda variant: variant.time_us)
+    first.memory.fits = False
+    assert f"{second.id} is fastest" in dashboard.start(result).said("text")
+    assert "In 1 of its 5 variants it does not fit" in dashboard.said("warning")
+
+
+def test_a_dtypes_cost_and_pytorchs_variant_are_with_the_same_sums(dashboard, small_bert):
+    options = {"backend": "cublaslt", "fusion": "framework", "dtype": "fp16,bf16", "accumulate": "fp16,fp32"}
+    result = engine.profile(small_bert, device="h100", **options)
+    fp16, bf16 = (variant_of(result, f"cublaslt/framework/{dtype}") for dtype in ("fp16", "bf16"))
+    assert f"({bf16.error:.1e} against {fp16.error:.1e})" in dashboard.start(result).said("text")
+    assert "fp16_sums, which runs as PyTorch" not in dashboard.said("text")
+    assert dashboard.page("layers").app.selectbox("variant").value == fp16.id
+
+
+def test_an_unfinished_sweep_says_so_and_marks_each_failure_by_name(dashboard):
+    sweep = load_sweep(bundled("traces") / "sweeps" / "bert-batch.json")
+    sweep.points = sweep.points[:5]
+    sweep.points[2].status, sweep.points[4].status, sweep.points[4].time_us = "overflow", "failed", None
+    (dashboard.results / "sweep.json").write_text(sweep.model_dump_json())
+    assert "only 5 of its 14 points" in dashboard.start().said("warning")
+    traces = dashboard.traces("Time, measured")
+    assert (traces["overflow"]["x"], traces["failed"]["x"], traces["fp16"]["y"][-1]) == ([2], [4], None)
+
+
 def test_the_top_advice_for_gpt2_is_to_pad_its_vocabulary(dashboard):
     (first,) = (text.value for text in dashboard.example("gpt2").app.text if text.value.startswith("1. "))
     assert "predicted" in first and "--set vocab=" in first

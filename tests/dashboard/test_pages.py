@@ -30,7 +30,9 @@ def check_overview(dashboard, result, source):
     bars = dashboard.charts[f"Total time, {source}"]["data"][0]
     assert (bars["y"], bars["x"]) == ([v.id for v in variants], [v.time_us for v in variants])
     assert bars["marker"]["color"] == [BACKEND_COLOURS[v.backend] for v in variants]
-    assert dashboard.charts[f"Error against float64, {source}"]["data"][0]["x"] == [v.error for v in variants]
+    sample = " on a sample" * variants[0].error_coverage.sampled
+    assert f"Its error, {source}{sample}" in dashboard.metrics
+    assert dashboard.charts[f"Error against float64{sample}, {source}"]["data"][0]["x"] == [v.error for v in variants]
     widths = stack_heights(dashboard.charts[f"Time by kind of step, {source}"], "y", "x")
     assert widths == pytest.approx({v.id: v.steps_time_us for v in variants})
 

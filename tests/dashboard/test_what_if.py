@@ -56,7 +56,7 @@ def test_changes_give_the_engines_prediction_with_its_interval(page):
     assert page.metrics["90% interval"] == f"{usual.prediction.low_us:,.0f} to {usual.prediction.high_us:,.0f} µs"
     assert f"{result.skipped[0].id} cannot run" in page.said("text")
     (before,) = engine.profile(
-        "llama3-8b-prefill", device="h200", backend="cublaslt", fusion="framework", error=False
+        "llama3-8b-prefill", device="h100", backend="cublaslt", fusion="framework", error=False
     ).variants
     assert page.app.metric[0].delta == f"{usual.time_us / before.time_us - 1:+.0%}"
 
@@ -73,12 +73,21 @@ def test_changes_give_the_engines_prediction_with_its_interval(page):
         ({"Other fields": "hiden=768"}, "did you mean hidden?"),
         ({"Other fields": "layers"}, "must be KEY=VALUE"),
         ({"Other fields": "name='open"}, "closing quotation"),
+        ({"Other fields": "Batch=1"}, "batch has a box of its own"),
         ({"GPU": "t4", "Dtype": "bf16"}, "no variant can run"),
     ],
 )
 def test_a_change_that_cannot_be_gets_a_message(page, values, message):
     assert message in page.enter(values).said("text")
     assert page.app.error and not page.charts
+
+
+def test_the_open_results_workload_keeps_its_dtype_and_gpu(dashboard, small_bert):
+    result = engine.profile(small_bert, device="a100", dtype="bf16", error=False)
+    dashboard.start(result).page("what_if").choose(workload="That of the open result")
+    assert dashboard.charts["Total time, predicted"]["data"][0]["x"] == [variant.time_us for variant in result.variants]
+    assert not dashboard.app.metric[0].delta
+    assert dashboard.enter({"Values": "1,2,3"}).enter({"Batch": 64}).field("Values").value == "1,2,3"
 
 
 def test_a_model_too_large_says_so(page):
@@ -106,6 +115,11 @@ def test_a_bad_upload_gets_a_message_with_its_name_and_line(page):
     assert (
         uploaded(page, "my net.yaml", "kind: mlp\nwidths: [64, -1]\n").said("text").startswith("my net.yaml:2: widths")
     )
+
+
+def test_a_config_too_deep_to_copy_gets_a_message(page):
+    text = '{"model_type": "bert", "x": ' + "[" * 600 + "]" * 600 + "}"
+    assert "nests too deeply" in uploaded(page, "config.json", text).said("text")
 
 
 @pytest.fixture

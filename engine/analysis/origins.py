@@ -1,0 +1,44 @@
+"""What a variant came from, for predicting it again: its workload, and its GPU's profile."""
+
+from pydantic import ValidationError
+
+from engine.dtypes import FULL_SUMS
+from engine.errors import InputError
+from engine.importers.caveats import profile_for
+from engine.importers.recording import Gpu
+from engine.result.schema import Result, Variant
+from engine.simulate.catalogue import named_profile
+from engine.simulate.profile import Profile
+from engine.workload.schema import KINDS, Workload, with_dtype
+
+
+def own_workload(result: Result, variant: Variant) -> Workload:
+    """In the variant's dtypes and accumulation."""
+    budget = result.error_budget
+    fields = budget.workload if budget and budget.workload and budget.chosen == variant.id else result.workload
+    if variant.source != "traced":
+        fields = fields | {"accumulate": variant.options.get("accumulate", FULL_SUMS)}
+    if variant.dtype not in (None, "mixed"):
+        fields = fields | {"dtype": variant.dtype, "step_dtypes": None}
+    try:
+        workload = KINDS[fields["kind"]].model_validate(fields)
+    except (KeyError, TypeError, ValidationError):
+        raise InputError("the result's workload cannot be read, so no change can be tried on it") from None
+    return workload if variant.dtype in (None, "mixed") else with_dtype(workload, workload.dtype)
+
+
+def profile_name(variant: Variant) -> str | None:
+    """The one that it was predicted for, or that its trace was ranked by."""
+    name = variant.options.get("profile") or (variant.device if variant.source == "predicted" else None)
+    return name if isinstance(name, str) else None
+
+
+def own_profile(result: Result, variant: Variant) -> tuple[Profile | None, list[str]]:
+    """With what the user must know about the choice."""
+    if name := profile_name(variant):
+        try:
+            return named_profile(name), []
+        except InputError:
+            return None, []
+    gpu, capability, sms = map(result.environment.get, ("gpu", "capability", "sms"))
+    return profile_for(Gpu(gpu if isinstance(gpu, str) else None, capability, sms), is_amd=False)
