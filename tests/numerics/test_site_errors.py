@@ -48,3 +48,21 @@ def test_equal_sites_are_compared_once_and_none_without_the_error_pass():
     known = {saving.site for saving in savings_of(workload, backend="hgemm") if saving.after.error}
     assert [site for site in known if site.endswith("mlp.up")] == ["layer0.mlp.up"]
     assert not any(saving.after.error for saving in savings_of(workload, backend="hgemm", error=False))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "backend", "dtype"), [("encoder", "hgemm", "fp16"), ("grouped", "cublaslt", "fp8")])
+def test_a_gpus_site_errors_are_the_emulated_ones(name, backend, dtype):
+    workload = small(name, batch=8, seq_len=32, hidden=128, ffn=256, dtype=dtype)
+    measured, emulated = (
+        {
+            (saving.site, saving.rule, side): getattr(saving, side).error
+            for saving in engine.profile(workload, device=device, backend=backend, fusion="full").variants[0].savings
+            for side in ("before", "after")
+            if saving.layer == "layer0"
+        }
+        for device in ("cuda", "h100")
+    )
+    common = measured.keys() & emulated.keys()
+    assert len(common) > 10
+    assert {key: measured[key] for key in common} == pytest.approx({key: emulated[key] for key in common}, rel=0.15)
