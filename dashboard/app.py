@@ -26,7 +26,7 @@ STYLE = """<style>
 [data-testid=stSidebarHeader]::before {content: "gemmscope"; font-size: 1.25rem; font-weight: 700; padding-left: .5rem}
 [data-testid=stMetricValue] {font-size: 1.75rem}
 [data-testid=stCaptionContainer] {opacity: 0.8}
-[data-testid=stPageLink-NavLink] {margin-left: -0.5rem}
+[data-testid=stPageLink-NavLink] {padding-left: 0}
 [data-testid=stText] {overflow-wrap: anywhere}
 </style>"""
 

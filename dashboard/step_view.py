@@ -30,7 +30,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
         )
         widgets.text("\n".join(_facts(step, int(row["calls"]))))
         widgets.lines([f"Kernel: {name}" for name in step.kernel_names or ()] + step.notes)
-        if step.tuning and step.tuning.candidates[1:]:
+        if step.tuning and step.tuning.candidates[1:] and st.toggle("The candidates that it raced", key="candidates"):
             rows = pd.DataFrame([each.model_dump() for each in step.tuning.candidates])
             rows["chosen"] = ["yes" * (place == step.tuning.chosen) for place in range(len(rows))]
             columns: tables.Columns = {"name": "candidate", "time_us": ("µs in the race", "%,.2f"), "chosen": "chosen"}

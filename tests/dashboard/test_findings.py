@@ -82,6 +82,7 @@ def test_repeated_layers_fold_and_one_step_opens(dashboard):
     assert layers == ["layer0 and 11 more", "final", "head"]
     box = dashboard.field("One step")
     box.select_index(box.options.index("mlp.up"))
+    dashboard.run().app.toggle("candidates").set_value(True)
     step, said = next(step for step in variant.steps if step.name == "layer0.mlp.up"), dashboard.run().said("text")
     assert dashboard.metrics["TFLOP/s"] == f"{step.tflops:,.1f}"
     assert f"m {step.gemm.m:,}, n 3,072, k 768" in said and "Bound: compute" in said and step.kernel_names[0] in said
