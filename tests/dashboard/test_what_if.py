@@ -195,7 +195,7 @@ while not os.path.exists({str(tmp_path / "crash")!r}):
     time.sleep(0.05)
 os.kill(os.getpid(), signal.SIGSEGV)"""
     monkeypatch.setattr(jobs, "_GEMMSCOPE", (sys.executable, "-c", script))
-    monkeypatch.setattr("engine.gpu.require_driver", lambda: None)
+    monkeypatch.setattr("dashboard.actions.require_driver", lambda: None)
     page.run().click("measure")
     while servers_jobs().is_busy and not servers_jobs().last.progress[2]:
         time.sleep(0.05)

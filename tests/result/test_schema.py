@@ -76,8 +76,8 @@ def test_every_field_is_documented():
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_are_measured_runs_of_the_bundled_workloads(name):
     recorded = engine.Result.load(ROOT / "traces" / f"{name}.json")
-    planned = engine.profile(name, device="h100", error=False)
-    assert recorded.workload | {"accumulate": "fp32"} == planned.workload
+    planned = engine.profile(name, device="h100", dtype="fp16,bf16" if name == "bert" else None, error=False)
+    assert recorded.workload == planned.workload
     assert "H100" in recorded.environment["gpu"]
     for measured, predicted in zip(recorded.variants, planned.variants, strict=True):
         assert (measured.id, measured.source, measured.status) == (predicted.id, "measured", "ok")

@@ -120,7 +120,7 @@ def test_a_model_takes_longer_than_its_steps_and_a_list_as_long():
 @pytest.mark.parametrize("name", ["bert", "gpt2", "mlp", "resnet50"])
 def test_sustained_times_are_near_the_recorded_ones(name):
     measured = engine.Result.load(ROOT / "traces" / f"{name}.json").variants
-    found = engine.profile(name, device="h100", error=False).variants
+    found = engine.profile(name, device="h100", dtype=[v.dtype for v in measured], error=False).variants
     assert [v.sustained_time_us for v in found] == pytest.approx([v.sustained_time_us for v in measured], rel=0.13)
 
 

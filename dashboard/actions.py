@@ -1,0 +1,88 @@
+"""What can be done with a what-if: saving it, running it in full, and sweeping one of its fields."""
+
+import streamlit as st
+
+from dashboard import files, job_panel, sidebar, widgets
+from dashboard.workload_form import Question
+from engine.analysis.context import workload_fields
+from engine.analysis.standing import subject
+from engine.cli.output import new_path
+from engine.errors import InputError, MachineError
+from engine.gpu import require_driver
+from engine.result.schema import Result
+from engine.sweep.axes import parse_axis, typed
+
+MAX_SWEPT = 200
+
+_NOT_SIZES = ("name", "seed")
+
+
+def _lack_of_gpu() -> str | None:
+    try:
+        require_driver()
+    except MachineError as error:
+        return str(error)
+    return None
+
+
+def _save(result: Result) -> None:
+    out = new_path(result.workload["name"])
+    try:
+        result.save(out)
+    except OSError as failure:
+        widgets.problem("It could not be saved.", f"{out}: {failure.strerror}")
+    else:
+        sidebar.show(files.label_of(out))
+
+
+def draw_runs(question: Question, result: Result) -> None:
+    workload, is_busy, no_gpu = question.workload, job_panel.jobs().is_busy, _lack_of_gpu()
+    with st.container(horizontal=True):
+        saves = st.button("Open in the other pages", key="save", type="primary", help="Saves it under ./results/.")
+        emulates = st.button("Predict its error too", key="emulate", disabled=is_busy, help="It takes up to a minute.")
+        measures = st.button("Measure it on this machine's GPU", key="measure", disabled=is_busy or bool(no_gpu))
+    if no_gpu:
+        st.caption(f"Nothing can be measured, as {no_gpu}.")
+    if saves:
+        _save(result)
+    if emulates or measures:
+        device, verb = ("cuda", "Measuring") if measures else (question.device, "Predicting, with its error,")
+        job_panel.start(f"{verb} {workload.name}", "run", workload, [f"--device={device}"], new_path(workload.name))
+
+
+def _swept_values(field: str, text: str) -> str:
+    """As `--over` takes them. Only whole numbers pass, so none can name a file."""
+    _, values = parse_axis(f"{field}={text}")
+    if len(values) > MAX_SWEPT or not all(isinstance(typed(value), int) for value in values):
+        raise InputError(f"give up to {MAX_SWEPT} whole numbers, such as 1,2,4 or 128:4096:x2 or 1:8:+1")
+    return f"--over={field}={','.join(values)}"
+
+
+def draw_sweep(question: Question, result: Result) -> None:
+    workload, is_busy, no_gpu = question.workload, job_panel.jobs().is_busy, _lack_of_gpu()
+    sizes = {
+        key: int(text) for key, text in workload_fields(result).items() if text.isdecimal() and key not in _NOT_SIZES
+    }
+    if workload.kind == "gemm":
+        sizes = {f"gemms.0.{side}": result.workload["gemms"][0][side] for side in "mnk"}
+    widgets.heading("Sweep one field")
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        field = st.selectbox("Field", list(sizes), key="swept", width=150)
+        suggested = f"{max(1, sizes[field] // 8)}:{sizes[field] * 8}:x2"
+        text = st.text_input(
+            "Values", suggested, key=f"values_{field}", width=150, help="A list, START:END:xFACTOR or START:END:+STEP"
+        )
+        variant = widgets.choose_variant(result.variants, subject(result))
+        predicts = st.button("Predict the sweep", key="sweep", disabled=is_busy)
+        measures = st.button("Measure the sweep", key="measure_sweep", disabled=is_busy or bool(no_gpu))
+    if not (predicts or measures):
+        return
+    try:
+        over = _swept_values(field, text)
+    except InputError as error:
+        widgets.problem("These values cannot be swept.", str(error))
+        return
+    device = "cuda" if measures else question.device
+    options = [over, f"--device={device}", f"--backend={variant.backend}", f"--fusion={variant.fusion}", "--no-error"]
+    title = f"Sweeping {field} of {workload.name}, as {variant.id}"
+    job_panel.start(title, "sweep", workload, options, files.SWEEPS / new_path(workload.name).name)
