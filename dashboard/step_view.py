@@ -6,6 +6,7 @@ import pandas as pd
 import streamlit as st
 
 from dashboard import tables, widgets
+from dashboard.style import number
 from engine.result.schema import StepResult, Variant
 from engine.units import size_text
 
@@ -22,10 +23,10 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
         step = variant.steps[int(row["place"])]
         widgets.metrics(
             {
-                f"One call, {step.source}": widgets.figure(row["time_us"], "{:,.2f} µs"),
-                "TFLOP/s": "none" if step.flops == 0 else widgets.figure(row["tflops"], "{:,.1f}"),
+                f"One call, {step.source}": number(row["time_us"], "{:,.2f} µs"),
+                "TFLOP/s": "none" if step.flops == 0 else number(row["tflops"], "{:,.1f}"),
                 "Traffic, computed": "unknown" if step.bytes is None else size_text(step.bytes),
-                "Kernels": widgets.figure(step.kernels, "{:,}"),
+                "Kernels": number(step.kernels, "{:,}"),
             }
         )
         widgets.text("\n".join(_facts(step, int(row["calls"]))))

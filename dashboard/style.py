@@ -3,6 +3,7 @@
 import html
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import isnan
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -78,6 +79,10 @@ def short(text: object) -> str:
     return plain(name if len(name) <= _LABEL_LENGTH else f"{name[:half]}…{name[-half:]}")
 
 
+def number(value: float | None, form: str) -> str:
+    return "unknown" if value is None or isnan(value) else form.format(value)
+
+
 def categories(names: Iterable[str]) -> dict[str, object]:
     """An axis of `plain` names in their own order. Left to guess, Plotly takes `2024` for a number."""
     labels = {plain(name): short(name) for name in names}
@@ -89,6 +94,12 @@ def rows_of(names: Iterable[str]) -> dict[str, object]:
     """`categories` down the side of a chart, with the first on top."""
     distinct = list(dict.fromkeys(names))
     return categories(distinct) | {"range": [len(distinct) - 0.5, -0.5], "dtick": 1}
+
+
+def rows_by_place(labels: list[str]) -> dict[str, object]:
+    """Like `rows_of`, for bars at 0, 1, 2... whose labels may repeat."""
+    ticks = {"tickvals": list(range(len(labels))), "ticktext": labels}
+    return ticks | {"range": [len(labels) - 0.5, -0.5], "showgrid": False, "zeroline": False}
 
 
 def bar_height(rows: int) -> int:

@@ -62,10 +62,6 @@ def metrics(figures: Mapping[str, str]) -> None:
         cell.metric(label, value)
 
 
-def figure(value: float | None, form: str) -> str:
-    return "unknown" if value is None or value != value else form.format(value)
-
-
 def heading(title: str) -> None:
     st.markdown(f"##### {title}", anchors=False)
 

@@ -52,14 +52,7 @@ def draw() -> Question | None:
     row = st.container(horizontal=True)
     name = row.selectbox("Workload", names, key="workload", persist_state="session", width=220)
     try:
-        start = (
-            _Start(name, _shipped(shipped[name]))
-            if name in shipped
-            else _uploaded()
-            if name == UPLOAD
-            else _of_open_file()
-        )
-        if start is None:
+        if (start := _start(name, shipped)) is None:
             return None
         original, key, devices = start.read({}).workload, start.key, [*shipped_files(), *user_files()]
         with row:
@@ -74,6 +67,12 @@ def draw() -> Question | None:
         return None
     workload = with_dtype(reading.workload, dtype) if dtype != original.dtype else reading.workload
     return Question(workload, device, (original, start.device), reading.notices)
+
+
+def _start(name: str, shipped: dict[str, Path]) -> _Start | None:
+    if name in shipped:
+        return _Start(name, _shipped(shipped[name]))
+    return _uploaded() if name == UPLOAD else _of_open_file()
 
 
 def _of_open_file() -> _Start | None:

@@ -4,8 +4,8 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from dashboard.charts.parts import GUIDE, LEGEND_BELOW, drawn, end_labels, hatch, number, room_for_labels
-from dashboard.style import ALARM_COLOUR, backend_colour, bar_height, plain, short, titled
+from dashboard.charts.parts import GUIDE, LEGEND_BELOW, drawn, end_labels, losses_hatched, room_for_labels
+from dashboard.style import ALARM_COLOUR, backend_colour, bar_height, number, plain, rows_by_place, short, titled
 
 _OURS = backend_colour("hgemm")
 
@@ -24,7 +24,7 @@ def ladder(rungs: pd.DataFrame) -> go.Figure:
     bars = go.Bar(y=places, x=drawn(rates), orientation="h", marker_color=colours, hovertext=tips, hoverinfo="text")
     figure = go.Figure([bars, end_labels(places, rates, labels)])
     figure.update_xaxes(title="TFLOP/s", range=room_for_labels(rates), exponentformat="none")
-    _rows(figure, names)
+    figure.update_yaxes(rows_by_place(names))
     return titled(figure, "The ladder", rungs["source"], bar_height(len(names))).update_layout(showlegend=False)
 
 
@@ -47,11 +47,8 @@ def shapes(rows: pd.DataFrame) -> go.Figure:
             row=1,
             col=1,
         )
-    ratios, is_loss = rows["ratio"], rows["ratio"] < 1
-    marker = {
-        "color": [ALARM_COLOUR if loss else _OURS for loss in is_loss],
-        "pattern": hatch(["/" * loss for loss in is_loss]),
-    }
+    ratios = rows["ratio"]
+    marker = losses_hatched([ALARM_COLOUR if ratio < 1 else _OURS for ratio in ratios])
     bars = go.Bar(y=list(places), x=drawn(ratios - 1), base=1, orientation="h", marker=marker, name="ratio")
     labels = [
         number(ratio, "{:.3f}") + " (loss)" * (ratio < 1) if status == "ok" else status
@@ -63,12 +60,8 @@ def shapes(rows: pd.DataFrame) -> go.Figure:
     figure.update_xaxes(title="TFLOP/s", rangemode="tozero", exponentformat="none", row=1, col=1)
     span = [1 + end for end in room_for_labels(ratios - 1, 0.4)]
     figure.update_xaxes(title="the vendor's time over ours", range=span, row=1, col=2)
-    _rows(figure, [f"{short(name)}: {short(case)}" for name, case in zip(rows["name"], rows["case"], strict=True)])
+    ticks = [f"{short(name)}: {short(case)}" for name, case in zip(rows["name"], rows["case"], strict=True)]
+    figure.update_yaxes(rows_by_place(ticks))
     figure.update_yaxes(showgrid=True, row=1, col=1)
     figure = titled(figure, "hgemm against the vendor's best", rows["source"], bar_height(len(rows)) + 40)
     return figure.update_layout(legend=LEGEND_BELOW)
-
-
-def _rows(figure: go.Figure, names: list[str]) -> None:
-    places = list(range(len(names)))
-    figure.update_yaxes(tickvals=places, ticktext=names, range=[len(names) - 0.5, -0.5], showgrid=False, zeroline=False)

@@ -3,8 +3,26 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from dashboard.charts.parts import GUIDE, LEGEND_BELOW, drawn, end_labels, hatch, log_axis, number, room_for_labels
-from dashboard.style import ALARM_COLOUR, OTHER_COLOUR, backend_colour, bar_height, plain, short, titled
+from dashboard.charts.parts import (
+    GUIDE,
+    LEGEND_BELOW,
+    drawn,
+    end_labels,
+    log_axis,
+    losses_hatched,
+    room_for_labels,
+)
+from dashboard.style import (
+    ALARM_COLOUR,
+    OTHER_COLOUR,
+    backend_colour,
+    bar_height,
+    number,
+    plain,
+    rows_by_place,
+    short,
+    titled,
+)
 
 
 def _colour(verdict: object, backend: str | None) -> str:
@@ -19,15 +37,13 @@ def change_bars(matches: pd.DataFrame, backend: str | None) -> go.Figure:
     places, impacts = list(range(len(matches))), matches["impact_us"]
     verdicts = matches["verdict"].replace("same", "within noise")
     labels = [f"{number(us, '{:+,.1f}')}, {verdict}" for us, verdict in zip(impacts, verdicts, strict=True)]
-    colours = [_colour(verdict, backend) for verdict in verdicts]
-    marker = {"color": colours, "pattern": hatch(["/" * (colour == ALARM_COLOUR) for colour in colours])}
+    marker = losses_hatched([_colour(verdict, backend) for verdict in verdicts])
     tips = [f"{plain(step)}<br>{label}" for step, label in zip(matches["step"], labels, strict=True)]
     bars = go.Bar(y=places, x=drawn(impacts), orientation="h", marker=marker, hovertext=tips, hoverinfo="text")
     figure = go.Figure([bars, end_labels(places, impacts.clip(lower=0), labels)])
     span = room_for_labels(impacts, 0.9)
     figure.update_xaxes(title="B less A, over all calls (µs)", range=span, exponentformat="none", zeroline=True)
-    figure.update_yaxes(tickvals=places, ticktext=list(map(short, matches["step"])), range=[len(places) - 0.5, -0.5])
-    figure.update_yaxes(showgrid=False, zeroline=False)
+    figure.update_yaxes(rows_by_place(list(map(short, matches["step"]))))
     sources = [*matches["a_source"], *matches["b_source"]]
     return titled(figure, "Largest changes", sources, bar_height(len(places))).update_layout(showlegend=False)
 

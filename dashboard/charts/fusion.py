@@ -6,15 +6,24 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from dashboard.charts.parts import drawn, end_labels, hatch, number, room_for_labels
-from dashboard.style import ALARM_COLOUR, OTHER_COLOUR, backend_colour, bar_height, plain, rows_of, short, titled
+from dashboard.charts.parts import LOSS, drawn, end_labels, room_for_labels
+from dashboard.style import (
+    OTHER_COLOUR,
+    backend_colour,
+    bar_height,
+    number,
+    plain,
+    rows_by_place,
+    rows_of,
+    short,
+    titled,
+)
 
 _SAVINGS = {
     "time_us": ("time saved (µs)", 1, "{:,.1f}"),
     "kernels": ("launches saved", 1, "{:,.0f}"),
     "bytes": ("MiB saved, computed", 2**20, "{:,.1f}"),
 }
-_LOSS = {"color": ALARM_COLOUR, "pattern": hatch("/")}
 
 
 def waterfall(rows: pd.DataFrame, title: str, backend: str | None, source: str) -> go.Figure:
@@ -28,7 +37,7 @@ def waterfall(rows: pd.DataFrame, title: str, backend: str | None, source: str) 
     ]
     figure = go.Figure()
     kinds = {"total": is_total, "gain": ~is_total & ~is_loss, "loss": is_loss}
-    markers = {"total": {"color": OTHER_COLOUR}, "gain": {"color": backend_colour(backend)}, "loss": _LOSS}
+    markers = {"total": {"color": OTHER_COLOUR}, "gain": {"color": backend_colour(backend)}, "loss": LOSS}
     for name, chosen in kinds.items():
         bars = {"x": drawn(sizes.where(chosen)), "base": drawn(rows["from_us"]), "marker": markers[name]}
         figure.add_bar(y=places, name=name, orientation="h", hoverinfo="skip", **bars)
@@ -36,8 +45,7 @@ def waterfall(rows: pd.DataFrame, title: str, backend: str | None, source: str) 
     figure.add_trace(end_labels(places, ends, labels))
     room = 0.7 if any("losing" in label for label in labels) else 0.4
     figure.update_xaxes(title="the steps' time (µs)", range=room_for_labels(ends, room), exponentformat="none")
-    figure.update_yaxes(tickvals=places, ticktext=list(map(short, rows["name"])), range=[len(rows) - 0.5, -0.5])
-    figure.update_yaxes(showgrid=False, zeroline=False)
+    figure.update_yaxes(rows_by_place(list(map(short, rows["name"]))))
     return titled(figure, title, [source], bar_height(len(rows))).update_layout(barmode="overlay", showlegend=False)
 
 
@@ -50,7 +58,7 @@ def site_bars(saved: pd.DataFrame, title: str, backend: str | None, source: str,
     def panel(
         column: int, axis_title: str, gains: "pd.Series[float]", losses: "pd.Series[float]", labels: list[str]
     ) -> None:
-        for side, values, marker in (("gain", gains, {"color": backend_colour(backend)}), ("loss", losses, _LOSS)):
+        for side, values, marker in (("gain", gains, {"color": backend_colour(backend)}), ("loss", losses, LOSS)):
             tips = [f"{name}<br>{side}: {number(value, '{:,.1f}')}" for name, value in zip(names, values, strict=True)]
             bars = go.Bar(y=names, x=drawn(values), name=side, orientation="h", marker=marker, hovertext=tips)
             figure.add_trace(bars.update(hoverinfo="text"), row=1, col=column)

@@ -3,8 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from dashboard.charts.parts import LEGEND_BELOW, drawn, hatch, number
-from dashboard.style import ALARM_COLOUR, backend_colour, bar_height, plain, rows_of, titled
+from dashboard.charts.parts import LEGEND_BELOW, LOSS, drawn
+from dashboard.style import backend_colour, bar_height, number, plain, rows_of, titled
 
 _FIXED_COLOUR = "#F0E442"  # the one of Okabe and Ito's that is neither a backend's nor a loss's
 
@@ -15,7 +15,7 @@ def launch_bars(costs: pd.DataFrame, parts: dict[str, str], title: str) -> go.Fi
     markers = [
         {"color": list(map(backend_colour, costs["backend"]))},
         {"color": _FIXED_COLOUR},
-        {"color": ALARM_COLOUR, "pattern": hatch("/")},
+        LOSS,
     ]
     figure = go.Figure()
     for place, ((field, label), marker) in enumerate(zip(parts.items(), markers, strict=True)):

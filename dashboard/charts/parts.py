@@ -29,12 +29,16 @@ def hatch(shape: str | list[str]) -> dict[str, object]:
     return {"shape": shape, "fillmode": "overlay", "fgcolor": "white", "size": 6, "solidity": 0.25}
 
 
+LOSS = {"color": ALARM_COLOUR, "pattern": hatch("/")}
+
+
+def losses_hatched(colours: list[str]) -> dict[str, object]:
+    """The marker of bars of which some are a `LOSS`."""
+    return {"color": colours, "pattern": hatch(["/" * (colour == ALARM_COLOUR) for colour in colours])}
+
+
 def drawn(column: Iterable[float]) -> list[float | None]:
     return [None if isnan(value) else value for value in column]
-
-
-def number(value: float, form: str) -> str:
-    return "unknown" if isnan(value) else form.format(value)
 
 
 def end_labels(names: Sequence[object], ends: "pd.Series[float]", labels: list[str]) -> go.Scatter:

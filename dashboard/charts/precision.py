@@ -5,8 +5,8 @@ from math import log10
 import pandas as pd
 import plotly.graph_objects as go
 
-from dashboard.charts.parts import drawn, log_axis, mark, number, room_for_labels
-from dashboard.style import Look, plain, short, titled
+from dashboard.charts.parts import drawn, log_axis, mark, room_for_labels
+from dashboard.style import Look, number, plain, short, titled
 
 _FAILURES = {"overflow": ("overflow", "triangle-up", 0.98), "wrong": ("wrong kernel", "x", 0.93)}
 _MAX_TICKS = 20

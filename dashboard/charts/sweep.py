@@ -3,8 +3,8 @@
 import pandas as pd
 import plotly.graph_objects as go
 
-from dashboard.charts.parts import LEGEND_BELOW, drawn, log_axis, mark, number, whiskers
-from dashboard.style import categories, looks, plain, short, titled
+from dashboard.charts.parts import LEGEND_BELOW, drawn, log_axis, mark, whiskers
+from dashboard.style import categories, looks, number, plain, short, titled
 
 FIGURES = {
     "time_us": ("Time", "µs", "{:,.1f}"),

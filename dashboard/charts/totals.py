@@ -6,7 +6,7 @@ from math import isnan
 import pandas as pd
 import plotly.graph_objects as go
 
-from dashboard.charts.parts import LEGEND_BELOW, drawn, end_labels, hatch, mark, number, room_for_labels, whiskers
+from dashboard.charts.parts import LEGEND_BELOW, drawn, end_labels, hatch, mark, room_for_labels, whiskers
 from dashboard.style import (
     LAYER_COLOURS,
     backend_colour,
@@ -14,6 +14,7 @@ from dashboard.style import (
     categories,
     kind_colour,
     looks,
+    number,
     plain,
     rows_of,
     short,
@@ -58,19 +59,19 @@ def variant_bars(variants: pd.DataFrame, field: str, title: str) -> go.Figure:
 
 def variants_by_kind(totals: pd.DataFrame, title: str) -> go.Figure:
     """Each variant's steps, stacked by kind, from `totals`. One with an unknown part has no bar."""
-    whole = totals["value"].isna().groupby(totals["variant"], sort=False).any()
-    known = totals[~totals["variant"].map(whole).astype(bool)]
+    is_unknown = totals["value"].isna().groupby(totals["variant"], sort=False).any()
+    known = totals[~totals["variant"].map(is_unknown).astype(bool)]
     figure = go.Figure()
     for kind, rows in known.groupby("kind", sort=False):
         names = list(map(plain, rows["variant"]))
         tips = [f"{name}<br>{plain(kind)}: {value:,.1f} µs" for name, value in zip(names, rows["value"], strict=True)]
         bars = go.Bar(y=names, x=list(rows["value"]), name=short(kind), orientation="h", marker_color=kind_colour(kind))
         figure.add_trace(bars.update(hovertext=tips, hoverinfo="text"))
-    if unknown := list(map(plain, whole.index[whole])):
+    if unknown := list(map(plain, is_unknown.index[is_unknown])):
         figure.add_trace(end_labels(unknown, pd.Series([0.0] * len(unknown)), ["unknown"] * len(unknown)))
     figure.update_xaxes(title="the steps' time (µs)", exponentformat="none")
-    figure.update_yaxes(rows_of(whole.index))
-    figure = titled(figure, title, totals["source"], bar_height(len(whole)) + 40)
+    figure.update_yaxes(rows_of(is_unknown.index))
+    figure = titled(figure, title, totals["source"], bar_height(len(is_unknown)) + 40)
     return figure.update_layout(barmode="stack", legend=LEGEND_BELOW, showlegend=True)
 
 

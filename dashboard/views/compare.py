@@ -6,6 +6,7 @@ import streamlit as st
 from dashboard import files, library, tables, widgets
 from dashboard.charts.comparison import b_against_a, change_bars
 from dashboard.library import Opened
+from dashboard.style import number
 from engine.analysis.breakdown import first_rows
 from engine.analysis.context import headline
 from engine.analysis.standing import fastest, subject
@@ -56,10 +57,10 @@ def draw_totals(pair: Pair) -> None:
     verdict = {"same": "within noise"}.get(pair.total.verdict, pair.total.verdict)
     widgets.metrics(
         {
-            f"A, {pair.a.source}": widgets.figure(pair.a.time_us, "{:,.1f} µs"),
-            f"B, {pair.b.source}": widgets.figure(pair.b.time_us, "{:,.1f} µs"),
-            f"B is {verdict}" if verdict != "unknown" else "Change": widgets.figure(pair.total.relative, "{:+.1%}"),
-            "Kernels": " to ".join(widgets.figure(side.kernels, "{:,.0f}") for side in (pair.a, pair.b)),
+            f"A, {pair.a.source}": number(pair.a.time_us, "{:,.1f} µs"),
+            f"B, {pair.b.source}": number(pair.b.time_us, "{:,.1f} µs"),
+            f"B is {verdict}" if verdict != "unknown" else "Change": number(pair.total.relative, "{:+.1%}"),
+            "Kernels": " to ".join(number(side.kernels, "{:,.0f}") for side in (pair.a, pair.b)),
         }
     )
 
@@ -89,7 +90,7 @@ if not matches.empty:
         side.steps_time_us and side.time_us and abs(side.steps_time_us / side.time_us - 1) > 1e-3
         for side in (pair.a, pair.b)
     ):
-        sums = " and B's to ".join(widgets.figure(side.steps_time_us, "{:,.1f} µs") for side in (pair.a, pair.b))
+        sums = " and B's to ".join(number(side.steps_time_us, "{:,.1f} µs") for side in (pair.a, pair.b))
         st.caption(f"The totals are of whole passes, and the bars of steps alone. A's steps sum to {sums}.")
     widgets.heading("Each step, for one call")
     columns: tables.Columns = {

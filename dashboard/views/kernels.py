@@ -6,6 +6,7 @@ import streamlit as st
 from dashboard import library, tables, widgets
 from dashboard.charts.launches import launch_bars
 from dashboard.charts.totals import kind_bars, layers_by_kind, variant_bars
+from dashboard.style import number
 from engine.analysis.breakdown import kernel_name_table, layer_totals, totals, variant_table
 from engine.analysis.launch_table import launch_table
 from engine.analysis.launches import HOST_US
@@ -14,15 +15,15 @@ from engine.result.schema import Variant
 
 
 def share(part_us: float, whole_us: float | None) -> str:
-    return widgets.figure(part_us, "{:,.1f} µs" + (f" ({part_us / whole_us:.0%})" if whole_us else ""))
+    return number(part_us, "{:,.1f} µs" + (f" ({part_us / whole_us:.0%})" if whole_us else ""))
 
 
 def draw_overhead(variant: Variant, costs: pd.DataFrame) -> None:
     own, is_traced = costs[costs["variant"] == variant.id].iloc[0], variant.source == "traced"
     mean_us = variant.time_us / variant.kernels if variant.time_us and variant.kernels else None
     figures = {
-        f"Launches, {variant.source}": widgets.figure(variant.kernels, "{:,}"),
-        "Mean time of one": widgets.figure(mean_us, "{:,.1f} µs"),
+        f"Launches, {variant.source}": number(variant.kernels, "{:,}"),
+        "Mean time of one": number(mean_us, "{:,.1f} µs"),
         "Fixed cost, predicted": share(own["fixed_us"], variant.steps_time_us),
     }
     idle = "Idle between launches, traced" if is_traced else "Waiting for Python, predicted"

@@ -6,6 +6,7 @@ import streamlit as st
 from dashboard import advice_view, answers, library, sweep_view, tables, widgets
 from dashboard.charts.totals import variant_bars, variants_by_kind
 from dashboard.library import Opened
+from dashboard.style import number
 from engine.analysis.breakdown import folded_step_table, memory_table, totals, variant_table
 from engine.analysis.context import environment_fields, note_lines, workload_fields
 from engine.analysis.error_summary import budget_lines
@@ -26,13 +27,13 @@ def draw_verdict(opened: Opened) -> None:
             figures["Speed-up"] = f"{found.speedup:,.2f} times"
         if best.error is not None:
             figures[f"Its error, {best.error_coverage.source}{answers.on_sample([best])}"] = f"{best.error:.1e}"
-        widgets.metrics(figures | {"Its kernels": widgets.figure(best.kernels, "{:,}")})
+        widgets.metrics(figures | {"Its kernels": number(best.kernels, "{:,}")})
         widgets.text(answers.winner(found, result))
     elif (first := result.variants[0]).source == "traced":
         which = " on the first GPU" * bool(result.variants[1:])
         times = {f"Kernel time{which}, traced": first.time_us, "Idle": first.idle_us, "Span": first.span_us}
-        figures = {label: widgets.figure(time_us, "{:,.1f} µs") for label, time_us in times.items()}
-        widgets.metrics(figures | {"Kernels": widgets.figure(first.kernels, "{:,}")})
+        figures = {label: number(time_us, "{:,.1f} µs") for label, time_us in times.items()}
+        widgets.metrics(figures | {"Kernels": number(first.kernels, "{:,}")})
     widgets.lines(budget_lines(result))
     widgets.lines([f"{variant.id}: {line}" for variant in result.variants for line in gap_lines(variant, "µs")])
 

@@ -5,6 +5,7 @@ import streamlit as st
 from dashboard import actions, job_panel, tables, widgets, workload_form
 from dashboard.charts.totals import variant_bars, variants_by_kind
 from dashboard.library import Opened
+from dashboard.style import number
 from dashboard.workload_form import Question
 from engine.analysis.breakdown import totals, variant_table
 from engine.analysis.context import headline, note_lines
@@ -39,7 +40,7 @@ def draw_figures(variant: Variant, before: Variant | None) -> None:
     if variant.tokens_per_s:
         cells[2].metric("Tokens a second", f"{variant.tokens_per_s:,.0f}")
     else:
-        cells[2].metric("TFLOP/s", widgets.figure(variant.tflops, "{:,.1f}"))
+        cells[2].metric("TFLOP/s", number(variant.tflops, "{:,.1f}"))
     cells[3].metric(f"Memory, of {size_text(memory.device_bytes)}", size_text(memory.total_bytes))
 
 

@@ -2,19 +2,39 @@
 
 import pandas as pd
 
-from engine.analysis.launches import Launching, launching
-from engine.result.schema import Result
+from engine.analysis.launches import HOST_US, eager_pass_us
+from engine.analysis.origins import own_profile
+from engine.result.schema import Result, Variant
+from engine.simulate.simulator import Simulator
+from engine.simulate.work import Work
+
+_TRIFLE = Work("pointwise", "own", "fp16", 0, 16, 16, 1, 8, in_place=1)
+_FIGURES = ("kernels", "steps_time_us", "empty_kernel_us", "fixed_us", "idle_us")
 
 
 def launch_table(result: Result) -> pd.DataFrame:
-    """`idle_us` is what a trace shows between its launches, and otherwise the predicted wait for Python."""
-    rows = []
-    for variant in result.variants:
-        costs, gaps = launching(result, variant), variant.gaps
-        idle = (gaps.launch_us + gaps.graph_us, "traced") if gaps else (costs.waiting_us, "predicted")
-        labels = variant.id, variant.backend, variant.source
-        rows.append((*labels, variant.kernels, variant.steps_time_us, costs.empty_kernel_us, costs.fixed_us, *idle))
-    figures = ["kernels", "steps_time_us", *Launching._fields[:2], "idle_us"]
-    table = pd.DataFrame(rows, columns=["variant", "backend", "source", *figures, "idle_source"])
-    table = table.astype(dict.fromkeys(figures, "float64"))
+    rows = [
+        (v.id, v.backend, v.source, v.kernels, v.steps_time_us, *_fixed_costs(result, v), *_idle(result, v))
+        for v in result.variants
+    ]
+    table = pd.DataFrame(rows, columns=["variant", "backend", "source", *_FIGURES, "idle_source"])
+    table = table.astype(dict.fromkeys(_FIGURES, "float64"))
     return table.assign(work_us=table["steps_time_us"] - table["fixed_us"].fillna(0), fixed_source="predicted")
+
+
+def _fixed_costs(result: Result, variant: Variant) -> tuple[float | None, float | None]:
+    """What a nearly empty kernel is predicted to take in a CUDA graph, and that much of each of the variant's."""
+    profile, _ = own_profile(result, variant)
+    empty_us = Simulator(profile).rows([_TRIFLE])[0].time_us if profile else None
+    if empty_us is None or variant.steps_time_us is None:
+        return empty_us, None
+    return empty_us, sum(min(s.time_us or 0, empty_us * (s.kernels or 0)) * s.count for s in variant.steps)
+
+
+def _idle(result: Result, variant: Variant) -> tuple[float | None, str]:
+    """What a trace shows between its launches, or how long a model's pass would wait for Python; with its source."""
+    if gaps := variant.gaps:
+        return gaps.launch_us + gaps.graph_us, "traced"
+    if variant.steps_time_us is None or variant.source == "traced" or result.workload.get("kind") == "gemm":
+        return None, "predicted"
+    return eager_pass_us(variant.steps, HOST_US) - variant.steps_time_us, "predicted"
