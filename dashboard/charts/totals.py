@@ -95,7 +95,7 @@ def layer_map(tree: pd.DataFrame, total_us: float | None, source: str) -> go.Fig
     ids, parents, labels, values, colours, tips = ([node[part] for node in nodes] for part in range(6))
     areas = go.Treemap(ids=ids, parents=parents, labels=labels, values=values, hovertext=tips, hoverinfo="text")
     areas.update(marker={"colors": colours, "depthfade": False, "pad": {"l": 2, "r": 2, "b": 2, "t": 22}}, tiling_pad=2)
-    areas.update(root_color="rgba(0,0,0,0)", textfont_size=13)
+    areas.update(root_color="rgba(0,0,0,0)", textfont_size=13, outsidetextfont_color="white")
     return titled(go.Figure(areas), "Time by layer and step", [source], 380).update_layout(
         uniformtext={"minsize": 10, "mode": "hide"}
     )

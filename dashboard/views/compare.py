@@ -96,7 +96,6 @@ if not matches.empty:
     columns: tables.Columns = {
         "step": "step",
         "verdict": "B is",
-        "shape": "m x n x k",
         "a_calls": ("A's calls", "%,.4g"),
         "a_time_us": (f"A µs, {a.source}", "%,.2f"),
         "b_time_us": (f"B µs, {b.source}", "%,.2f"),
