@@ -2,6 +2,9 @@
 
 import gc
 import json
+import os
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +14,17 @@ from pydantic import BaseModel, ValidationError
 
 from engine.errors import InputError
 from engine.files import read_text, write_atomically
+from engine.json_nesting import MAX_NESTING, Nesting
+from engine.workload.values import shown
 
 MAX_FILE_MIB = 1024
+MAX_PIPE_MIB = 256
+
 _LINE = 110
+_PIECE = 1 << 16
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_TRAILING_COMMA = re.compile(r",\s*[]}]")
+_WAY_OUT = "mend it, or have gemmscope write the file again"
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -36,29 +47,90 @@ def claims_type(text: str) -> bool:
 
 
 def read_stored(path: Path, model: type[Model], file_type: str, newest_format: int) -> Model:
-    return parse_stored(read_text(path, MAX_FILE_MIB), path, model, file_type, newest_format)
+    return parse_stored(stored_text(path), path, model, file_type, newest_format)
+
+
+def stored_text(path: Path) -> str:
+    """A pipe does not tell its size, so its limit is what may be read just to refuse it."""
+    if not os.path.isfile(path):  # noqa: PTH113 - Path's raises on a name too long
+        return read_text(path, MAX_PIPE_MIB)
+    if path.stat().st_size > MAX_FILE_MIB << 20:
+        raise InputError(f"{path}: is larger than the limit of {MAX_FILE_MIB} MiB; run fewer GEMMs or variants at once")
+    return read_text(path, MAX_FILE_MIB)
 
 
 @_collector_paused()
 def parse_stored(text: str, path: Path, model: type[Model], file_type: str, newest_format: int) -> Model:
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: is not a {file_type} file, or is cut short: {error}") from None
-    if not isinstance(data, dict) or data.get("type") != file_type:
-        raise InputError(f'{path}: is not a {file_type} file: it lacks "type": "{file_type}"')
+    data = _parsed(text, path, file_type)
+    found = data.get("type") if isinstance(data, dict) else None
+    if found != file_type:
+        instead = f"its type is {shown(found)}" if found else f'it lacks "type": "{file_type}"'
+        raise InputError(f"{path}: is not a {file_type} file: {instead}")
     version = data.get("format")
-    if type(version) is not int or version < 1:
-        raise InputError(f"{path}: format must be a whole number, such as {newest_format}")
+    if type(version) not in (int, float) or version < 1 or version % 1 != 0:
+        raise InputError(f"{path}: format ({shown(version)}) must be a whole number, such as {newest_format}")
     if version > newest_format:
         raise InputError(
-            f"{path}: is a {file_type} of format {version}, and this gemmscope reads up to {newest_format}; upgrade it"
+            f"{path}: is a {file_type} of format {shown(version)}, and this gemmscope reads up to "
+            f"{newest_format}; upgrade gemmscope"
         )
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        problem = error.errors(include_url=False)[0]
-        raise InputError(f"{path}: {'.'.join(map(str, problem['loc'])) or file_type}: {problem['msg']}") from None
+        raise InputError(f"{path}: {_explained(error)}; {_WAY_OUT}") from None
+
+
+def _parsed(text: str, path: Path, file_type: str) -> Any:
+    nesting = Nesting()
+    for start in range(0, len(text), _PIECE):
+        if max(nesting.depths(text[start : start + _PIECE].encode())) > MAX_NESTING:
+            raise InputError(f"{path}: is not a {file_type} file: it nests deeper than the limit of {MAX_NESTING}")
+    try:
+        data = json.loads(text, object_pairs_hook=_mapping)
+        if _SURROGATE.search(text):
+            json.dumps(data, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{_fault(error, file_type)}") from None
+    except UnicodeEncodeError:
+        raise InputError(f"{path}: has a \\u escape that is half of a character; {_WAY_OUT}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except ValueError:
+        raise InputError(f"{path}: has a number of thousands of digits; {_WAY_OUT}") from None
+    return data
+
+
+def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(mapping := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        first, second, *_ = (shown(value) for name, value in pairs if name == key)
+        raise InputError(f"has the duplicate key {shown(key)}, as {first} and as {second}; remove one")
+    return mapping
+
+
+def _fault(error: json.JSONDecodeError, file_type: str) -> str:
+    """The line, and what is wrong there."""
+    text, place = error.doc, error.pos
+    if text.startswith(("//", "/*", "#"), place):
+        return f"{error.lineno}: has a comment, which JSON does not allow; remove it"
+    upto = text[: place + 1]  # Python 3.13 stops at a trailing comma, and earlier ones at the bracket after it
+    comma = len(upto.removesuffix("]").removesuffix("}").rstrip()) - 1
+    if _TRAILING_COMMA.match(text, comma):
+        line = text.count("\n", 0, comma) + 1
+        return f"{line}: has a trailing comma, which JSON does not allow; remove it"
+    return f"{error.lineno}: is not a {file_type} file, or is cut short: {error.msg}: column {error.colno}"
+
+
+def _explained(error: ValidationError) -> str:
+    problem = error.errors(include_url=False)[0]
+    field, message = ".".join(map(shown, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return f"{field} is missing"
+    if problem["type"] == "extra_forbidden":
+        return f"{field} is not a known field"
+    if problem["type"] == "value_error":
+        return f"{field}: {message}" if field else message
+    return f"{field} ({shown(problem['input'])}): {message}"
 
 
 def write_readable(path: Path, data: dict[str, Any]) -> None:

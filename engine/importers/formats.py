@@ -6,6 +6,7 @@ from pathlib import Path
 from engine.capture.nsys import convert_raw, export_sqlite, find_nsys
 from engine.errors import InputError, MachineError
 from engine.importers.json_stream import opening
+from engine.importers.limits import check_size
 from engine.importers.nsys_export import read_nsys_export
 from engine.importers.recording import Recording
 from engine.importers.torch_trace import read_torch_trace
@@ -21,6 +22,7 @@ def read_recording(path: Path, progress: Progress) -> Recording:
             raise InputError(f"{path}: is {'a folder' if path.is_dir() else 'a pipe or a device'}; {_FORMATS}")
         with path.open("rb") as file:
             head = file.read(64)
+        check_size(path, path.stat().st_size)
         if head.startswith(_SQLITE):
             return read_nsys_export(path, str(path), progress)
         if head.startswith(_REPORT) or _RAW in head:

@@ -7,34 +7,65 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Any
+from types import SimpleNamespace
+from typing import Any
 
 import ijson
 
 from engine.errors import InputError, first_line
+from engine.importers.limits import MAX_PACKING, MAX_VALUE_MIB, check_size, too_long
+from engine.json_nesting import MAX_NESTING, Nesting
 from engine.progress import Progress
-
-MAX_UNPACKED_GIB = 64
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 16
 _VALUES_A_REPORT = 1000
 _SHORT_VALUE_BYTES = 1 << 20
-_LONGEST_VALUE_MIB = 64
+_SIP_BYTES = 1 << 12
+_UNJUDGED_BYTES = 1 << 20  # a header may pack far better than the events
 _BACKSLASH = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(1, 32)), b" " * 31)
 _NOT_FINITE = re.compile(r'(": ?)-?(?:inf|nan|NaN|Infinity)(?=\s*(?:[,}]|$))')
 
 
+class _Unpacked:
+    """A file's bytes, or those that it packs, for as long as they keep within the limits."""
+
+    def __init__(self, file: BufferedReader, path: Path) -> None:
+        self._file, self._path, self._given = file, path, 0
+        self.size = path.stat().st_size
+        # gzip would read far ahead of what it has unpacked, which hides the ratio.
+        sipped: Any = SimpleNamespace(read=lambda size: file.read(min(size, _SIP_BYTES)))
+        self._source = gzip.GzipFile(fileobj=sipped, mode="rb") if file.peek().startswith(_GZIP_MAGIC) else file
+
+    @property
+    def taken(self) -> int:
+        return self._file.tell()
+
+    def read(self, size: int) -> bytes:
+        raw = self._source.read(size)
+        self._given += len(raw)
+        if self._given > _UNJUDGED_BYTES:
+            ratio = self._given / self.taken
+            if ratio > MAX_PACKING:
+                raise InputError(
+                    f"{self._path}: unpacks to more than the limit of {MAX_PACKING} times its size; if it is a trace, "
+                    "unpack it with gunzip and import that"
+                )
+            check_size(self._path, round(ratio * self.size))
+        return raw
+
+
 class _Mended:
     """Profilers write `inf`, `nan`, bytes that are not UTF-8, and unescaped line breaks and Windows paths."""
 
-    def __init__(self, file: IO[bytes] | gzip.GzipFile, path: Path) -> None:
-        self._file, self._path, self._held = file, path, ""
-        is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file.seek(0)
+    def __init__(self, file: _Unpacked, path: Path) -> None:
+        self._file, self._path, start = file, path, file.read(2)
+        is_wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         self._decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")("replace")
+        self._held = self._decoder.decode(start)
 
     def read(self, size: int) -> bytes:
         """Up to a comma, so that no value is split between two reads."""
@@ -44,9 +75,8 @@ class _Mended:
             self._held += self._decoder.decode(raw, final=not raw)
             cut = self._held.rfind(",") + 1 if raw else len(self._held)
             text, self._held = self._held[:cut], self._held[cut:]
-            if len(self._held) > _LONGEST_VALUE_MIB << 20 or self._file.tell() > MAX_UNPACKED_GIB << 30:
-                limits = f"{MAX_UNPACKED_GIB} GiB, or {_LONGEST_VALUE_MIB} MiB in one value"
-                raise InputError(f"{self._path}: unpacks to more than the limit of {limits}; record fewer steps")
+            if len(self._held) > MAX_VALUE_MIB << 20:
+                raise too_long(self._path)
             if not raw:
                 break
         if "\\" in text:
@@ -54,13 +84,31 @@ class _Mended:
         return _NOT_FINITE.sub(r"\1null", text).encode().translate(_CONTROLS_TO_SPACES)
 
 
+class _Bounded:
+    """Stops a string, or a value within `depth` brackets, that the parser would have to hold too much of."""
+
+    def __init__(self, source: _Mended, path: Path, depth: int) -> None:
+        self._source, self._path, self._depth = source, path, depth
+        self._nesting, self._open_bytes = Nesting(), 0
+
+    def read(self, size: int) -> bytes:
+        piece = self._source.read(size)
+        depths = self._nesting.depths(piece)
+        if max(depths) > MAX_NESTING:
+            raise InputError(f"{self._path}: is not a trace: it nests deeper than the limit of {MAX_NESTING}")
+        is_within_one = min(depths) > self._depth or (self._nesting.is_quoted and len(depths) == 1)
+        self._open_bytes = self._open_bytes + len(piece) if is_within_one else 0
+        if self._open_bytes > MAX_VALUE_MIB << 20:
+            raise too_long(self._path)
+        return piece
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[IO[bytes], _Mended]]:
+def _opened(path: Path) -> Iterator[tuple[_Unpacked, _Mended]]:
     try:
         with path.open("rb") as raw:
-            is_packed = raw.read(2) == _GZIP_MAGIC
-            raw.seek(0)
-            yield raw, _Mended(gzip.GzipFile(fileobj=raw) if is_packed else raw, path)
+            file = _Unpacked(raw, path)
+            yield file, _Mended(file, path)
     except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         raise InputError(
             f"{path}: is cut short or damaged ({first_line(error)}); copy it again, or record it again without "
@@ -88,9 +136,9 @@ def first_value(path: Path, key: str) -> Any:
 
 def streamed(path: Path, prefix: str, progress: Progress) -> Iterator[Any]:
     """The values at one of ijson's prefixes, such as `events.item`. A fraction is a `Decimal`."""
-    with _opened(path) as (raw, source):
-        size = path.stat().st_size
-        for number, value in enumerate(ijson.items(source, prefix, buf_size=_CHUNK_BYTES)):
+    with _opened(path) as (file, source):
+        bounded = _Bounded(source, path, prefix.count(".") + 1)
+        for number, value in enumerate(ijson.items(bounded, prefix, buf_size=_CHUNK_BYTES)):
             if number % _VALUES_A_REPORT == 0:
-                progress("Reading, in MB", raw.tell() // 10**6, size // 10**6)
+                progress("Reading, in MB", file.taken // 10**6, file.size // 10**6)
             yield value

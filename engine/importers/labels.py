@@ -34,6 +34,7 @@ _EMITTED = re.compile(r", (?:seq|op_id|sizes|stashed seq) = ")
 _OP_NAME = re.compile(r"\w+::\w+|autograd::engine::.*|torch::autograd::.*|\w+Backward\d*")
 _COMPILED_GRAPH = "## Call CompiledFxGraph"
 _LARGEST = 2**40
+_MOST_AXES = 64  # as in PyTorch
 
 
 class Shape(NamedTuple):
@@ -100,7 +101,8 @@ def _sizes(entry: Any) -> list[int]:
     """Of a tensor, or of the first in a list of them."""
     if isinstance(entry, list) and entry and isinstance(entry[0], list):
         entry = entry[0]
-    return entry if isinstance(entry, list) and all(type(x) is int and 0 <= x < _LARGEST for x in entry) else []
+    is_sizes = isinstance(entry, list) and all(type(x) is int and 0 <= x < _LARGEST for x in entry)
+    return entry if is_sizes and len(entry) <= _MOST_AXES and math.prod(entry) < _LARGEST**3 else []
 
 
 def _added(term: Sequence[int], result: Sequence[int]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.importers.labels import Label, text_label
+from engine.importers.limits import MAX_VALUE_MIB, too_long
 from engine.importers.recording import (
     FOREVER,
     UNKNOWN,
@@ -43,6 +44,7 @@ def read_nsys_export(path: Path, source: str, progress: Progress) -> Recording:
     try:
         uri = f"{path.absolute().as_uri()}?mode=ro{'&immutable=1' * is_settled}"
         with closing(sqlite3.connect(uri, uri=True)) as connection:
+            connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_VALUE_MIB << 20)
             connection.text_factory = lambda raw: raw.decode(errors="replace")
             export = _Export(connection, source, progress)
             if not any(table.startswith(_OWN_TABLES) for table in export.tables):
@@ -51,6 +53,8 @@ def read_nsys_export(path: Path, source: str, progress: Progress) -> Recording:
                     "`nsys export --type sqlite REPORT`"
                 )
             return export.recording()
+    except sqlite3.DataError:
+        raise too_long(source) from None
     except (sqlite3.Error, TypeError, OverflowError) as error:
         raise InputError(f"{source}: is cut short or damaged ({error}); copy or export it again") from None
 

@@ -105,7 +105,8 @@ class _Events:
         return self._threads[str(event.get("pid")), str(event.get("tid"))]
 
     def _kernel(self, event: Event, args: Event) -> None:
-        name, blocks = self._names[str(event["name"])], _whole(math.prod(map(_whole, args.get("grid") or [None])))
+        name, grid = self._names[str(event["name"])], (args.get("grid") or [None])[:3]
+        blocks = _whole(math.prod(map(_whole, grid)))
         stream = _whole(args.get("stream", event.get("tid")))
         ids = _whole(args.get("correlation")), _external_id(args)
         self._kernels.add((*_times(event), _gpu(event, args), stream, name, blocks, *ids))

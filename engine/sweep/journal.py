@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError, MachineError
-from engine.files import read_text, write_atomically
-from engine.stored import MAX_FILE_MIB, parse_stored
+from engine.files import write_atomically
+from engine.stored import parse_stored, stored_text
 from engine.sweep.schema import FORMAT, Point, Sweep
 
 _OPENING, _CLOSING = ',"points":[\n', "]}\n"
@@ -17,7 +17,7 @@ _OPENING, _CLOSING = ',"points":[\n', "]}\n"
 
 def load_sweep(path: str | os.PathLike[str]) -> Sweep:
     """Open a saved sweep, finished or not, with its points in order. Raises `InputError` if the file is not one."""
-    sweep = parse_stored(_mended(read_text(Path(path), MAX_FILE_MIB)), Path(path), Sweep, "sweep", FORMAT)
+    sweep = parse_stored(_mended(stored_text(Path(path))), Path(path), Sweep, "sweep", FORMAT)
     sweep.points.sort(key=lambda point: point.index)
     return sweep
 
@@ -28,14 +28,14 @@ def _mended(text: str) -> str:
     if not opening or "\n" in head:
         return text
     rest = rest.removeprefix(",")  # where the user has deleted the first point, to run it again
-    if rest.rstrip().endswith("\n]}"):
+    if "\n]}" in rest:
         return head + opening + rest
     *whole, last = rest.rstrip().split("\n")
     try:
         Point.model_validate_json(last.removeprefix(","))
     except ValueError:
         last = ""
-    return "".join((head, opening, *whole, last, _CLOSING))
+    return head + opening + "\n".join((*whole, last, _CLOSING))
 
 
 class Journal:
