@@ -5,7 +5,7 @@ from engine.sweep.pareto import pareto_front, undominated
 from engine.sweep.schema import Point
 
 
-@given(st.lists(st.tuples(*[st.integers(0, 3)] * 3), min_size=1, max_size=20))
+@given(st.lists(st.tuples(*[st.integers(0, 3)] * 4), min_size=1, max_size=20))
 def test_against_comparing_every_pair(costs):
     def is_beaten(row):
         return any(other != row and all(a <= b for a, b in zip(other, row, strict=True)) for other in costs)
