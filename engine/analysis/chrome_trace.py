@@ -12,7 +12,6 @@ Event = dict[str, Any]
 
 
 def chrome_trace(result: Result) -> bytes:
-    """Raises `IndexError`, `ValueError` or `OverflowError` for a timeline or a count that we cannot have written."""
     events = [event for number, variant in enumerate(result.variants, 1) for event in _events(variant, number)]
     about = {"exported_by": "gemmscope", "workload": result.workload.get("name")}
     return json.dumps({"otherData": about, "displayTimeUnit": "ns", "traceEvents": events}, allow_nan=False).encode()

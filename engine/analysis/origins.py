@@ -41,4 +41,5 @@ def own_profile(result: Result, variant: Variant) -> tuple[Profile | None, list[
         except InputError:
             return None, []
     gpu, capability, sms = map(result.environment.get, ("gpu", "capability", "sms"))
+    capability, sms = (each if type(each) is int else None for each in (capability, sms))
     return profile_for(Gpu(gpu if isinstance(gpu, str) else None, capability, sms), is_amd=False)

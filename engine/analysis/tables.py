@@ -15,7 +15,8 @@ _FLOATS = ("time_us", "spread_us", "tflops", "intensity", "roofline_share", "err
 def step_table(variants: Iterable[Variant]) -> pd.DataFrame:
     """One row for each step of each variant. Lists are joined with `; `."""
     table = pd.DataFrame(list(step_rows(variants)), columns=list(COLUMNS))
-    return table.astype(dict.fromkeys(_NULLABLE_INTEGERS, "Int64") | dict.fromkeys(_FLOATS, "float64"))
+    integers = [column for column in _NULLABLE_INTEGERS if not (table[column].astype("float64") >= 2**63).any()]
+    return table.astype(dict.fromkeys(integers, "Int64") | dict.fromkeys(_FLOATS, "float64"))
 
 
 def csv_text(table: pd.DataFrame) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from engine.files import write_atomically
-from engine.result.schema import Record
+from engine.result.schema import Amount, Record, Size, Whole
 from engine.stored import read_stored
 
 FORMAT = 1
@@ -19,10 +19,10 @@ class Row(Record):
     name: str
     group: str
     dtype: str
-    m: int
-    n: int
-    k: int
-    batch: int
+    m: Size
+    n: Size
+    k: Size
+    batch: Size
     trans_x: bool
     trans_w: bool
     epilogue: str
@@ -31,27 +31,27 @@ class Row(Record):
     status: Literal["ok", "wrong", "skipped"] = "ok"
     kernel: str | None = None
     vendor_kernel: str | None = None
-    time_us: float | None = None
-    vendor_time_us: float | None = None
-    tflops: float | None = None
-    vendor_tflops: float | None = None
-    ratio: float | None = None
-    ratio_spread: float | None = None
-    ratio_without_early_start: float | None = None
-    control_ratio: float | None = None
-    control_spread: float | None = None
+    time_us: Amount | None = None
+    vendor_time_us: Amount | None = None
+    tflops: Amount | None = None
+    vendor_tflops: Amount | None = None
+    ratio: Amount | None = None
+    ratio_spread: Amount | None = None
+    ratio_without_early_start: Amount | None = None
+    control_ratio: Amount | None = None
+    control_spread: Amount | None = None
     note: str | None = None
 
 
 class Group(Record):
     group: str
     dtype: str
-    shapes: int
-    losses: int
-    mean_ratio: float | None
-    least_ratio: float | None
-    mean_ratio_without_early_start: float | None
-    worst_control_ratio: float | None
+    shapes: Whole
+    losses: Whole
+    mean_ratio: Amount | None
+    least_ratio: Amount | None
+    mean_ratio_without_early_start: Amount | None
+    worst_control_ratio: Amount | None
 
 
 class Bench(Record):

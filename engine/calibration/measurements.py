@@ -7,16 +7,25 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from engine.dtypes import DTYPES
+from engine.errors import suggest
 from engine.simulate.profile import OperandSets, Share, Stored, StreamCost
 from engine.simulate.specs import Specs
 from engine.simulate.work import Work
 from engine.stored import read_stored, write_readable
-from engine.workload.values import Name, Note
+from engine.workload.values import Name, Note, shown
 
 FORMAT = 1
 
 Time = Annotated[float, Field(ge=1e-3, le=1e12)]
 Count = Annotated[int, Field(ge=0, le=10**9)]
+
+_RANGES = {
+    **dict.fromkeys(("m", "n", "k", "batch", "group", "align_x", "align_w", "align_y"), (1, 2**40)),
+    **dict.fromkeys(("cold_bytes", "warm_bytes"), (0, 10**30)),
+    **dict.fromkeys(("trans_x", "trans_w", "rectified", "bias", "residual", "in_place", "early", "visible"), (0, 1)),
+    "written_bytes": (1, 10**30),
+    "strided": (0, 3),
+}
 
 
 class Sample(NamedTuple):
@@ -56,25 +65,11 @@ class Measurements(Stored):
         if tuple(self.fields) != Work._fields[: len(self.fields)]:
             raise ValueError(f"fields must be {', '.join(Work._fields)}")
         for index, (*_, work) in enumerate(self.steps):
-            sizes = (
-                work.m,
-                work.n,
-                work.k,
-                work.batch,
-                work.group,
-                work.written_bytes,
-                work.align_x,
-                work.align_w,
-                work.align_y,
-            )
-            numbers = (value for value in work if not isinstance(value, str))
-            if (
-                min(sizes) < 1
-                or max(work.m, work.n, work.k, work.batch) > 2**40
-                or not all(0 <= value < 1e30 for value in numbers)
-                or work.dtype not in DTYPES
-            ):
-                raise ValueError(f"steps.{index} has a size or a dtype that no step can have")
+            if work.dtype not in DTYPES:
+                raise ValueError(f"steps.{index} has the dtype {shown(work.dtype)}; {suggest(work.dtype, DTYPES)}")
+            for field, (least, most) in _RANGES.items():
+                if not least <= (value := getattr(work, field)) <= most:
+                    raise ValueError(f"steps.{index}: {field} ({shown(value)}) must be from {least} to {most:.3g}")
         return self
 
     def save(self, path: Path) -> None:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from engine.files import write_atomically
 from engine.stored import read_stored
@@ -21,6 +21,23 @@ _set = object.__setattr__
 Source = Literal["measured", "predicted", "traced"]
 Status = Literal["ok", "overflow", "wrong"]
 Outcome = Literal["faster", "slower", "same", "not_fused", "unknown"]
+
+# The bounds are beyond any run, and keep the sums and products of a file's figures finite.
+Amount = Annotated[float, Field(ge=0, le=1e60)]
+Rate = Annotated[float, Field(ge=1e-9, le=1e60)]
+Whole = Annotated[int, Field(ge=0, le=10**60)]
+Size = Annotated[int, Field(ge=1, le=2**62)]
+
+
+def _named(workload: dict[str, Any]) -> dict[str, Any]:
+    for field in ("kind", "name"):
+        if not isinstance(workload.get(field, ""), str):
+            raise ValueError(f"its {field} must be text")
+    return workload
+
+
+StoredWorkload = Annotated[dict[str, Any], AfterValidator(_named)]
+"""Its other fields are checked only when it is run again, so that a file opens whatever becomes of them."""
 
 
 class Record(BaseModel):
@@ -53,46 +70,52 @@ def _template(record: type[Record]) -> tuple[dict[str, Any], set[str]]:
 
 
 class GemmShape(Record):
-    m: int
-    n: int
-    k: int
-    batch: int = 1
+    m: Size
+    n: Size
+    k: Size
+    batch: Size = 1
     trans_x: bool = False
     trans_w: bool = False
 
 
 class Clocks(Record):
-    sm_mhz: int
-    memory_mhz: int
+    sm_mhz: Whole
+    memory_mhz: Whole
 
 
 class Candidate(Record):
     name: str
-    time_us: float | None
+    time_us: Amount | None
     failure: str | None = None
 
 
 class Tuning(Record):
     candidates: list[Candidate]
     """In the heuristic's order."""
-    chosen: int
-    first_time_us: float | None
+    chosen: Whole
+    first_time_us: Amount | None
+
+    @model_validator(mode="after")
+    def _chosen_is_listed(self) -> Self:
+        if self.chosen >= len(self.candidates):
+            raise ValueError(f"chosen ({self.chosen}) must be the index of one of its candidates")
+        return self
 
 
 class Roofline(Record):
-    peak_tflops: dict[str, float]
-    bandwidth_gbs: float
+    peak_tflops: dict[str, Rate]
+    bandwidth_gbs: Rate
     source: Source
 
 
 class Prediction(Record):
     """The simulator's, for one call of a step."""
 
-    time_us: float
-    low_us: float
-    high_us: float
+    time_us: Amount
+    low_us: Amount
+    high_us: Amount
     """The ends of its 90% interval."""
-    kernels: int
+    kernels: Whole
     bound: str
     outside: str | None = None
     """How the step is beyond what the profile was calibrated on."""
@@ -103,50 +126,50 @@ class PassPrediction(Record):
 
     profile: str
     profile_source: str
-    time_us: float
-    low_us: float
-    high_us: float
-    kernels: int
-    outside_share: float
+    time_us: Amount
+    low_us: Amount
+    high_us: Amount
+    kernels: Whole
+    outside_share: Amount
     """Of the time, in steps that are outside the calibration."""
-    second_stream_us: float | None = None
+    second_stream_us: Amount | None = None
     """What each kernel's time includes for a process with several streams."""
 
 
 class ErrorCoverage(Record):
     source: Source | None = None
     sampled: bool | None = None
-    sample: dict[str, int] = Field(default_factory=dict)
-    layers_covered: int | None = None
-    layers_total: int | None = None
+    sample: dict[str, Whole] = Field(default_factory=dict)
+    layers_covered: Whole | None = None
+    layers_total: Whole | None = None
     description: str | None = None
 
 
 class HeadAgreement(Record):
     """A head's logits against the reference's."""
 
-    predictions: int
-    classes: int
-    top1_agreement: float
+    predictions: Whole
+    classes: Whole
+    top1_agreement: Amount
     kl_divergence: float | None
 
 
 class Figures(Record):
     """What is reported alike for a step, a layer and a model."""
 
-    time_us: float | None = None
-    spread_us: float | None = None
+    time_us: Amount | None = None
+    spread_us: Amount | None = None
     clocks: Clocks | None = None
-    kernels: int | None = None
-    flops: int | None = None
-    useful_flops: int | None = None
-    bytes: int | None = None
-    tflops: float | None = None
-    intensity: float | None = None
-    roofline_share: float | None = None
+    kernels: Whole | None = None
+    flops: Whole | None = None
+    useful_flops: Whole | None = None
+    bytes: Whole | None = None
+    tflops: Amount | None = None
+    intensity: Amount | None = None
+    roofline_share: Amount | None = None
     error: float | None = None
-    nan_count: int | None = None
-    inf_count: int | None = None
+    nan_count: Whole | None = None
+    inf_count: Whole | None = None
     status: Status = "ok"
 
 
@@ -163,20 +186,20 @@ class StepResult(Figures, _Named):
     covers: list[str] = Field(default_factory=list)
     backend: str | None = None
     gemm: GemmShape | None = None
-    count: int = 1
+    count: Size = 1
     source: Source
     kernel_names: list[str] | None = None
-    other_nodes: int | None = None
+    other_nodes: Whole | None = None
     launched_by: str | None = None
-    overlap_us: float | None = None
+    overlap_us: Amount | None = None
     bound: str | None = None
-    buffer_bytes: int | None = None
+    buffer_bytes: Whole | None = None
     accumulated_error: float | None = None
     max_error: float | None = None
     expected_error: float | None = None
     max_magnitude: float | None = None
     format_max: float | None = None
-    first_non_finite: list[int] | None = None
+    first_non_finite: list[Whole] | None = None
     tuning: Tuning | None = None
     prediction: Prediction | None = None
     notes: list[str] = Field(default_factory=list)
@@ -191,10 +214,10 @@ class SiteCost(Record):
     """All of a site's steps, on one side of a fusion rule."""
 
     steps: list[list[str]] = Field(default_factory=list)
-    time_us: float | None = None
-    spread_us: float | None = None
-    kernels: int | None = None
-    bytes: int | None = None
+    time_us: Amount | None = None
+    spread_us: Amount | None = None
+    kernels: Whole | None = None
+    bytes: Whole | None = None
     error: float | None = None
     status: Status = "ok"
 
@@ -204,7 +227,7 @@ class Saving(Record):
     site: str
     layer: str | None = None
     baseline: str = "none"
-    count: int = 1
+    count: Size = 1
     source: Source | None = None
     outcome: Outcome = "unknown"
     reason: str | None = None
@@ -213,10 +236,10 @@ class Saving(Record):
 
 
 class Memory(Record):
-    weights_bytes: int
-    cache_bytes: int
-    activations_bytes: int
-    device_bytes: int
+    weights_bytes: Whole
+    cache_bytes: Whole
+    activations_bytes: Whole
+    device_bytes: Whole
     fits: bool
 
     @property
@@ -227,27 +250,27 @@ class Memory(Record):
 class AllReduce(Record):
     """What the tensor-parallel ranks sum in one pass. It is in no time."""
 
-    count: int
-    bytes: int
+    count: Whole
+    bytes: Whole
     timed: bool = False
 
 
 class ConvolutionResult(Record):
     site: str
     layer: str
-    kernel: list[int]
+    kernel: list[Whole]
     gemm: GemmShape | None = None
     source: Source
-    im2col_us: float | None = None
-    gemm_us: float | None = None
-    cudnn_us: float | None = None
+    im2col_us: Amount | None = None
+    gemm_us: Amount | None = None
+    cudnn_us: Amount | None = None
     cudnn_kernels: list[str] | None = None
     reason: str | None = None
 
 
 class Gap(Record):
-    start_us: float
-    time_us: float
+    start_us: Amount
+    time_us: Amount
     before: str
     """The step that ended it."""
 
@@ -255,11 +278,11 @@ class Gap(Record):
 class Gaps(Record):
     """Where a traced GPU ran no kernel."""
 
-    launch_us: float
-    graph_us: float
-    pause_us: float
+    launch_us: Amount
+    graph_us: Amount
+    pause_us: Amount
     """These three make up the idle time."""
-    transfer_us: float
+    transfer_us: Amount
     launch_bound: bool
     longest: list[Gap] = Field(default_factory=list)
 
@@ -271,12 +294,12 @@ class Recoverable(Record):
     dtype: str | None = None
     ops: list[str] = Field(default_factory=list)
     steps: list[str] = Field(default_factory=list)
-    count: int
-    observed_us: float
-    predicted_us: float | None = None
+    count: Size
+    observed_us: Amount
+    predicted_us: Amount | None = None
     nearby: GemmShape | None = None
-    nearby_us: float | None = None
-    recoverable_us: float | None = None
+    nearby_us: Amount | None = None
+    recoverable_us: Amount | None = None
     cause: str | None = None
     fix: str | None = None
 
@@ -287,18 +310,18 @@ class Unfused(Record):
     after: str
     step: str
     ops: list[str] = Field(default_factory=list)
-    count: int
-    total_us: float
+    count: Whole
+    total_us: Amount
 
 
 class Timeline(Record):
     """A trace's first kernels, as a list for each field."""
 
-    step: list[int]
-    kernel: list[int]
+    step: list[Whole]
+    kernel: list[Whole]
     stream: list[int]
-    start_us: list[float]
-    time_us: list[float]
+    start_us: list[Amount]
+    time_us: list[Amount]
 
 
 class _Identity(Record):
@@ -317,15 +340,15 @@ class Variant(Figures, _Identity):
     options: dict[str, Any] = Field(default_factory=dict)
     source: Source
     notes: list[str] = Field(default_factory=list)
-    steps_time_us: float | None = None
-    span_us: float | None = None
-    idle_us: float | None = None
-    passes: int | None = None
-    sustained_time_us: float | None = None
+    steps_time_us: Amount | None = None
+    span_us: Amount | None = None
+    idle_us: Amount | None = None
+    passes: Size | None = None
+    sustained_time_us: Amount | None = None
     sustained_clocks: Clocks | None = None
-    summed_blocks: int | None = None
-    tokens_per_s: float | None = None
-    memory_bytes: int | None = None
+    summed_blocks: Whole | None = None
+    tokens_per_s: Amount | None = None
+    memory_bytes: Whole | None = None
     memory: Memory | None = None
     all_reduce: AllReduce | None = None
     roofline: Roofline | None = None
@@ -341,6 +364,19 @@ class Variant(Figures, _Identity):
     layers: list[LayerResult] = Field(default_factory=list)
     steps: list[StepResult] = Field(default_factory=list)
     timeline: Timeline | None = None
+
+    @model_validator(mode="after")
+    def _refers_to_own_steps(self) -> Self:
+        named = {name for entry in self.unfused for name in (entry.after, entry.step)}
+        if named and (lacked := named - {step.name for step in self.steps}):
+            raise ValueError(f"unfused names {min(lacked)!r}, which is not among its steps")
+        if self.timeline:
+            if len({len(getattr(self.timeline, column)) for column in Timeline.model_fields}) > 1:
+                raise ValueError("timeline has lists of different lengths")
+            for step, kernel in zip(self.timeline.step, self.timeline.kernel, strict=True):
+                if step >= len(self.steps) or kernel >= len(self.steps[step].kernel_names or ()):
+                    raise ValueError(f"timeline has kernel {kernel} of step {step}, which is not among its steps")
+        return self
 
 
 class ErrorBudget(Record):
@@ -359,7 +395,7 @@ class Result(Record):
 
     type: Literal["result"] = "result"
     format: int = FORMAT
-    workload: dict[str, Any] = Field(default_factory=dict)
+    workload: StoredWorkload = Field(default_factory=dict)
     environment: dict[str, Any] = Field(default_factory=dict)
     skipped: list[Skipped] = Field(default_factory=list)
     variants: list[Variant] = Field(default_factory=list)

@@ -1,6 +1,5 @@
 """The small decision trees that a profile lays over the physics, and the features that they may ask about."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -112,7 +111,7 @@ def checked(tree: Tree, leaves: tuple[float, float], depth: int = 0) -> Tree:
     if type(tree) in (int, float) and leaves[0] <= tree <= leaves[1]:
         return tree
     is_node = isinstance(tree, list) and len(tree) == 4 and isinstance(tree[0], str) and tree[0] in FEATURES
-    if not (is_node and type(tree[1]) in (int, float) and abs(tree[1]) < math.inf and depth < _MAX_DEPTH):
+    if not (is_node and type(tree[1]) in (int, float) and abs(tree[1]) < 1e300 and depth < _MAX_DEPTH):
         raise ValueError(
             f"must hold only [feature, threshold, below, above], and numbers from {leaves[0]} to {leaves[1]}"
         )

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.result.schema import Record
+from engine.result.schema import Amount, Record, StoredWorkload, Whole
 
 FORMAT = 1
 
@@ -30,14 +30,14 @@ class Point(Record):
     status: Status
     reason: str | None = None
     source: Source | None = None
-    time_us: float | None = None
-    spread_us: float | None = None
-    low_us: float | None = None
-    high_us: float | None = None
-    tokens_per_s: float | None = None
-    samples_per_s: float | None = None
-    tflops: float | None = None
-    memory_bytes: int | None = None
+    time_us: Amount | None = None
+    spread_us: Amount | None = None
+    low_us: Amount | None = None
+    high_us: Amount | None = None
+    tokens_per_s: Amount | None = None
+    samples_per_s: Amount | None = None
+    tflops: Amount | None = None
+    memory_bytes: Whole | None = None
     error: float | None = None
     error_sampled: bool | None = None
     node: str | None = None
@@ -54,7 +54,7 @@ class Sweep(Record):
     type: Literal["sweep"] = "sweep"
     format: int = FORMAT
     fingerprint: str
-    workload: dict[str, Any] = Field(default_factory=dict)
+    workload: StoredWorkload = Field(default_factory=dict)
     axes: dict[str, list[Value]]
     devices: dict[str, SweptDevice]
     environment: dict[str, Any] = Field(default_factory=dict)

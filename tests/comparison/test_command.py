@@ -128,7 +128,7 @@ def test_a_count_beyond_any_float_is_bad_input(compared):
     huge = timed(1)
     huge.steps[0].count = 10**400
     status, _, err = compared(result(timed(1)), result(huge))
-    assert (status, "out of range" in err) == (2, True)
+    assert (status, "steps.0.count" in err) == (2, True)
 
 
 def test_out_saves_the_json_but_never_over_an_input(compared):
