@@ -20,8 +20,12 @@ def main() -> None:
     Thread(target=_listen, args=(calls,), daemon=True).start()
     while True:
         method, argument = calls.get()
-        pickle.dump(getattr(runner, method)(argument), replies)
-        replies.flush()
+        reply = pickle.dumps(getattr(runner, method)(argument))
+        try:
+            replies.write(reply)
+            replies.flush()
+        except BrokenPipeError:  # the parent was killed, and `_listen` has yet to notice
+            os._exit(1)
 
 
 def _listen(calls: SimpleQueue[tuple[str, Any]]) -> None:
