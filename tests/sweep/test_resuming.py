@@ -10,26 +10,15 @@ import pytest
 from engine.errors import InputError
 from engine.sweep import runner
 from engine.sweep.journal import load_sweep, open_journal
-from engine.sweep.table import sweep_table
+from tests.formats.kinds import FORMAT_1
 from tests.sweep.processes import descendants, is_running, saved, started, until
 
-FIXTURE = Path(__file__).with_name("format1.json")
+FIXTURE = FORMAT_1 / "sweep.json"
 MLP = "kind: mlp\nwidths: [64, 64]\n"
 GPU = (
     "capability: 8.6\nsms: 72\nclock_mhz: 1695\nmemory_gib: 22.5\nbandwidth_gbs: 600\nl2_mib: 6\npower_w: 150\n"
     "peak_tflops: {fp16: 125}\n"
 )
-
-
-def test_format_1_opens_whole():
-    sweep = load_sweep(FIXTURE)
-    stored = json.loads(FIXTURE.read_text())
-    stored["points"].sort(key=lambda point: point["index"])
-    assert sweep.model_dump(mode="json", exclude_unset=True) == stored
-    assert not sweep.model_extra and not any(point.model_extra for point in sweep.points)
-    table = sweep_table(sweep)
-    assert table["status"].tolist() == ["invalid", "invalid", "ok", "skipped", "ok", "skipped"]
-    assert table["batch"].tolist() == [0, 0, 1, 1, 64, 64] and table["time_us"].notna().sum() == 2
 
 
 def test_a_file_that_is_replaced_meanwhile_still_gets_every_point_unless_it_is_another(tmp_path):

@@ -1,0 +1,11 @@
+kind: transformer
+name: encoder
+batch: 2
+dtype: bf16
+seed: 3
+seq_len: 16
+layers: 1
+hidden: 64
+heads: 4
+ffn: 128
+task_head: none

@@ -1,0 +1,145 @@
+"""The files of the first release open whole, and work in the commands that take them."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+import engine
+from engine.bench.schema import summarise
+from engine.bench.tables import bench_table
+from engine.models import decompose
+from engine.simulate.catalogue import read_profile
+from engine.sweep.table import sweep_table
+from tests.formats.kinds import FORMAT_1, READERS, RESULTS, STORED, content, fixture, opened
+
+WORKLOADS = FORMAT_1 / "workloads"
+PRODUCTS = {  # the sum of m n k batch over the GEMMs
+    "encoder.yaml": 32 * 64 * (192 + 64 + 2 * 128) + 2 * (8 * 16 * 16 * 16),
+    "decoder.yaml": 4 * 64 * (64 + 32 + 4 + 50) + 2 * (8 * 32 * 16) + 8 * 64 * (32 + 16),
+    "mlp.yaml": 2 * (256 * 1024 * 4096),
+    "conv.yaml": 512 * 8 * 27 + 128 * (2 * 8 * 72 + 4 * 8 + 4 * 36 + 8 * 4) + 2 * 10 * 8,
+    "gemm.yaml": 3 * 32 * 101 * 64 + 6 * 16 * 16 * 8 + 32 * 128 * 64,
+    "shapes.csv": 3 * 32 * 101 * 64 + 2 * 32 * 128 * 64,
+}
+
+
+def unknown_fields(value):
+    if isinstance(value, BaseModel):
+        return [*(value.model_extra or ()), *unknown_fields(vars(value))]
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [field for child in children for field in unknown_fields(child)]
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_every_value_is_read_into_a_known_field_and_written_back(name):
+    record, stored = opened(name), content(name)
+    if name.startswith("sweep"):
+        stored["points"].sort(key=lambda point: point["index"])
+    for step in stored["steps"] if name == "measurements" else ():
+        step[3] += ["fp32", ""]  # the defaults of the fields that it lacks
+    assert record.model_dump(mode="json", exclude_unset=True) == stored
+    assert unknown_fields(record) == []
+
+
+@pytest.mark.parametrize("file_type", READERS)
+def test_a_newer_format_is_refused_by_name_whatever_its_fields(file_type, tmp_path):
+    (path := tmp_path / "later.json").write_text(json.dumps({"type": file_type, "format": 2, "environment": "new"}))
+    with pytest.raises(engine.InputError, match=rf"later\.json: is a {file_type} of format 2, .* up to 1; upgrade"):
+        opened(file_type, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("result-measured", "compare {} {}"),
+        ("result-measured", "advise {}"),
+        ("result-measured", "trace export {}"),
+        ("profile", "run mlp --device {}"),
+        ("measurements", "calibrate --from {}"),
+    ],
+)
+def test_commands_refuse_a_newer_format(name, command, cli):
+    Path("later.json").write_text(json.dumps(content(name) | {"format": 2}))
+    status, _, err = cli(*command.replace("{}", "later.json").split())
+    assert status == 2 and f"later.json: is a {content(name)['type']} of format 2" in err
+
+
+def test_the_figures_of_results():
+    unfused, usual = opened("result-measured").variants
+    assert (unfused.source, unfused.time_us, unfused.kernels) == ("measured", 267.67200231552124, 11)
+    assert (usual.id, usual.flops, usual.error) == ("cublaslt/framework/fp16", 171798691840, 0.0006149395696665395)
+    predicted = opened("result-predicted")
+    assert (predicted.skipped[0].id, predicted.variants[0].all_reduce.count) == ("hgemm/full/fp8", 2)
+    budget = opened("result-budget").error_budget
+    assert (budget.limit, budget.chosen) == (0.05, "best/full/bf16")
+    (traced,) = opened("result-traced").variants
+    assert traced.kernels == len(traced.timeline.step) == 64
+    assert traced.time_us == pytest.approx(sum(traced.timeline.time_us)) == 300.069
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_result_is_compared_advised_on_and_exported(name, cli):
+    path, variants = fixture(name), content(name)["variants"]
+    status, out, _ = cli("compare", path, path, "--fail-over", "0", "--format", "json")
+    totals = [(pair["total"]["a_us"], pair["total"]["verdict"]) for pair in json.loads(out)["pairs"]]
+    assert (status, totals) == (0, [(variant["time_us"], "same") for variant in variants])
+    status, out, _ = cli("advise", path, "--no-error", "--format", "json")
+    assert status == 0 and json.loads(out)["variant"] in [variant["id"] for variant in variants]
+    assert cli("trace", "export", path, "--out", "chrome.json")[0] == 0
+    steps = [step["name"] for variant in variants for step in variant["steps"]]
+    assert {event["name"] for event in json.loads(Path("chrome.json").read_text())["traceEvents"]} >= set(steps)
+    assert len(opened(name).to_frame()) == len(steps)
+
+
+def test_sweeps_and_benchmarks_become_tables():
+    table = sweep_table(opened("sweep"))
+    assert table["status"].tolist() == ["invalid", "invalid", "ok", "skipped", "ok", "skipped"]
+    assert table["batch"].tolist() == [0, 0, 1, 1, 64, 64] and table["time_us"].notna().sum() == 2
+    assert sweep_table(opened("sweep-measured"))["time_us"][0] == 567.791998386383
+    bench = opened("bench")
+    assert bench_table(bench)["ratio"].min() == 1.018415127517651
+    assert summarise(bench.rows)[0].mean_ratio == pytest.approx(bench.groups[0].mean_ratio)
+
+
+def first_time_us(cli, device):
+    """Of the workload that `result-measured` holds, in its first variant."""
+    Path("w.json").write_text(json.dumps(content("result-measured")["workload"]))
+    status, out, _ = cli("run", "w.json", "--device", device, "--backend", "cublas", "--no-error", "--format", "json")
+    assert status == 0
+    return json.loads(out)["variants"][0]["time_us"]
+
+
+def test_a_profile_predicts_what_was_measured(cli):
+    assert (opened("profile").specs.sms, len(opened("profile").fits)) == (132, 26)
+    assert first_time_us(cli, fixture("profile")) == pytest.approx(267.7, rel=0.1)
+
+
+def test_measurements_are_fitted_again(cli):
+    assert cli("calibrate", "--from", fixture("measurements"), "--out", "fitted.json")[0] == 0
+    assert first_time_us(cli, "fitted.json") == pytest.approx(267.7, rel=0.1)
+
+
+def test_a_description_predicts_within_its_peak(cli):
+    specs = read_profile(FORMAT_1 / "gpu.yaml").specs
+    assert (specs.capability, specs.sms, specs.bandwidth_gbs, specs.peak_tflops["tf32"]) == (86, 72, 600, 62.5)
+    at_peak_us = 171798691840 / 125e6
+    assert at_peak_us < first_time_us(cli, FORMAT_1 / "gpu.yaml") < 4 * at_peak_us
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_workload_means_what_it_did(name, cli):
+    assert decompose(engine.load(WORKLOADS / name)).flops == 2 * PRODUCTS[name]
+    status, out, _ = cli("run", WORKLOADS / name, "--device", "h100", "--backend", "best", "--format", "csv")
+    assert status == 0 and all(float(row["time_us"]) > 0 for row in csv.DictReader(io.StringIO(out)))
+
+
+def test_a_workloads_options_and_defaults_are_those_that_its_result_stored():
+    stored = content("result-predicted")["workload"]
+    assert (
+        engine.load(WORKLOADS / "decoder.yaml").model_dump(mode="json", include=set(stored), exclude_none=True)
+        == stored
+    )

@@ -1,0 +1,103 @@
+"""Past a limit, the whole command refuses within 2 s of CPU time and 500 MB."""
+
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine.importers.limits import MAX_TRACE_GIB, MAX_VALUE_MIB
+from engine.json_nesting import MAX_NESTING
+from engine.stored import MAX_FILE_MIB
+from tests.formats.kinds import content, opened
+from tests.helpers import ROOT
+from tests.importers.made import TorchTrace, nsys_export
+
+# A child's ru_maxrss starts from that of the process which forked it, and VmHWM does not.
+_CHILD = """
+import pathlib, time, engine.cli
+try:
+    engine.cli.main()
+finally:
+    print(time.process_time(), pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+"""
+_EVENTS = b'{"traceEvents": ['
+_LONG = 4 * MAX_VALUE_MIB << 20
+
+
+def sparse(start, size):
+    def write(path):
+        path.write_bytes(start)
+        os.truncate(path, size)
+
+    return write
+
+
+def repeated(start, unit, size):
+    return lambda path: path.write_bytes(start + unit * (size // len(unit)))
+
+
+def bomb(path):
+    """Ten gigabytes of empty events."""
+    path.write_bytes(gzip.compress(_EVENTS) + gzip.compress(b"{}," * 2**20) * 3000)
+
+
+def large_when_unpacked(path):
+    """It starts as a trace does, and the rest is a hole."""
+    draw = random.Random(0).random
+    events = (json.dumps({"ph": "i", "name": "mark" * 20, "ts": draw()}).encode() for _ in range(20_000))
+    sparse(gzip.compress(_EVENTS + b",".join(events)), MAX_TRACE_GIB << 28)(path)
+
+
+def long_range(path):
+    nsys_export(path, NVTX_EVENTS=["start end globalTid text", (0, 1, 1, "a" * _LONG)])
+
+
+CASES = {
+    "result's size": ("compare f f", sparse(b"{", (MAX_FILE_MIB << 20) + 1), "limit of 1024 MiB"),
+    "endless pipe": ("trace export /dev/zero", None, "limit of 256 MiB"),
+    "profile's size": ("run mlp --device f", sparse(b"{", 1 << 30), "limit of 16 MiB"),
+    "result's nesting": ("trace export f", repeated(b'{"type": "result", "a": ', b"[", _LONG), "limit of 64"),
+    "trace's size": ("trace import f", sparse(b"SQLite format 3\0", (MAX_TRACE_GIB << 30) + 1), "limit is 64 GiB"),
+    "unpacked size": ("trace import f", large_when_unpacked, "limit is 64 GiB"),
+    "packing": ("trace import f", bomb, "200 times its size"),
+    "trace's nesting": ("trace import f", repeated(_EVENTS, b"[0,", _LONG), "limit of 64"),
+    "text": ("trace import f", repeated(b'{"traceName": "', b"a", _LONG), "limit of 4 MiB"),
+    "text with commas": ("trace import f", repeated(b'{"traceName": "', b"a,", _LONG), "limit of 4 MiB"),
+    "event": ("trace import f", repeated(_EVENTS + b'{"args": [', b"1024, ", _LONG), "limit of 4 MiB"),
+    "SQLite's text": ("trace import f", long_range, "limit of 4 MiB"),
+    "range": ("sweep bert --over batch=1:1e9", None, "more than 100,000 values"),
+    "points": ("sweep bert --over batch=1:1000 --over seq_len=1:1000", None, "limit is 100,000"),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("case", CASES)
+def test_a_refusal_is_quick_and_small(case, tmp_path):
+    command, write, message = CASES[case]
+    if write:
+        write(tmp_path / "f")
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    arguments = [sys.executable, "-c", _CHILD, *command.split()]
+    child = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    Path(tmp_path, "f").unlink(missing_ok=True)
+    assert child.returncode == 2 and message in child.stderr, child.stderr
+    cpu_s, peak_kb = map(float, child.stdout.split())
+    assert cpu_s < 2 and peak_kb < 500_000
+
+
+def test_a_result_that_nests_to_the_limit_opens_and_saves(tmp_path):
+    nested = json.loads("[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1))
+    (path := tmp_path / "r.json").write_text(json.dumps(content("result-budget") | {"later": nested}))
+    opened("result", path).save(path)
+    assert json.loads(path.read_text())["later"] == nested
+
+
+def test_a_trace_may_hold_many_long_events_and_brackets_in_names(tmp_path):
+    trace = TorchTrace().gemm(8, 8, 8, 10, 1, kernel="[" * 100)
+    trace.events += [{"ph": "i", "args": {"text": "a," * (MAX_VALUE_MIB << 18)}}] * 3
+    assert trace.imported(tmp_path).variants[0].steps[0].kernel_names == ["[" * 100]
