@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -43,7 +43,7 @@ def _collector_paused() -> Iterator[None]:
 
 def claims_type(text: str) -> bool:
     """Whether it is meant as one of these files, whole or not."""
-    return text.lstrip().startswith("{") and '"type"' in text
+    return text.lstrip().startswith(("{", "//", "/*")) and '"type"' in text
 
 
 def read_stored(path: Path, model: type[Model], file_type: str, newest_format: int) -> Model:
@@ -68,7 +68,7 @@ def parse_stored(text: str, path: Path, model: type[Model], file_type: str, newe
         raise InputError(f"{path}: is not a {file_type} file: {instead}")
     version = data.get("format")
     if type(version) not in (int, float) or version < 1 or version % 1 != 0:
-        raise InputError(f"{path}: format ({shown(version)}) must be a whole number, such as {newest_format}")
+        raise InputError(f"{path}: format ({shown(json.dumps(version))}) must be a whole number, such as 1")
     if version > newest_format:
         raise InputError(
             f"{path}: is a {file_type} of format {shown(version)}, and this gemmscope reads up to "
@@ -81,12 +81,14 @@ def parse_stored(text: str, path: Path, model: type[Model], file_type: str, newe
 
 
 def _parsed(text: str, path: Path, file_type: str) -> Any:
+    if not text or text.isspace():
+        raise InputError(f"{path}: is empty; have gemmscope write it again")
     nesting = Nesting()
     for start in range(0, len(text), _PIECE):
         if max(nesting.depths(text[start : start + _PIECE].encode())) > MAX_NESTING:
             raise InputError(f"{path}: is not a {file_type} file: it nests deeper than the limit of {MAX_NESTING}")
     try:
-        data = json.loads(text, object_pairs_hook=_mapping)
+        data = json.loads(text, object_pairs_hook=_mapping, parse_constant=_not_finite)
         if _SURROGATE.search(text):
             json.dumps(data, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
@@ -106,6 +108,10 @@ def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         first, second, *_ = (shown(value) for name, value in pairs if name == key)
         raise InputError(f"has the duplicate key {shown(key)}, as {first} and as {second}; remove one")
     return mapping
+
+
+def _not_finite(word: str) -> NoReturn:
+    raise InputError(f"has {word}, which is no finite number; write null for an unknown value")
 
 
 def _fault(error: json.JSONDecodeError, file_type: str) -> str:
@@ -129,7 +135,7 @@ def _explained(error: ValidationError) -> str:
     if problem["type"] == "extra_forbidden":
         return f"{field} is not a known field"
     if problem["type"] == "value_error":
-        return f"{field}: {message}" if field else message
+        return f"{field}{':' * (not message.startswith('('))} {message}" if field else message
     return f"{field} ({shown(problem['input'])}): {message}"
 
 

@@ -28,6 +28,8 @@ def read_recording(path: Path, progress: Progress) -> Recording:
         if head.startswith(_REPORT) or _RAW in head:
             return _through_nsys(path, _RAW in head, progress)
         text = opening(path)
+        if text.startswith(("//", "/*")):
+            raise InputError(f"{path}:1: has a comment, which JSON does not allow; remove it")
         if not text.startswith(("{", "[")):
             raise InputError(f"{path}: is {'not a trace' if head else 'empty'}; {_FORMATS}")
         return read_torch_trace(path, text.startswith("["), progress)

@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from decimal import InvalidOperation
 from io import BufferedReader
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from typing import Any
 import ijson
 
 from engine.errors import InputError, first_line
-from engine.importers.limits import MAX_PACKING, MAX_VALUE_MIB, check_size, too_long
+from engine.importers.limits import MAX_DIGITS, MAX_PACKING, MAX_VALUE_MIB, check_size, too_long
 from engine.json_nesting import MAX_NESTING, Nesting
 from engine.progress import Progress
 
@@ -27,7 +28,9 @@ _SIP_BYTES = 1 << 12
 _UNJUDGED_BYTES = 1 << 20  # a header may pack far better than the events
 _BACKSLASH = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(1, 32)), b" " * 31)
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _NOT_FINITE = re.compile(r'(": ?)-?(?:inf|nan|NaN|Infinity)(?=\s*(?:[,}]|$))')
+_STRAY_COMMA = re.compile("invalid object key|unallowed token")  # all that yajl says of one
 
 
 class _Unpacked:
@@ -93,6 +96,8 @@ class _Bounded:
 
     def read(self, size: int) -> bytes:
         piece = self._source.read(size)
+        if b"0" * MAX_DIGITS in piece.translate(_DIGITS_TO_ZEROS):
+            raise InputError(f"{self._path}: is damaged: it has a number of {MAX_DIGITS} digits or more; copy it again")
         depths = self._nesting.depths(piece)
         if max(depths) > MAX_NESTING:
             raise InputError(f"{self._path}: is not a trace: it nests deeper than the limit of {MAX_NESTING}")
@@ -109,9 +114,10 @@ def _opened(path: Path) -> Iterator[tuple[_Unpacked, _Mended]]:
         with path.open("rb") as raw:
             file = _Unpacked(raw, path)
             yield file, _Mended(file, path)
-    except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
+    except (ijson.JSONError, EOFError, zlib.error, gzip.BadGzipFile, UnicodeError, InvalidOperation) as error:
+        fault = "has a trailing comma, or is damaged" if _STRAY_COMMA.search(str(error)) else "is cut short or damaged"
         raise InputError(
-            f"{path}: is cut short or damaged ({first_line(error)}); copy it again, or record it again without "
+            f"{path}: {fault} ({first_line(error)}); copy it again, or record it again without "
             "with_stack, and let the program end"
         ) from None
 

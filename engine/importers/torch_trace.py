@@ -68,7 +68,15 @@ def _times(event: Event) -> tuple[int, int]:
     return start, start + round(time * 1000)
 
 
+def _without_points(value: Any) -> Any:
+    """A trace that has been through a table has 12.0 for 12."""
+    if isinstance(value, list):
+        return list(map(_without_points, value))
+    return int(value) if type(value) in (Decimal, float) and -(2**63) < value < 2**63 and value % 1 == 0 else value
+
+
 def _whole(value: Any) -> int:
+    value = value if type(value) is int else _without_points(value)
     return value if type(value) is int and 0 <= value < 2**63 else UNKNOWN
 
 
@@ -133,7 +141,7 @@ class _Events:
             details = (dims, *map(args.get, ("Input Strides", "Input type", "Concrete Inputs")))
         key = (name, repr(details)) if details else name
         if key not in self._known_ops:
-            self._known_ops[key] = self._labels[op_label(name, *details)]
+            self._known_ops[key] = self._labels[op_label(name, *map(_without_points, details))]
         return self._range(event, args, self._known_ops[key])
 
     def _range(self, event: Event, args: Event, label: int) -> None:
@@ -159,7 +167,7 @@ class _Events:
         fields = ("name", "computeMajor", "computeMinor", "numSms", "totalGlobalMem")
         return Recording(
             profiler=PROFILER,
-            gpus={_whole(device.get("id")): Gpu.of(*map(device.get, fields)) for device in devices},
+            gpus={_whole(d.get("id")): Gpu.of(*(_without_points(d.get(field)) for field in fields)) for d in devices},
             kernels=kernels,
             kernel_names=list(map(printable, self._names)),
             launched=Moments(*np.where(is_lost, of_op, launched)),

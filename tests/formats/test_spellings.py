@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import InputError
+from engine.importers.traced import import_trace
 from engine.json_nesting import Nesting
 from tests.formats.kinds import READERS, content, fixture, opened
+from tests.importers.made import TorchTrace
 
 NAMES = [name.replace("result", "result-convolutions") for name in READERS]
 SAME = {
@@ -36,6 +38,7 @@ def test_it_reads_as_the_clean_file(name, spelling, tmp_path):
         ('"more": {"a": 1, },', r"f\.json:4: has a trailing comma"),
         ('"more": [1 2],', r"f\.json:4: .* Expecting ','"),
         ('"format": 3,', r"f\.json: has the duplicate key format, as 1 and as 3"),
+        ('"more": NaN,', "has NaN, which is no finite number"),
         (r'"more": "\ud800",', "half of a character"),
         (f'"more": {"1" * 5000},', "thousands of digits"),
     ],
@@ -55,6 +58,38 @@ def test_a_comment_among_a_sweeps_points_or_after_them_costs_none_silently(tmp_p
         (path := tmp_path / "f.json").write_text("\n".join([*lines[:place], "// why", *lines[place:]]))
         with pytest.raises(InputError, match=rf"f\.json:{place + 1}: has a comment"):
             opened("sweep", path)
+
+
+def test_a_profile_that_starts_with_a_comment_is_not_taken_for_yaml(tmp_path):
+    (path := tmp_path / "f.json").write_text("// why\n" + fixture("profile").read_text())
+    with pytest.raises(InputError, match=r"f\.json:1: has a comment"):
+        opened("profile", path)
+
+
+@pytest.mark.parametrize("spelling", [*SAME, "whole numbers with a point"])
+def test_a_trace_reads_as_the_clean_file(spelling, tmp_path):
+    clean = TorchTrace().gemm(512, 1001, 1024, 10, 20).saved(tmp_path)
+    respell = SAME.get(spelling, lambda text: json.dumps(json.loads(text, parse_int=float)).encode())
+    (path := tmp_path / "f.json").write_bytes(respell(clean.read_text()))
+    assert import_trace(path).variants == import_trace(clean).variants
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("// why\n[]", "comment"),
+        ("[{}, // why\n{}]", "comment"),
+        ("[{},]", "trailing comma"),
+        ('[{"a": 1,}]', "trailing comma"),
+        (f"[{'1' * 5000}]", "damaged"),
+        (f"[1e{'9' * 30}]", "damaged"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_traces_fault_is_named(text, message, tmp_path):
+    (path := tmp_path / "f.json").write_text(text)
+    with pytest.raises(InputError, match=rf"f\.json.*{message}"):
+        import_trace(path)
 
 
 def depth(value):
