@@ -105,6 +105,13 @@ def test_sweeps_and_benchmarks_become_tables():
     assert summarise(bench.rows)[0].mean_ratio == pytest.approx(bench.groups[0].mean_ratio)
 
 
+@pytest.mark.parametrize(("version", "message"), [(1, "is another sweep"), (2, "is a sweep of format 2")])
+def test_another_versions_sweep_is_not_written_over(version, message, cli):
+    Path("s.json").write_text(text := fixture("sweep").read_text().replace('"format":1', f'"format":{version}'))
+    status, _, err = cli("sweep", "mlp", "--over", "batch=1,2", "--device", "h100", "--out", "s.json")
+    assert status == 2 and f"s.json: {message}" in err and Path("s.json").read_text() == text
+
+
 def first_time_us(cli, device):
     """Of the workload that `result-measured` holds, in its first variant."""
     Path("w.json").write_text(json.dumps(content("result-measured")["workload"]))
@@ -133,7 +140,9 @@ def test_a_description_predicts_within_its_peak(cli):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_workload_means_what_it_did(name, cli):
     assert decompose(engine.load(WORKLOADS / name)).flops == 2 * PRODUCTS[name]
-    status, out, _ = cli("run", WORKLOADS / name, "--device", "h100", "--backend", "best", "--format", "csv")
+    status, out, _ = cli(
+        "run", WORKLOADS / name, "--device", "h100", "--backend", "best", "--no-error", "--format", "csv"
+    )
     assert status == 0 and all(float(row["time_us"]) > 0 for row in csv.DictReader(io.StringIO(out)))
 
 
