@@ -82,7 +82,7 @@ def parse_stored(text: str, path: Path, model: type[Model], file_type: str, newe
 
 def _parsed(text: str, path: Path, file_type: str) -> Any:
     if not text or text.isspace():
-        raise InputError(f"{path}: is empty; have gemmscope write it again")
+        raise InputError(f"{path}: is empty, as if cut short; have gemmscope write it again")
     nesting = Nesting()
     for start in range(0, len(text), _PIECE):
         if max(nesting.depths(text[start : start + _PIECE].encode())) > MAX_NESTING:

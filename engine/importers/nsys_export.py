@@ -55,8 +55,9 @@ def read_nsys_export(path: Path, source: str, progress: Progress) -> Recording:
             return export.recording()
     except sqlite3.DataError:
         raise too_long(source) from None
-    except (sqlite3.Error, TypeError, OverflowError) as error:
-        raise InputError(f"{source}: is cut short or damaged ({error}); copy or export it again") from None
+    except (sqlite3.Error, TypeError, OverflowError, UnicodeDecodeError) as error:
+        detail = printable(str(error))
+        raise InputError(f"{source}: is cut short or damaged ({detail}); copy or export it again") from None
 
 
 def _process(global_id: Ints) -> Ints:

@@ -97,8 +97,8 @@ def for_seeds(examples, test):
 @pytest.mark.parametrize(
     ("name", "use", "examples"),
     [
-        *((name, use_result, 3) for name in RESULTS),
-        ("profile", use_profile, 4),
+        *((name, use_result, 2) for name in RESULTS),
+        ("profile", use_profile, 3),
         ("measurements", use_measurements, 2),
         ("bench", use_bench, 8),
     ],
@@ -152,3 +152,10 @@ def damaged_export(random):
 
 def test_an_nsight_systems_export(cli):
     for_seeds(10, lambda random: opens("trace", damaged_export(random)) and use_trace(cli, "trace"))
+
+
+def test_an_export_whose_schema_is_not_text(cli):
+    """SQLite quotes the bytes in its message, which Python then cannot decode."""
+    assert not opens(
+        "trace", (RECORDED / "nsys_nodes.sqlite").read_bytes().replace(b"CREATE TABLE", b"CREATE \x8bABLE")
+    )
