@@ -13,12 +13,13 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import closing
+from contextlib import chdir, closing
 from itertools import count
 from pathlib import Path
 
-RECORDED = Path(__file__).resolve().parent.parent / "tests" / "data" / "traces"
+COMMAND = "import engine.cli; engine.cli.main()"
+_ROOT = Path(__file__).resolve().parent.parent
+RECORDED = _ROOT / "tests" / "data" / "traces"
 _PERIOD_NS, _IDS = 500_000_000, 10_000  # more than one recording takes of each
 
 
@@ -56,27 +57,24 @@ def write_json(path: Path, megabytes: int) -> None:
         file.write("{}]}")
 
 
-def imported(path: Path) -> str:
-    out, start = path.with_name("result.json"), time.monotonic()
-    command = [sys.executable, "-c", "import engine.cli; engine.cli.main()", "trace", "import", path, "--out", out]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    seconds = time.monotonic() - start
+def cost(code: str, arguments: str) -> str:
+    """With its workers' time. The memory is that of the largest process."""
+    command, environment = [sys.executable, "-c", code, *arguments.split()], os.environ | {"PYTHONPATH": str(_ROOT)}
+    child = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
     if status:
-        sys.exit(f"the import of {path.name} failed")
-    (variant,) = json.loads(out.read_text())["variants"]
-    figures = (
-        f"{path.stat().st_size / 1e6:,.0f} | {variant['kernels']:,} | {seconds:.0f} | {usage.ru_maxrss / 1e3:,.0f}"
-    )
-    return f"| {path.suffix} | {figures} |"
+        sys.exit(f"{arguments}: failed")
+    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1e3:,.0f} MB"
 
 
 def main() -> None:
-    print("| format | file, MB | kernels | seconds | peak memory, MB |")
-    for name, write, sizes in (("a.sqlite", write_export, (250_000, 10**6)), ("a.json", write_json, (125, 500))):
-        for size in sizes:
-            with tempfile.TemporaryDirectory() as folder:
-                write(Path(folder, name), size)
-                print(imported(Path(folder, name)), flush=True)
+    print("| format | file, MB | kernels | CPU time, peak memory |")
+    for name, write, size in (("a.sqlite", write_export, 10**6), ("a.json", write_json, 500)):
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            write(path := Path(name), size)
+            figures = cost(COMMAND, f"trace import {name} --out result.json")
+            (variant,) = json.loads(Path("result.json").read_text())["variants"]
+            print(f"| {path.suffix} | {path.stat().st_size / 1e6:,.0f} | {variant['kernels']:,} | {figures} |")
 
 
 if __name__ == "__main__":
