@@ -28,6 +28,9 @@ class Device(Protocol):
 
     def environment(self) -> dict[str, Any]: ...
 
+    def warnings(self) -> list[str]:
+        """What has disturbed its times so far."""
+
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress) -> Plan:
         """For `best`, that takes the times of every backend's steps."""
 

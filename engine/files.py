@@ -3,11 +3,23 @@
 import codecs
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from engine.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parent
+
+
+def home() -> Path:
+    """For a user who has none, as in some containers, a path under which nothing can be read or written."""
+    try:
+        return Path.home()
+    except RuntimeError:
+        return Path(os.devnull)
 
 
 def bundled(folder: str) -> Path:
@@ -37,16 +49,25 @@ def read_text(path: Path, limit_mib: int) -> str:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A reader sees the old file or the whole new one, whatever interrupts the write."""
     if path.exists() and not path.is_file():
-        path.write_bytes(content)  # a rename would replace the pipe or device itself
+        with path.open("wb") as file:  # a rename would replace the pipe or device itself
+            yield file
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
-            file.write(content)
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(path, draft)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

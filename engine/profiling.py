@@ -8,12 +8,13 @@ from itertools import product
 
 from engine.devices import Device, open_device
 from engine.errors import InputError
+from engine.findings import Findings
 from engine.models import decompose
 from engine.plan.backends import BACKENDS
 from engine.plan.fusion import FUSIONS, USUAL
-from engine.progress import Progress, silent
+from engine.progress import Keep, Progress, keep_nothing, silent
 from engine.result.schema import Result, Skipped
-from engine.runs import Run, errors_of, result_of, separated, timed
+from engine.runs import Run, timed, with_errors
 from engine.workload.loading import load
 from engine.workload.schema import Workload, with_dtype
 from engine.workload.values import choice, parse_accumulation, parse_dtype, parse_error_limit
@@ -49,7 +50,7 @@ def profile(
     if not isinstance(workload, Workload):
         workload = load(workload)
     selection = Selection.parse(backend, fusion, dtype, accumulate, error_budget)
-    return run_variants(workload, os.fspath(device), selection, error, silent)
+    return run_variants(workload, os.fspath(device), selection, error, silent, keep_nothing)
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,9 @@ def parse_names(option: str, names: Names, parse: Callable[[str], str]) -> tuple
         raise InputError(f"{option} {error}") from None
 
 
-def run_variants(workload: Workload, device_name: str, selection: Selection, error: bool, progress: Progress) -> Result:
+def run_variants(
+    workload: Workload, device_name: str, selection: Selection, error: bool, progress: Progress, keep: Keep
+) -> Result:
     if selection.error_budget is not None and not error:
         raise InputError("an error budget needs the error pass; do not skip it")
     summed = [workload.model_copy(update={"accumulate": name}) for name in selection.accumulations] or [workload]
@@ -98,10 +101,12 @@ def run_variants(workload: Workload, device_name: str, selection: Selection, err
             from engine.mixing.search import Search  # SciPy's solver is slow to import
 
             search = Search(summed[0], device, selection.strategies[0], selection.error_budget, progress)
-            return search.result(selection.dtypes)
-        runs, skipped = separated(time_variants(summed, device, selection, progress))
-        errors = errors_of(runs, device, progress) if error else [None] * len(runs)
-        return result_of(workload, list(zip(runs, errors, strict=True)), skipped, device, progress)
+            return search.result(selection.dtypes, keep)
+        findings = Findings(workload, device, keep)
+        findings.gather(time_variants(summed, device, selection, progress))
+        if error:
+            findings.update(with_errors(findings.runs, device, progress))
+        return findings.finish(progress)
 
 
 def time_variants(

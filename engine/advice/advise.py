@@ -8,6 +8,7 @@ from engine.advice import decoding, kernels, precision, recorded, rows, sizes
 from engine.advice.schema import Advice, Item
 from engine.advice.traced import traced_items
 from engine.advice.trials import Trials, is_worthwhile
+from engine.analysis.context import warning_lines
 from engine.analysis.origins import own_profile, own_workload, profile_name
 from engine.analysis.standing import subject
 from engine.analysis.trace_summary import copy_lines
@@ -107,7 +108,7 @@ def _advice(
         is_whole = not only_top or (not has_top and len(variant.steps) <= _MOST_STEPS_AFTER_A_RUN)
         items += second if is_whole else ()
         doubts = _doubts(trials.doubtful, items, variant.time_us)
-        notes += trials.notes + doubts
+        notes += trials.notes + doubts + warning_lines(device.warnings())
         is_complete = is_whole and not trials.notes and not doubts
     return _ranked(name, variant, items, notes, is_complete)
 

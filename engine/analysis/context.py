@@ -1,6 +1,7 @@
 """What a result says in words: where it ran, on what, and with which caveats."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from engine.result.schema import Result, Variant
 
@@ -41,6 +42,10 @@ def environment_fields(result: Result) -> dict[str, str]:
     profile = result.environment.get("profile")
     predicted_for = profile.get("gpu") if isinstance(profile, dict) else None
     return plain_fields({"predicted for": predicted_for} | result.environment)
+
+
+def warning_lines(warnings: Iterable[str]) -> list[str]:
+    return [f"Warning: {warning}" for warning in warnings]
 
 
 def variant_notes(result: Result) -> list[str]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from pydantic import Field
+
 from engine.files import write_atomically
 from engine.result.schema import Record
 from engine.stored import read_stored
@@ -58,6 +60,7 @@ class Bench(Record):
     type: Literal["bench"] = "bench"
     format: int = FORMAT
     environment: dict[str, Any]
+    warnings: list[str] = Field(default_factory=list)
     rows: list[Row]
     groups: list[Group]
 

@@ -55,7 +55,8 @@ def record(request: Request, progress: Progress) -> tuple[Result, bool]:
         progress("Recording", 0, 1)
         recorder.record(request.passes)
         environment = software() | measurer.environment()
-        return Result(workload=stored_workload(request.workload), environment=environment, skipped=left_out), is_wrong
+        workload, warnings = stored_workload(request.workload), measurer.warnings()
+        return Result(workload=workload, environment=environment, warnings=warnings, skipped=left_out), is_wrong
 
 
 def main(folder: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from engine.capture.child import OUTCOME, PROGRESS, REQUEST, Request
 from engine.capture.nsys import convert_raw, last_line
 from engine.errors import InputError, MachineError
+from engine.files import replacing
 from engine.progress import Progress
 from engine.result.schema import Result
 
@@ -75,7 +76,7 @@ def _convert(nsys: Path, made: Path, kept: Path, output: str) -> None:
 
 def _keep(made: Path, path: Path) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(made, path)
+        with made.open("rb") as source, replacing(path) as target:
+            shutil.copyfileobj(source, target)
     except OSError as error:
         raise MachineError(f"{path}: the capture could not be saved: {error.strerror}") from None

@@ -230,5 +230,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (InputError, MachineError) as error:
         print("error:", *str(error).splitlines(), file=sys.stderr)
         sys.exit(error.exit_status)
+    except MemoryError:
+        print("error: the host's memory ran out; make the workload or the file smaller", file=sys.stderr)
+        sys.exit(MachineError.exit_status)
     finally:
         gc.set_threshold(*thresholds)

@@ -1,7 +1,7 @@
 """`gemmscope bench`: read the shapes, race, save, print."""
 
 import sys
-from contextlib import suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from engine.bench.schema import Bench, Row, summarise
 from engine.cli.bench_report import notices, print_bench
 from engine.cli.output import check_writable, deliver, drawn, new_path
 from engine.cli.progress import shown_progress
+from engine.cli.unfinished import kept_if_cut_short
 from engine.devices import cuda_index
 from engine.errors import InputError, MachineError
 from engine.files import bundled
@@ -19,6 +20,8 @@ from engine.profiling import parse_names
 from engine.runs import software
 from engine.workload.loading import read
 from engine.workload.values import parse_dtype, shown
+
+_UNFINISHED = "The benchmark did not finish, so it lacks any later shapes, and the means of its groups."
 
 
 def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, style: str, out: Path | None) -> int:
@@ -38,17 +41,23 @@ def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, 
         gpu = open_gpu(index)
     except MachineError as error:
         raise MachineError(f"cannot measure on {device}: {error}") from None
-    try:
-        with shown_progress() as progress:
-            rows = gpu.benchmark(cases, ladder, progress)
-        bench = Bench(environment=software() | gpu.environment(), rows=rows, groups=[] if ladder else summarise(rows))
-    finally:
-        with suppress(MachineError):  # after a fault, which the rows report
-            gpu.close()
-    if all(row.status == "skipped" for row in rows):
-        raise MachineError(f"no shape can run: {rows[0].name}: {rows[0].note}")
+    rows: list[Row] = []
 
-    deliver(out, bench.save, partial(_rendered, bench, style), notices(bench))
+    def so_far(*warnings: str) -> Bench:
+        return Bench(
+            environment=software() | gpu.environment(), warnings=[*warnings, *gpu.warnings()], rows=rows, groups=[]
+        )
+
+    with kept_if_cut_short(out) as unfinished:
+        with closing(gpu), shown_progress() as progress:
+            for row in gpu.benchmark(cases, ladder, unfinished.watching(progress)):
+                rows.append(row)
+                if row.status != "skipped":
+                    unfinished.keep(partial(so_far, _UNFINISHED), len(rows))
+        if all(row.status == "skipped" for row in rows):
+            raise MachineError(f"no shape can run: {rows[0].name}: {rows[0].note}")
+        bench = so_far().model_copy(update={"groups": [] if ladder else summarise(rows)})
+        deliver(out, partial(unfinished.replace_with, bench), partial(_rendered, bench, style), notices(bench))
     if any(row.status == "wrong" for row in rows):
         print("error: a kernel's output is wrong; the notes say which", file=sys.stderr)
         return 1

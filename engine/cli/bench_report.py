@@ -4,6 +4,7 @@ from itertools import groupby
 
 from rich.console import Console
 
+from engine.analysis.context import warning_lines
 from engine.bench.schema import Bench, Row
 from engine.bench.tables import case_text
 from engine.cli.table import number, print_table
@@ -30,7 +31,7 @@ def notices(bench: Bench) -> list[str]:
         culprit = f", {row.rung or row.kernel}" if row.status != "ok" and (row.rung or row.kernel) else ""
         return f"{row.name} ({row.dtype}){culprit}: {'' if row.status == 'ok' else row.status + ': '}{row.note}"
 
-    return list(dict.fromkeys(notice(row) for row in bench.rows if row.note))
+    return [*dict.fromkeys(notice(row) for row in bench.rows if row.note), *warning_lines(bench.warnings)]
 
 
 def _figures(row: Row) -> tuple[str, ...]:

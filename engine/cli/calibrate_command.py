@@ -3,13 +3,14 @@
 import secrets
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 
+from engine.analysis.context import warning_lines
 from engine.calibration.measurements import Measurements
 from engine.calibration.profile_fit import fit_profile
 from engine.calibration.timing_table import read_timings
@@ -25,6 +26,8 @@ from engine.simulate.catalogue import MEASUREMENTS_SUFFIX, load_profile, shipped
 from engine.simulate.profile import Profile
 from engine.simulate.specs import short_name
 from engine.workload.values import parse_name, parse_note, shown
+
+_WITHOUT_HOME = Path("results", "profiles")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def run_calibrate(request: Request) -> None:
             name, out, run = _measure(request, progress)
             runs = [run]
         profile = fit_profile(runs, name, request.credit, progress)
-    usage = name if request.out is None else out
+    usage = name if out.parent == user_folder() and request.out is None else out
     deliver(out, profile.save, partial(_rendered, profile, request.style), [f"--device {usage} predicts with it."])
 
 
@@ -77,9 +80,18 @@ def _destination(request: Request, gpu: str) -> tuple[str, Path]:
             raise InputError(
                 f"name ({shown(name)}) must be letters, digits, - and _, and no other device's; try my-gpu"
             )
-    out = request.out or user_folder() / f"{name.lower()}.json"
+    out = request.out or _own_place(f"{name.lower()}.json")
     check_writable(out, inputs=[*request.files, *[Path(request.gpu or "")] * bool(request.gpu)])
     return name, out
+
+
+def _own_place(file_name: str) -> Path:
+    try:
+        check_writable(user_folder() / file_name, inputs=[])
+    except InputError:
+        print(f"{user_folder()} cannot be written, so the profile goes to {_WITHOUT_HOME}.", file=sys.stderr)
+        return _WITHOUT_HOME / file_name
+    return user_folder() / file_name
 
 
 def _read(file: Path, gpu: str | None, operand_sets: int) -> Measurements:
@@ -107,16 +119,14 @@ def _measure(request: Request, progress: Progress) -> tuple[str, Path, Measureme
         gpu = open_gpu(index)
     except MachineError as error:
         raise MachineError(f"cannot calibrate {request.device}: {error}; --from fits to times that you have") from None
-    try:
+    with closing(gpu):
         name, out = _destination(request, gpu.card.name)
         kept = out.with_name(out.stem + MEASUREMENTS_SUFFIX)
         check_writable(kept, inputs=[])
         seed = secrets.randbelow(10**6)  # so that a second calibration adds other shapes
         run = gpu.calibrate(request.seconds, seed, progress)
-    finally:
-        with suppress(MachineError):  # after a fault, which the notes report
-            gpu.close()
-    run = run.model_copy(update={"environment": software() | {"seed": seed} | run.environment})
+    notes = [*run.notes, *warning_lines(gpu.warnings())]
+    run = run.model_copy(update={"environment": software() | {"seed": seed} | run.environment, "notes": notes})
     try:
         run.save(kept)
     except OSError as failure:

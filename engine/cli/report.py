@@ -6,7 +6,7 @@ from itertools import groupby
 
 from rich.console import Console
 
-from engine.analysis.context import headline, step_notes, variant_notes
+from engine.analysis.context import headline, step_notes, variant_notes, warning_lines
 from engine.analysis.convolutions import CONVOLUTION_NOTE, convolution_lines, fastest_at_convolutions, fold_convolutions
 from engine.analysis.error_summary import NOT_ACCURACY, budget_lines, overflow_text
 from engine.analysis.summary import borrows_backends, fold_steps, layer_order, shape_text, tuning_gain_us
@@ -191,7 +191,8 @@ def _print_variants(result: Result, console: Console) -> None:
 
 def notices(result: Result) -> list[str]:
     """What the run left out, fell back on or skipped. It is told whatever the output's format."""
-    return [*variant_notes(result), *(f"Skipped {skipped.id}: {skipped.reason}." for skipped in result.skipped)]
+    skipped = (f"Skipped {each.id}: {each.reason}." for each in result.skipped)
+    return [*variant_notes(result), *skipped, *warning_lines(result.warnings)]
 
 
 def _print_notes(result: Result, console: Console) -> None:

@@ -14,6 +14,7 @@ from engine.cli.advice_report import print_top_advice
 from engine.cli.output import check_writable, deliver, new_path, rendered, save_beside
 from engine.cli.progress import shown_progress
 from engine.cli.report import notices, print_report
+from engine.cli.unfinished import kept_if_cut_short
 from engine.profiling import Selection, run_variants
 from engine.result.schema import Result
 from engine.workload.loading import parse_setting, read
@@ -34,14 +35,15 @@ def run_workload(
     for notice in reading.notices:
         print(notice, file=sys.stderr)
 
-    with shown_progress() as progress:
-        result = run_variants(workload, device, selection, error, progress)
-    deliver(
-        out,
-        result.save,
-        partial(rendered, result, style, partial(_print_summary, device=device)),
-        [*notices(result), *budget_lines(result) * (style != "table")],
-    )
+    with kept_if_cut_short(out) as unfinished:
+        with shown_progress() as progress:
+            result = run_variants(workload, device, selection, error, unfinished.watching(progress), unfinished.keep)
+        deliver(
+            out,
+            partial(unfinished.replace_with, result),
+            partial(rendered, result, style, partial(_print_summary, device=device)),
+            [*notices(result), *budget_lines(result) * (style != "table")],
+        )
     budget = result.error_budget
     if budget and budget.workload:
         _save_plan(plan_out, budget.workload, selection)

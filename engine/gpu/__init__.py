@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from engine.errors import MachineError, first_line
+from engine.gpu.cupy_cache import spare_unwritable_cache
 
 if TYPE_CHECKING:
     from engine.gpu.measurer import Measurer
@@ -20,6 +21,7 @@ def require_driver() -> None:
 def require_cuda() -> None:
     """Raises `MachineError`, with the reason, unless there is a driver and the CUDA packages import."""
     require_driver()
+    spare_unwritable_cache()
     try:
         import engine.gpu.measurer  # noqa: F401
     except ImportError as error:

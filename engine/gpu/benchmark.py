@@ -1,6 +1,6 @@
 """Racing our HGEMM, or the ladder's rungs, against the vendor's best on a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from engine.bench.cases import Case
 from engine.bench.schema import Row, paired_ratio
@@ -27,26 +27,25 @@ class Benchmark:
         if card.capability < (needed := BACKENDS["hgemm"].min_capability):
             raise MachineError(f"hgemm needs sm_{needed} or later, and this GPU is sm_{card.capability}")
 
-    def run(self, cases: Sequence[Case], ladder: bool, progress: Progress) -> list[Row]:
+    def run(self, cases: Sequence[Case], ladder: bool, progress: Progress) -> Iterator[Row]:
         """A case that the GPU cannot hold is skipped with its reason, and the others still run."""
         with self._card.active():
             recipes = self._rung_recipes if ladder else self._tile_recipes
             self._own.load([recipe for case in cases for recipe in recipes(case).values()], progress)
-        rows = []
         for done, case in enumerate(cases):
             progress("Timing", done, len(cases))
             try:
                 with self._card.active():
-                    rows += self._ladder_rows(case) if ladder else [self._shipped_row(case)]
+                    rows = self._ladder_rows(case) if ladder else [self._shipped_row(case)]
             except MachineError as error:
                 if self._card.has_faulted():
-                    rest = [
-                        _row(each, status="skipped", note="an earlier kernel faulted") for each in cases[done + 1 :]
-                    ]
-                    return [*rows, _row(case, status="wrong", note=f"a kernel faulted: {error}"), *rest]
-                rows.append(_row(case, status="skipped", note=str(error)))
+                    yield _row(case, status="wrong", note=f"a kernel faulted: {error}")
+                    for each in cases[done + 1 :]:
+                        yield _row(each, status="skipped", note="an earlier kernel faulted")
+                    return
+                rows = [_row(case, status="skipped", note=str(error))]
             self._card.release_cached_memory()
-        return rows
+            yield from rows
 
     def _tile_recipes(self, case: Case) -> dict[str, Recipe]:
         return {tile.name: hgemm_recipe(case.step, case.gemm, tile) for tile in self._own.shortlist(case.step)}

@@ -1,13 +1,12 @@
-"""The GPU of a run: what it is, its one stream, its scratch memory, and its clocks."""
+"""The GPU of a run: what it is, its one stream, and its scratch memory."""
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import cupy as cp
-import pynvml
 from cupyx.scipy.special import erf
 from nvmath.bindings import cublas, cublasLt
 from pydantic import ValidationError
@@ -16,9 +15,9 @@ from engine.errors import MachineError, first_line
 from engine.gpu.compiler import nvrtc_version, supported_capabilities
 from engine.gpu.driver import allocation_allowed
 from engine.gpu.libraries import TIMED_LIBRARIES, find
+from engine.gpu.monitor import Monitor
 from engine.graph.arrays import ArrayLibrary
 from engine.plan.memory import aligned
-from engine.result.schema import Clocks
 from engine.simulate.specs import Specs, peak_tflops
 
 CUPY = ArrayLibrary(cp, erf)
@@ -54,6 +53,8 @@ def cuda_errors_explained() -> Iterator[None]:
         raise MachineError(f"the GPU's memory ran out ({first_line(error).rstrip('.')})") from None
     except _CUDA_ERRORS as error:
         raise MachineError(f"{type(error).__name__}: {first_line(error)}") from None
+    except OSError as error:  # CuPy compiles through files, and a disk can fill during a run
+        raise MachineError(first_line(error)) from None
 
 
 def count_gpus() -> int:
@@ -90,10 +91,7 @@ class Card:
         self.stream = _stream(index)
         self._pool = cp.cuda.MemoryPool()  # our own, so that closing frees nothing of the caller's
         self._scratch: dict[tuple[int, int, str], list[Any]] = {}
-        self._nvml = None
-        with suppress(pynvml.NVMLError):  # the clocks are then reported as unknown
-            pynvml.nvmlInit()
-            self._nvml = pynvml.nvmlDeviceGetHandleByPciBusId(self._device.pci_bus_id)
+        self.monitor = Monitor(self._device.pci_bus_id, self._attribute(_CLOCK) / 1000)
 
     @contextmanager
     def active(self, stream: Any = None) -> Iterator[None]:
@@ -130,15 +128,6 @@ class Card:
     def release_cached_memory(self) -> None:
         self._pool.free_all_blocks()
 
-    def clocks(self) -> Clocks | None:
-        if self._nvml is not None:
-            with suppress(pynvml.NVMLError):
-                return Clocks(
-                    sm_mhz=pynvml.nvmlDeviceGetClockInfo(self._nvml, pynvml.NVML_CLOCK_SM),
-                    memory_mhz=pynvml.nvmlDeviceGetClockInfo(self._nvml, pynvml.NVML_CLOCK_MEM),
-                )
-        return None
-
     def describe(self) -> dict[str, Any]:
         cuda = cp.cuda.runtime.driverGetVersion()
         return {
@@ -147,7 +136,7 @@ class Card:
             "sms": self.sms,
             "memory_bytes": self.memory_bytes,
             "l2_bytes": self.l2_bytes,
-            "power_limit_w": self._power_limit_w(),
+            "power_limit_w": self.monitor.power_limit_w(),
             "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}",
             **{library: find(library).version for library in (*TIMED_LIBRARIES, "cupy", "nvmath")},
         }
@@ -159,9 +148,7 @@ class Card:
             raise MachineError(f"CUDA gives {self.name} an implausible {error.errors()[0]['loc'][0]}") from None
 
     def _specs(self) -> Specs:
-        clock_khz, memory_khz, bus_bits = (
-            cp.cuda.runtime.deviceGetAttribute(each, self._device.id) for each in (_CLOCK, _MEMORY_CLOCK, _BUS_WIDTH)
-        )
+        clock_khz, memory_khz, bus_bits = map(self._attribute, (_CLOCK, _MEMORY_CLOCK, _BUS_WIDTH))
         clock_mhz = clock_khz / 1000
         return Specs(
             capability=self.capability,
@@ -170,12 +157,9 @@ class Card:
             memory_gib=round(self.memory_bytes / 2**30, 2),
             bandwidth_gbs=round(2 * memory_khz * bus_bits / 8e6),
             l2_mib=self.l2_bytes / 2**20,
-            power_w=self._power_limit_w() or _USUAL_W_PER_SM * self.sms,
+            power_w=self.monitor.power_limit_w() or _USUAL_W_PER_SM * self.sms,
             peak_tflops=peak_tflops(self.name, self.capability, self.sms, clock_mhz),
         )
 
-    def _power_limit_w(self) -> float | None:
-        if self._nvml is not None:
-            with suppress(pynvml.NVMLError):
-                return float(pynvml.nvmlDeviceGetEnforcedPowerLimit(self._nvml)) / 1000
-        return None
+    def _attribute(self, number: int) -> int:
+        return int(cp.cuda.runtime.deviceGetAttribute(number, self._device.id))

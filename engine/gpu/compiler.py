@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from engine.files import write_atomically
+from engine.files import home, write_atomically
 from engine.gpu.launches import KernelSource
 
 SOURCES = Path(__file__).parent / "kernels"
@@ -66,7 +66,7 @@ def cached_cubin(source: KernelSource, capability: int) -> bytes:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gemmscope"
+    return Path(os.environ.get("XDG_CACHE_HOME") or home() / ".cache") / "gemmscope"
 
 
 @cache

@@ -1,9 +1,10 @@
 """Measuring plans on a GPU."""
 
+import gc
 import math
-import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +14,6 @@ import nvtx
 from engine.bench.cases import Case
 from engine.bench.schema import Row
 from engine.calibration.measurements import Measurements
-from engine.dtypes import TF32
 from engine.errors import MachineError, first_line
 from engine.gpu.benchmark import Benchmark
 from engine.gpu.calibrator import Calibrator
@@ -68,6 +68,9 @@ class Measurer:
     def environment(self) -> dict[str, Any]:
         return self.card.describe()
 
+    def warnings(self) -> list[str]:
+        return self.card.monitor.warnings()
+
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         with self.card.active():
             self._blocks(make_plan(graph, backend, fusion, Target(self.capability)))  # before a library is asked
@@ -104,9 +107,6 @@ class Measurer:
                 for done, op in enumerate(plan.graph.convolutions):
                     progress("Timing cuDNN's convolutions", done, len(plan.graph.convolutions))
                     convolutions[op.name] = self._walk.time_convolution(op, plan.graph.seed)
-        notes: tuple[str, ...] = ()
-        if TF32 in plan.graph.dtypes and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-            notes = ("NVIDIA_TF32_OVERRIDE=0 is set, so the libraries ran these tf32 GEMMs in fp32.",)
         timing = PlanTiming(
             source="measured",
             device=short_name(self.card.name),
@@ -117,12 +117,11 @@ class Measurer:
             summed_blocks=None if blocks[0].plan is plan else len(blocks),
             convolutions=convolutions,
             non_finite=non_finite,
-            notes=notes,
         )
         try:
             return self._beside.added_to(timing, plan)
         except MachineError as error:  # the times are still worth having
-            return replace(timing, notes=(*notes, f"No prediction: {error}."))
+            return replace(timing, notes=(f"No prediction: {error}.",))
 
     def sustain(self, plan: Plan) -> Timing:
         with self.card.active(), nvtx.annotate(f"sustained load: {plan.id}"):
@@ -140,7 +139,7 @@ class Measurer:
                 self._resident = None
             return error_pass(runs, self.executor, GPU_BUDGET, progress, has_steps)
 
-    def benchmark(self, cases: Sequence[Case], ladder: bool, progress: Progress) -> list[Row]:
+    def benchmark(self, cases: Sequence[Case], ladder: bool, progress: Progress) -> Iterator[Row]:
         return Benchmark(self.card, self.executor).run(cases, ladder, progress)
 
     def calibrate(self, seconds: float, seed: int, progress: Progress) -> Measurements:
@@ -149,7 +148,7 @@ class Measurer:
 
     def close(self) -> None:
         self._resident = None
-        with self.card.active():
+        with suppress(MachineError), self.card.active():  # after a fault, which must not cost what was measured
             self.executor.close()
             self.card.release_cached_memory()
 
@@ -205,8 +204,10 @@ class Measurer:
     def _blocks(self, plan: Plan) -> list[Block]:
         """The whole plan if the GPU has room for it, and otherwise its distinct blocks."""
         held = sum(array.nbytes for array in self._resident[1].values()) if self._resident else 0
-        needed, free = measuring_footprint(plan) + SCRATCH_BYTES, self.card.free_bytes() + held
-        blocks = [Block(plan, 1)]
+        needed, blocks = measuring_footprint(plan) + SCRATCH_BYTES, [Block(plan, 1)]
+        if needed > self.card.free_bytes() + held:
+            gc.collect()  # the traceback of a variant that failed can hold its arrays in a cycle
+        free = self.card.free_bytes() + held
         if needed > free and plan.graph.is_model:
             blocks = distinct_blocks(plan)
             needed = max(measuring_footprint(block.plan) for block in blocks) + SCRATCH_BYTES

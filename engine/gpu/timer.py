@@ -60,7 +60,7 @@ class Replayed(ABC):
         """One whole replay, roughly: the host's launch is in it."""
         return self.burst(samples=1, replays=1, lead_in=False)[0][0] * self.calls
 
-    def burst(self, samples: int, replays: int, lead_in: bool) -> Burst:
+    def burst(self, samples: int, replays: int, lead_in: bool, is_rested: bool = True) -> Burst:
         """An untimed lead-in keeps the GPU busy while the host enqueues, so that no sample waits for the host."""
         events = [cp.cuda.Event() for _ in range(samples + 1)]
         for index, event in enumerate(events):
@@ -68,7 +68,7 @@ class Replayed(ABC):
                 self.replay()
             event.record(self._stream)
         events[samples // 2].synchronize()
-        clocks = self._card.clocks()
+        clocks = self._card.monitor.read(is_burst=is_rested)
         events[-1].synchronize()
         return [1e3 * cp.cuda.get_elapsed_time(*pair) / (replays * self.calls) for pair in pairwise(events)], clocks
 
@@ -117,7 +117,7 @@ def time_sustained(graph: Captured, is_warm: bool) -> Sampled:
     def load(seconds: float) -> list[Burst]:
         deadline, taken = time.perf_counter() + seconds, []
         while time.perf_counter() < deadline:
-            taken.append(graph.burst(samples, replays, lead_in=False))
+            taken.append(graph.burst(samples, replays, lead_in=False, is_rested=False))
         return taken
 
     load(_SUSTAINED_WARM_UP_S / (4 if is_warm else 1))

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from engine.analysis.error_summary import output_error
 from engine.devices import Device
 from engine.dtypes import DTYPES, FULL_SUMS, TF32, gemm_dtypes
 from engine.errors import MachineError, first_line
+from engine.findings import Findings
 from engine.mixing.model_mixes import model_mixes
 from engine.models import decompose
-from engine.numerics.error_pass import PlanErrors
-from engine.progress import Progress
+from engine.progress import Keep, Progress
 from engine.result.assemble import assemble
 from engine.result.schema import ErrorBudget, Figures, Result, Skipped, Status, Variant
-from engine.runs import Run, Strategy, result_of, separated, stored_workload, timed
+from engine.runs import Run, Strategy, stored_workload, timed
 from engine.workload.schema import GemmList, Workload, with_dtype
 
 _STREAMS_SHARE = 0.3  # errors add in squares, so this leaves 95% of the limit
@@ -23,7 +23,6 @@ _STREAMS_SHARE = 0.3  # errors add in squares, so this leaves 95% of the limit
 
 class _Tried(NamedTuple):
     run: Run
-    errors: PlanErrors
     variant: Variant
 
 
@@ -35,12 +34,14 @@ class Search:
     limit: float
     progress: Progress
 
-    def result(self, dtypes: Sequence[str]) -> Result:
+    def result(self, dtypes: Sequence[str], keep: Keep) -> Result:
         """It has each single dtype, and a mix if one is faster than all of those that keep to the limit."""
-        runs, skipped = separated(self._timed(with_dtype(self.workload, dtype)) for dtype in dtypes or DTYPES)
-        singles = self._with_errors(runs)
+        findings = Findings(self.workload, self.device, keep)
+        findings.gather(self._timed(with_dtype(self.workload, dtype)) for dtype in dtypes or DTYPES)
+        singles = self._with_errors(findings.runs)
+        findings.update(each.run for each in singles)
         if all(self._error(each.variant) is None and each.variant.status == "ok" for each in singles):
-            reach = singles[0].errors.coverage.description or ""
+            reach = singles[0].variant.error_coverage.description or ""
             raise MachineError(
                 f"the output's error is unknown, so no budget can be kept. {reach} Use --set to shrink it"
             )
@@ -50,9 +51,10 @@ class Search:
         except (MachineError, MemoryError) as error:  # the single dtypes are still worth having
             backend, fusion = self.strategy
             name, reason = f"{backend}/{fusion}/mixed", f"the search could not finish: {first_line(error)}"
-            skipped.append(Skipped(id=name, backend=backend, fusion=fusion, dtype="mixed", reason=reason))
-        tried, chosen = [*singles, mix] if mix else singles, mix or best_single
-        result = result_of(self.workload, [each[:2] for each in tried], skipped, self.device, self.progress)
+            findings.skipped.append(Skipped(id=name, backend=backend, fusion=fusion, dtype="mixed", reason=reason))
+        if mix:
+            findings.update([*findings.runs, mix.run])
+        result, chosen = findings.finish(self.progress), mix or best_single
         result.error_budget = ErrorBudget(
             limit=self.limit,
             chosen=chosen.variant.id if chosen else None,
@@ -73,7 +75,8 @@ class Search:
 
     def _with_errors(self, runs: Sequence[Run], has_steps: bool = True) -> list[_Tried]:
         found = self.device.errors([(run.workload, run.plan) for run in runs], self.progress, has_steps)
-        return [_Tried(run, each, assemble(run.plan, run.timing, each)) for run, each in zip(runs, found, strict=True)]
+        judged = (replace(run, errors=each) for run, each in zip(runs, found, strict=True))
+        return [_Tried(run, assemble(run.plan, run.timing, run.errors)) for run in judged]
 
     def _error(self, variant: Variant) -> float | None:
         return output_error(variant, isinstance(self.workload, GemmList))
@@ -94,7 +97,7 @@ class Search:
         runs = [run for run in runs if _time_us(assemble(run.plan, run.timing, None)) < to_beat_us]
         if len(runs) > 1:
             screened = sorted(self._with_errors(runs, has_steps=False), key=lambda each: _time_us(each.variant))
-            runs = [each.run for each in screened if self._keeps(each.errors.error)]
+            runs = [each.run for each in screened if each.run.errors and self._keeps(each.run.errors.error)]
         return next(filter(None, (self._fastest(self._with_errors([run])) for run in runs)), None)
 
     def _list_mixes(self, workload: GemmList, singles: Sequence[_Tried]) -> Iterator[Workload]:

@@ -361,6 +361,7 @@ class Result(Record):
     format: int = FORMAT
     workload: dict[str, Any] = Field(default_factory=dict)
     environment: dict[str, Any] = Field(default_factory=dict)
+    warnings: list[str] = Field(default_factory=list)
     skipped: list[Skipped] = Field(default_factory=list)
     variants: list[Variant] = Field(default_factory=list)
     error_budget: ErrorBudget | None = None

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from engine.errors import InputError, suggest
-from engine.files import read_text
+from engine.files import home, read_text
 from engine.simulate.description import described
 from engine.simulate.profile import FORMAT, Profile
 from engine.stored import claims_type, parse_stored
@@ -18,7 +18,7 @@ MEASUREMENTS_SUFFIX = ".measurements.json"
 
 
 def user_folder() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "gemmscope" / "profiles"
+    return Path(os.environ.get("XDG_DATA_HOME") or home() / ".local" / "share") / "gemmscope" / "profiles"
 
 
 def shipped_files() -> dict[str, Path]:

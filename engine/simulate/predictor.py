@@ -30,6 +30,9 @@ class Predictor:
     def environment(self) -> dict[str, Any]:
         return {"profile": self._profile.summary()}
 
+    def warnings(self) -> list[str]:
+        return []
+
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         self._simulator.require_dtypes(graph)
         cost = partial(self._simulator.times_us, graph=graph)

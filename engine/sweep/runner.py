@@ -9,7 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from engine.analysis.context import step_notes
+from engine.analysis.context import step_notes, warning_lines
 from engine.devices import Device
 from engine.errors import InputError, MachineError, first_line
 from engine.gpu import open_gpu
@@ -19,7 +19,7 @@ from engine.plan.backends import BACKENDS
 from engine.progress import silent
 from engine.result.assemble import assemble
 from engine.result.schema import Skipped, Variant
-from engine.runs import Run, errors_of, timed
+from engine.runs import Run, timed, with_errors
 from engine.simulate.predictor import Predictor
 from engine.simulate.profile import Profile
 from engine.sweep.build import build_version
@@ -53,6 +53,7 @@ class Runner:
         self._devices: dict[str, Device] = {}
         self._gpu: str | None = None
         self._has_faulted: Callable[[], bool] = lambda: False
+        self._watch_afresh: Callable[[], None] = lambda: None
         self._has_measured = False
         self._index = 0
         self._data: list[object] | None = None
@@ -74,6 +75,7 @@ class Runner:
     def _open_gpu(self, name: str, index: int) -> Device:
         self._devices[name] = gpu = open_gpu(index)
         self._index, self._gpu, self._has_faulted = index, _machine_gpu(index), gpu.card.has_faulted
+        self._watch_afresh = gpu.card.monitor.start_afresh
         return gpu
 
     def _device(self, name: str, workload: Workload) -> Device:
@@ -83,6 +85,7 @@ class Runner:
             self._devices[name].close()
             self._open_gpu(name, self._index)
         self._data = data
+        self._watch_afresh()
         return self._devices[name]
 
     def run(self, task: Task) -> Reply:
@@ -125,15 +128,16 @@ class Runner:
             raise MachineError(errors.coverage.description)
         variant = assemble(run.plan, run.timing, errors, has_savings=False)
         fields |= _figures(variant, workload) | _verdict(variant)
+        fields["notes"] += warning_lines(device.warnings())
         if task.error and variant.error is None and variant.error_coverage.description:
             fields["notes"].append(variant.error_coverage.description)
 
     def _errors(self, run: Run, device: Device) -> PlanErrors | None:
         if self._gpu is not None:
-            return errors_of([run], device, silent)[0]
+            return with_errors([run], device, silent)[0].errors
         # BLAS sums in an order that depends on its threads, and emulated rounding carries that to an error's 4th digit.
         with threadpool_limits(1):
-            return errors_of([run], device, silent)[0]
+            return with_errors([run], device, silent)[0].errors
 
 
 class _Unsupported(Exception):

@@ -30,7 +30,13 @@ def given_rows(monkeypatch):
         class Gpu:
             def benchmark(self, cases, ladder, progress):
                 asked.extend(cases)
-                return list(rows)
+                for each in rows:
+                    if each is KeyboardInterrupt:
+                        raise each
+                    yield each
+
+            def warnings(self):
+                return ["It was hot."]
 
             def environment(self):
                 return {"gpu": "a stand-in"}
@@ -93,6 +99,14 @@ def test_a_skipped_shape_leaves_the_ladder_readable(cli, given_rows):
     given_rows(row(1.0, rung="naive", time_us=3.0), row(None, name="b", status="skipped", note="no memory"))
     status, out, _ = cli("bench", "--ladder")
     assert status == 0 and "straight from global memory" in out and "Geometric" not in out
+
+
+def test_ctrl_c_keeps_the_finished_rows_without_means(cli, given_rows):
+    given_rows(row(1.25), KeyboardInterrupt)
+    assert cli("bench")[0] == 130
+    (saved,) = map(Bench.load, Path("results").iterdir())
+    assert (saved.rows, saved.groups, saved.warnings[1:]) == ([row(1.25)], [], ["It was hot."])
+    assert "did not finish" in saved.warnings[0]
 
 
 def test_a_wrong_kernel_is_status_1(cli, given_rows):

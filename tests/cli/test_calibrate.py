@@ -31,6 +31,7 @@ def times(tmp_path, run):
 @pytest.fixture
 def gpu(monkeypatch, run):
     card = SimpleNamespace(card=SimpleNamespace(name=run.gpu), calibrate=lambda *_: run, close=lambda: None)
+    card.warnings = lambda: ["It was hot."]
     monkeypatch.setattr("engine.cli.calibrate_command.open_gpu", lambda index: card)
 
 
@@ -46,6 +47,13 @@ def test_a_calibration_is_kept_listed_and_used(cli, gpu, kept_profiles, run):
     steps = json.loads(out)["variants"][0]["steps"]
     assert status == 0 and steps[0]["prediction"]["outside"] is None
     assert "no pointwise kernels were measured on this GPU" in steps[1]["prediction"]["outside"]
+
+
+def test_without_a_home_the_profile_goes_under_results(cli, gpu, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", "/dev/null")
+    status, _, err = cli("calibrate")
+    assert status == 0 and "cannot be written" in err and "--device results/profiles/my-h100.json" in err
+    assert load_profile("results/profiles/my-h100.json").name == "my-h100" and "Warning: It was hot." in err
 
 
 def test_the_measurements_outlive_a_fit_that_fails(cli, gpu, tmp_path, monkeypatch):

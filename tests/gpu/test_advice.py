@@ -7,6 +7,7 @@ from engine.profiling import Selection
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.alone
 def test_padding_gpt2s_head_comes_first_and_is_measured():
     head = engine.load("gemm", gemms=[{"name": "head", "m": 4096, "n": 50257, "k": 768}])
     advice = advise_workload(head, "cuda", Selection.parse("cublaslt", "framework", None))

@@ -26,6 +26,7 @@ def bench(cli, supported):
     return run
 
 
+@pytest.mark.alone
 def test_figures_agree_with_each_other(bench):
     status, saved, out, _ = bench(["up,512,1024,256,bias+gelu", "odd,100,101,102,", "huge,2000000,2000000,8,"])
     up, odd, huge = saved["rows"]
@@ -96,6 +97,7 @@ def test_a_fault_fails_the_run_and_keeps_the_rows_before(bench, monkeypatch):
     assert status == 1 and [row["status"] for row in saved["rows"]] == ["ok", "wrong", "skipped"]
 
 
+@pytest.mark.alone
 def test_the_ladder_climbs(bench, measurer):
     status, saved, _, _ = bench(["square,2048,2048,2048,"], "--ladder")
     times = {row["rung"]: row["time_us"] for row in saved["rows"]}

@@ -16,6 +16,7 @@ from tests.helpers import ROOT, gemm_step
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.alone
 def test_a_short_calibration_gives_a_profile(tmp_path, measurer):
     """In a process of its own, which its second stream leaves slower."""
     command = "from engine.cli import main; main()"
@@ -31,6 +32,7 @@ def test_a_short_calibration_gives_a_profile(tmp_path, measurer):
         assert 0.75 < measurer.ceilings.bandwidth_gbs / profile.specs.bandwidth_gbs < 1
 
 
+@pytest.mark.alone
 def test_calibration_times_a_step_as_a_run_does(measurer):
     from engine.gpu.calibrator import Calibrator
     from engine.gpu.rig import ROTATE_L2S, Rig
@@ -54,6 +56,7 @@ def test_devices_finds_the_gpu_and_its_libraries(cli, measurer):
     assert all(found["libraries"][name]["version"] for name in ("driver", "cublas", "nvrtc", "cupy"))
 
 
+@pytest.mark.alone
 def test_a_failing_case_and_ctrl_c_keep_what_was_measured(measurer, monkeypatch):
     from engine.gpu.calibrator import Calibrator
 

@@ -19,6 +19,7 @@ def nsys():
         pytest.skip(str(error))
 
 
+@pytest.mark.alone
 def test_berts_capture_has_the_engines_kernels_and_gemm_time(cli):
     run = engine.profile("bert", device="cuda", error=False)
     status, _, err = cli("trace", "capture", "bert", "--out", "100%p.json")

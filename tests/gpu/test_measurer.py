@@ -73,6 +73,7 @@ def test_errors_are_those_known_for_each_dtype(supported):
             assert variant.error == pytest.approx(expected[variant.dtype], rel=0.05)
 
 
+@pytest.mark.alone
 def test_hard_shapes_are_timed_truly(supported):
     supported("bf16", "hgemm")
     with warnings.catch_warnings(action="ignore"):
@@ -95,12 +96,14 @@ def bert_twice(tmp_path_factory):
         return [engine.profile("bert", device="cuda", error=False).variants for _ in range(2)]
 
 
+@pytest.mark.alone
 def test_berts_steps_sum_to_the_whole(bert_twice):
     for variant in bert_twice[0]:
         assert variant.steps_time_us == pytest.approx(variant.time_us, rel=0.08), variant.id
         assert variant.kernels == sum(step.kernels for step in variant.steps)
 
 
+@pytest.mark.alone
 def test_berts_prediction_stands_beside_its_times(bert_twice):
     for variant in bert_twice[0]:
         assert all(step.source == "measured" and step.prediction.time_us > 0 for step in variant.steps)
@@ -108,11 +111,13 @@ def test_berts_prediction_stands_beside_its_times(bert_twice):
             assert variant.prediction.time_us == pytest.approx(variant.time_us, rel=0.1), variant.id
 
 
+@pytest.mark.alone
 def test_two_runs_of_bert_agree(bert_twice):
     for first, second in zip(*bert_twice, strict=True):
         assert first.time_us == pytest.approx(second.time_us, rel=0.02), first.id
 
 
+@pytest.mark.alone
 def test_hgemm_keeps_up_with_cublas_on_bert(supported, measurer, bert_twice):
     supported("fp16", "hgemm")
     kernel, slack = ("gemmscope_hgemm_wgmma", 1.08) if measurer.capability == 90 else ("gemmscope_hgemm_mma", 2)
@@ -132,6 +137,7 @@ def test_hgemm_keeps_up_with_cublas_on_bert(supported, measurer, bert_twice):
             assert our_steps[name].kernel_names == [kernel]
 
 
+@pytest.mark.alone
 def test_a_second_run_takes_the_first_ones_tiles(supported, bert_twice):
     supported("fp16", "hgemm")
     first, second = ([step.tuning for step in run[3].steps if step.gemm] for run in bert_twice)
@@ -149,6 +155,7 @@ def test_swiglu_runs_fused_and_unfused(supported):
     assert variants[3].kernels == 2 and all(1e-4 < variant.error < 1e-3 for variant in variants)
 
 
+@pytest.mark.alone
 def test_cublaslt_records_its_race(bert_twice):
     up = next(step for step in bert_twice[0][2].steps if step.name == "layer0.mlp.up")
     times = [candidate.time_us for candidate in up.tuning.candidates]
@@ -188,6 +195,7 @@ def test_a_wrong_kernel_gets_no_time(run_cli, monkeypatch):
     assert (variant["steps"][0]["kernels"], variant["steps"][0]["other_nodes"]) == (0, 1)  # observed: a memset
 
 
+@pytest.mark.alone
 def test_a_wrong_winner_is_passed_over(monkeypatch):
     spoil(monkeypatch, slice(1))
     result = engine.profile(gemm_list({"m": 512, "n": 512, "k": 8192}), device="cuda", backend="cublaslt")
@@ -221,6 +229,7 @@ def test_too_large_is_refused_before_allocating(run_cli, monkeypatch):
     assert status == 3 and "TiB of GPU memory" in err and len(err.splitlines()) == 1
 
 
+@pytest.mark.alone
 def test_a_model_too_large_is_summed_from_its_blocks(monkeypatch):
     from engine.gpu.step_walk import SCRATCH_BYTES
 
@@ -234,6 +243,7 @@ def test_a_model_too_large_is_summed_from_its_blocks(monkeypatch):
     assert summed.kernels == whole.kernels and summed.time_us == pytest.approx(whole.time_us, rel=0.05)
 
 
+@pytest.mark.alone
 def test_fused_attention_runs_where_its_baseline_does_not_fit(supported):
     supported("bf16")
     model = small("encoder", batch=1, seq_len=16384, hidden=2048, heads=128, layers=1)
@@ -244,6 +254,7 @@ def test_fused_attention_runs_where_its_baseline_does_not_fit(supported):
     assert any("was not timed" in note for note in variant.notes)
 
 
+@pytest.mark.alone
 def test_best_takes_each_sites_fastest_backend(bert_twice):
     *others, best = bert_twice[0]
     assert best.time_us < min(variant.time_us for variant in others)

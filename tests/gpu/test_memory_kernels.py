@@ -114,6 +114,7 @@ LARGE = {
 }
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("name", LARGE)
 def test_reaches_four_fifths_of_a_copys_bandwidth(executor, supported, measurer, name):
     from engine.gpu.rig import Rig

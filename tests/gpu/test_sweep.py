@@ -9,6 +9,7 @@ from engine.sweep.grid import Request, make_grid
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.alone
 def test_a_measured_sweep_survives_a_point_too_large_and_resumes(tmp_path):
     path, out = tmp_path / "mlp.yaml", tmp_path / "sweep.json"
     path.write_text("kind: mlp\nwidths: [2048, 2048, 2048]\n")

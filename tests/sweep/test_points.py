@@ -36,11 +36,11 @@ def test_each_point_has_the_figures_of_a_run(ran, tmp_path):
 def test_emulated_errors_do_not_depend_on_the_workers_cores(monkeypatch):
     threads = []
 
-    def errors_of(runs, device, progress):
+    def with_errors(runs, device, progress):
         threads.extend(pool["num_threads"] for pool in threadpool_info())
-        return [None]
+        return runs
 
-    monkeypatch.setattr(runner, "errors_of", errors_of)
+    monkeypatch.setattr(runner, "with_errors", with_errors)
     worker = runner.Runner()
     worker.open({"h100": load_profile("h100")})
     with threadpool_limits(2):

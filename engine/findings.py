@@ -1,0 +1,64 @@
+"""A run's variants as they finish, and the result that they make, whole or so far."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from engine.devices import Device
+from engine.errors import MachineError
+from engine.progress import Keep, Progress
+from engine.result.assemble import assemble
+from engine.result.schema import Result, Skipped
+from engine.result.timing import PlanTiming
+from engine.runs import Run, separated, software, stored_workload
+from engine.workload.schema import Workload
+
+
+@dataclass
+class Findings:
+    workload: Workload
+    device: Device
+    keep: Keep
+    runs: list[Run] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+    def gather(self, outcomes: Iterable[Run | Skipped]) -> None:
+        """Raises `MachineError` if all are skipped."""
+        for outcome in outcomes:
+            if isinstance(outcome, Skipped):
+                self.skipped.append(outcome)
+            else:
+                self.update([*self.runs, outcome])
+        separated([*self.runs, *self.skipped])
+
+    def update(self, runs: Iterable[Run]) -> None:
+        self.runs = list(runs)
+        self.keep(self._unfinished, sum(len(run.plan.steps) for run in self.runs))
+
+    def finish(self, progress: Progress) -> Result:
+        """The sustained load comes only now, as it heats the GPU, and that would slow the bursts of later variants."""
+        for done, run in enumerate(self.runs):
+            progress("Sustained load", done, len(self.runs))
+            self.runs[done] = replace(run, timing=_sustained(run, self.device))
+        return self._result()
+
+    def _unfinished(self) -> Result:
+        return self._result("The run did not finish, so it lacks any later variants, errors and sustained times.")
+
+    def _result(self, *warnings: str) -> Result:
+        return Result(
+            workload=stored_workload(self.workload),
+            environment=software() | self.device.environment(),
+            warnings=[*warnings, *self.device.warnings()],
+            skipped=self.skipped,
+            variants=[assemble(run.plan, run.timing, run.errors) for run in self.runs],
+        )
+
+
+def _sustained(run: Run, device: Device) -> PlanTiming:
+    is_whole = run.plan.graph.is_model and not run.timing.summed_blocks
+    if not is_whole or any(run.timing.steps[step].failure for step in run.plan.steps):
+        return run.timing
+    try:
+        return replace(run.timing, sustained=device.sustain(run.plan))
+    except MachineError as error:
+        return replace(run.timing, notes=(*run.timing.notes, f"No sustained time: {error}."))

@@ -1,0 +1,59 @@
+"""What NVML tells of a GPU while it is being timed: its clocks, why they are low, and who else is on it."""
+
+import math
+import time
+from contextlib import suppress
+
+import pynvml
+
+from engine.gpu.disturbances import Disturbances
+from engine.result.schema import Clocks
+
+_CENSUS_EVERY_S = 0.5  # listing the processes takes longer than a short burst
+
+
+class Monitor:
+    def __init__(self, pci_bus_id: str, boost_mhz: float) -> None:
+        self._boost_mhz = boost_mhz
+        self._handle = None
+        with suppress(pynvml.NVMLError):  # every reading then fails, and says so
+            pynvml.nvmlInit()
+            self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        self._disturbances, self._counted_at = Disturbances(self._boost_mhz), -math.inf
+
+    def warnings(self) -> list[str]:
+        return self._disturbances.warnings()
+
+    def read(self, is_burst: bool) -> Clocks | None:
+        """Call it while the GPU works."""
+        clocks = None
+        try:
+            sm_mhz, memory_mhz = (
+                pynvml.nvmlDeviceGetClockInfo(self._handle, kind)
+                for kind in (pynvml.NVML_CLOCK_SM, pynvml.NVML_CLOCK_MEM)
+            )
+            clocks = Clocks(sm_mhz=sm_mhz, memory_mhz=memory_mhz)
+            reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle) if sm_mhz < self._boost_mhz else 0
+            self._disturbances.note_clock(sm_mhz, reasons, is_burst)
+        except pynvml.NVMLError:
+            self._disturbances.note_unseen("throttling")
+        if time.monotonic() - self._counted_at > _CENSUS_EVERY_S:
+            self._count_processes()
+        return clocks
+
+    def power_limit_w(self) -> float | None:
+        with suppress(pynvml.NVMLError):
+            return float(pynvml.nvmlDeviceGetEnforcedPowerLimit(self._handle)) / 1000
+        return None
+
+    def _count_processes(self) -> None:
+        self._counted_at = time.monotonic()
+        try:
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+            memory = pynvml.nvmlDeviceGetMemoryInfo(self._handle, pynvml.nvmlMemory_v2)
+        except pynvml.NVMLError:
+            return self._disturbances.note_unseen("other processes")
+        self._disturbances.note_processes([process.usedGpuMemory for process in processes], memory.used)
