@@ -10,7 +10,7 @@ _CAUSES = {_HEAT: "heat", _BRAKE: "a hardware brake", _POWER_LIMIT: "its power l
 _SLOW = 0.9  # of the boost clock; the power limit takes a few percent off a healthy card's longer bursts
 _OFTEN = 0.1
 _CONTEXT_BYTES = 256 << 20  # less than a process takes by opening a GPU
-_PAGE_TABLES = 0.01  # of what a process holds; the driver charges them to none
+_MARGIN = 0.01  # of what ours holds; an H100 reports 8 MiB in use beyond that
 
 
 class Disturbances:
@@ -35,7 +35,7 @@ class Disturbances:
         if len(held_bytes) > 1:
             self._is_shared = True
         elif known:
-            self._is_shared |= used_bytes - known[0] > _CONTEXT_BYTES + _PAGE_TABLES * known[0]
+            self._is_shared |= used_bytes - known[0] > _CONTEXT_BYTES + _MARGIN * known[0]
         elif not held_bytes:
             self.note_unseen("other processes")
 

@@ -41,7 +41,7 @@ def test_bursts_without_rests_are_seen_to_be_throttled(measurer, executor):
 
     step, monitor = gemm_step("cublas", m=8192, n=8192, k=8192), measurer.card.monitor
     inputs = [executor.upload_quickly(tensor, 0) for tensor in step.inputs]
-    rig = Rig(measurer.card, step, inputs, rotate_bytes=0)
+    rig = Rig(measurer.card, step, inputs, rotate_bytes=1)
     rig.fresh_outputs(executor.kernel(step))
     graph, deadline = rig.repeated(executor.kernel(step)), time.monotonic() + 3
     monitor.start_afresh()
@@ -63,6 +63,7 @@ def test_memory_that_runs_out_in_one_variant_lets_the_others_finish(monkeypatch,
 
     def progress(activity, done, total):
         if (activity, done) == ("Timing cublaslt/framework/fp16", 1):
+            cp.cuda.get_allocator().__self__.free_all_blocks()
             taken.append(cp.cuda.Memory(cp.cuda.runtime.memGetInfo()[0] - (spare_mib << 20)))
 
     monkeypatch.setattr(Measurer, "plan", lambda *arguments: taken.clear() or plan(*arguments))
