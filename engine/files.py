@@ -16,20 +16,25 @@ def bundled(folder: str) -> Path:
     return packed if packed.is_dir() else _PACKAGE.parent / folder
 
 
+def encoding_of(start: bytes) -> str:
+    """Of a file that starts with these bytes: UTF-8, or UTF-16 with a byte-order mark."""
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_text(path: Path, limit_mib: int) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark, with any line ending."""
+    """With any line ending."""
+    limit = limit_mib << 20
     try:
         with path.open("rb") as file:
-            raw = file.read((limit_mib << 20) + 1)
+            raw = None if os.fstat(file.fileno()).st_size > limit else file.read(limit + 1)  # a pipe has no size
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
-    if len(raw) > limit_mib << 20:
+    if raw is None or len(raw) > limit:
         raise InputError(f"{path}: is larger than the limit of {limit_mib} MiB")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
         raise InputError(f"{path}: is not a text file; save it as UTF-8")

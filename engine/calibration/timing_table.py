@@ -15,8 +15,8 @@ from engine.simulate.specs import within
 from engine.simulate.work import work_of
 from engine.workload.csv_file import read_csv
 from engine.workload.fields import FieldError, Fields
-from engine.workload.schema import MAX_GEMMS, GemmList, GemmRow
-from engine.workload.values import Positive
+from engine.workload.schema import GemmList, GemmRow
+from engine.workload.values import MAX_GEMMS, Positive
 
 _MAX_FILE_MIB = 64
 _COLUMNS = ("m", "n", "k", "batch", "trans_x", "trans_w", "dtype", "time_us")
@@ -33,7 +33,7 @@ class _Row(GemmRow):
 
 
 class _Rows(Fields):
-    gemms: Annotated[tuple[_Row, ...], Field(max_length=MAX_GEMMS)]
+    gemms: Annotated[tuple[_Row, ...], Field(max_length=MAX_GEMMS, fail_fast=True)]
 
 
 def read_timings(path: Path) -> tuple[list[Sample], list[str]]:

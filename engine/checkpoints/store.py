@@ -106,8 +106,8 @@ def _others(location: Location) -> list[Path]:
 @lru_cache(maxsize=16)
 def _index(file: Stamp) -> Mapping[str, str]:
     index = parse_config(read_text(file.path, MAX_FILE_MIB), str(file.path))
-    shards = index.section("weight_map").values
-    if not shards:
+    shards = index.get("weight_map")  # as a section, its names would lose their case
+    if not shards or not isinstance(shards, dict):
         raise index.error("weight_map", "must give each tensor's file")
     for name, shard in shards.items():
         if not isinstance(shard, str) or not re.fullmatch(rf"[^/\\:\0]{{1,200}}\{TENSORS_SUFFIX}", shard):

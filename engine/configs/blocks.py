@@ -4,14 +4,10 @@ from collections.abc import Callable
 
 from engine.configs.family import Fields, Part
 from engine.configs.keys import Config
+from engine.workload.spellings import ACTIVATION_ALIASES
+from engine.workload.values import ACTIVATIONS
 
-_ACTIVATIONS = {
-    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu_tanh"),
-    **dict.fromkeys(("silu", "swish"), "silu"),
-    "relu": "relu",
-    "linear": "none",
-}
+_ACTIVATIONS = {name: name for name in ACTIVATIONS} | ACTIVATION_ALIASES | {"linear": "none"}
 _STAND_INS = {
     **dict.fromkeys(("gelu_10", "laplace"), "gelu"),
     **dict.fromkeys(("quick_gelu", "mish", "hardswish", "sigmoid", "tanh", "sqrtsoftplus", "xielu"), "silu"),

@@ -38,7 +38,7 @@ def _gpt_neox(config: Config) -> Fields:
 
 def _gemma(config: Config) -> Fields:
     """The first Gemma's files say `gelu` and mean the tanh form."""
-    return {"activation": "gelu_tanh"} if config.get("hidden_act") == "gelu" else {}
+    return {"activation": "gelu_tanh"} if config.text("hidden_act") == "gelu" else {}
 
 
 def _gemma2(config: Config) -> Fields:

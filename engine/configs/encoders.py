@@ -37,7 +37,7 @@ def _t5(config: Config) -> Fields:
             "max_distance": config.size("relative_attention_max_distance"),
         },
     }
-    if any(name.endswith("EncoderModel") for name in config.texts("architectures")):
+    if any(name.endswith("encodermodel") for name in config.texts("architectures")):
         config.note("The config's architecture is the encoder alone, so there is no decoder.")
         return fields | {"causal": False}
     decoder_layers = config.optional_size("num_decoder_layers", most=MAX_LAYERS) or config.layers
@@ -51,7 +51,7 @@ def _t5_head(config: Config) -> Fields:
 
 
 def _bart(config: Config) -> Fields:
-    if any(name.endswith("ForCausalLM") for name in config.texts("architectures")):
+    if any(name.endswith("forcausallm") for name in config.texts("architectures")):
         config.note("The encoder and cross-attention are included, though this architecture runs the decoder alone.")
     encoder = {"layers": config.size("encoder_layers", most=MAX_LAYERS)}
     # Left out where they are the decoder's, so that an override of `heads` or `ffn` reaches both stacks.

@@ -1,33 +1,38 @@
 """JSON text into a `Config`."""
 
 import json
-from functools import partial
+import re
 from typing import Any
 
 from engine.configs.keys import Config
 from engine.errors import InputError
+from engine.workload.json_text import STRING, strict_json
+from engine.workload.spellings import keyword
 from engine.workload.values import shown
 
 MAX_DEPTH = 32
+MAX_VALUES = 500_000
+
+_ONE_VALUE_EACH = (",", ":", "[", "{", "//", "/*", "#")
+_TOKEN = re.compile(rf'(?:[^][{{}}"]++|{STRING}(?!\s*+:))*+(?:(?P<key>{STRING})|(?P<open>[{{[])|(?P<close>[]}}])|\Z)')
+_TRUTHS = {"true": True, "false": False}
 
 
 def parse_config(text: str, source: str) -> Config:
     if not text.strip():
         raise InputError(f"{source}: is empty; download it again")
+    if sum(map(text.count, _ONE_VALUE_EACH)) > MAX_VALUES:
+        raise InputError(f"{source}: holds more than the limit of {MAX_VALUES:,} keys and values; give a config.json")
+    text = strict_json(text)
     try:
-        values = json.loads(text, object_pairs_hook=partial(_without_conflicts, source))
-        _require_shallow(values, MAX_DEPTH)
+        values = json.loads(text, object_hook=_with_truths)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"{source}:{error.lineno}: is not valid JSON: {error.msg} at column {error.colno}; "
-            "JSON allows no comments and no comma before a closing bracket"
-        ) from None
+        raise InputError(f"{source}:{error.lineno}: is not valid JSON: {error.msg} at column {error.colno}") from None
     except RecursionError:
-        raise InputError(f"{source}: nests too deeply to be a model's config") from None
-    except InputError:
-        raise
+        values = None  # `_key_lines` finds where
     except ValueError:
         raise InputError(f"{source}: holds a number with too many digits") from None
+    lines = _key_lines(text, source)
     if not isinstance(values, dict):
         raise InputError(f'{source}: must be a JSON object, such as {{"model_type": "llama", ...}}')
     if "model_type" not in values and {"type", "format"} <= values.keys():
@@ -35,22 +40,31 @@ def parse_config(text: str, source: str) -> Config:
             f"{source}: is a {shown(values['type'])} file that gemmscope saved, not a workload; "
             "give a workload, or a model's config.json"
         )
-    return Config(source, values)
+    return Config(source, values, lines).with_usual_keys()
 
 
-def _require_shallow(value: Any, levels: int) -> None:
-    """What Python's parser takes can still be too deep to copy or print."""
-    if isinstance(value, dict | list):
-        if not levels:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _require_shallow(item, levels - 1)
+def _with_truths(values: dict[str, Any]) -> dict[str, Any]:
+    """A key that only switches something on is not read by type, and "false" would switch it on."""
+    return {key: _TRUTHS.get(v.strip().lower(), v) if isinstance(v, str) else v for key, v in values.items()}
 
 
-def _without_conflicts(source: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in values and values[key] != value:
-            raise InputError(f"{source}: {shown(key)} is given twice, with different values; remove one")
-        values[key] = value
-    return values
+def _key_lines(text: str, source: str) -> dict[str, int]:
+    """By dotted name. Python's parser tells no lines, so repeated keys and deep nests are refused here."""
+    lines: dict[str, int] = {}
+    levels: list[tuple[str, dict[str, int]]] = []
+    name, line, counted = "", 1, 0
+    for token in _TOKEN.finditer(text):
+        if (kind := token.lastgroup) == "close":
+            levels.pop()
+        elif kind == "open" and len(levels) < MAX_DEPTH:
+            levels.append((name and f"{name[:200]}.", {}))
+        elif kind:
+            line, counted = line + text.count("\n", counted, token.end()), token.end()
+            if kind == "open":
+                raise InputError(f"{source}:{line}: nests deeper than the limit of {MAX_DEPTH} levels; flatten it")
+            key, (prefix, siblings) = token["key"][1:-1], levels[-1]
+            name = prefix + keyword(key)
+            if first := siblings.get(key):
+                raise InputError(f"{source}:{line}: {shown(name)} is given twice, first on line {first}; remove one")
+            siblings[key] = lines[name] = line
+    return lines

@@ -1,12 +1,15 @@
 """A config's keys, read by type. An error names the key as the file spells it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from engine.errors import InputError, suggest
-from engine.workload.values import MAX_LAYERS, MAX_SIDE, MAX_SIZE, shown
+from engine.workload.spellings import keyword
+from engine.workload.values import MAX_LAYERS, MAX_SIDE, MAX_SIZE, parse_flag, parse_positive, shown, whole
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Config:
 
     source: str
     values: Mapping[str, Any]
+    lines: Mapping[str, int] = field(default_factory=dict)
+    """Of the whole file's keys, by dotted name."""
     prefix: str = ""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -23,6 +28,20 @@ class Config:
 
     def name(self, key: str) -> str:
         return self.prefix + self._spelling(key)
+
+    def place(self, key: str) -> str:
+        """`config.json:7: n_embd`, as a message about it starts."""
+        line = self.lines.get(self.name(key))
+        return f"{self.source}{f':{line}' if line else ''}: {shown(self.name(key), 100)}"
+
+    def with_usual_keys(self) -> Self:
+        """In lower case, and without stray spaces."""
+        values: dict[str, Any] = {}
+        for key, value in self.values.items():
+            if (word := keyword(key)) in values:
+                raise InputError(f"{self.place(word)} is given twice, once as {shown(key)}; remove one")
+            values[word] = value
+        return replace(self, values=values)
 
     def has(self, key: str) -> bool:
         return self.values.get(self._spelling(key)) is not None
@@ -34,12 +53,12 @@ class Config:
     def error(self, key: str, message: str) -> InputError:
         value = self.get(key)
         if value is None and self._spelling(key) not in self.values:
-            return InputError(f"{self.source}: {self.name(key)} is missing, and {message}")
-        return InputError(f"{self.source}: {self.name(key)} ({shown(json.dumps(value))}) {message}")
+            return InputError(f"{self.place(key)} is missing, and {message}")
+        return InputError(f"{self.place(key)} ({shown(json.dumps(value))}) {message}")
 
     def refusal(self, key: str, feature: str) -> InputError:
         return InputError(
-            f"{self.source}: {self.name(key)} asks for {feature}, which changes the matrix work and is not modelled; "
+            f"{self.place(key)} asks for {feature}, which changes the matrix work and is not modelled; "
             "list the model's GEMMs in a CSV instead"
         )
 
@@ -52,21 +71,21 @@ class Config:
         values = self.get(key)
         if not isinstance(values, dict | None):
             raise self.error(key, "must be an object")
-        return replace(self, values=values or {}, prefix=f"{self.name(key)}.", defaults={}, spellings={})
+        return replace(
+            self, values=values or {}, prefix=f"{self.name(key)}.", defaults={}, spellings={}
+        ).with_usual_keys()
 
     def size(self, key: str, least: int = 1, most: int = MAX_SIZE) -> int:
-        if not _is_whole(self.get(key), least, most):
-            raise self.error(key, f"must be a whole number from {least} to {most:,}")
-        return int(self.get(key))
+        return self._parsed(key, whole(least, most), self.get(key))
 
     def optional_size(self, key: str, least: int = 1, most: int = MAX_SIZE) -> int | None:
         return None if self.get(key) is None else self.size(key, least, most)
 
     def sizes(self, key: str, least: int = 1, most: int = MAX_SIZE) -> list[int]:
         values = self.get(key)
-        if not isinstance(values, list) or not all(_is_whole(value, least, most) for value in values):
+        if not isinstance(values, list):
             raise self.error(key, f"must be a list of whole numbers from {least} to {most:,}")
-        return [int(value) for value in values]
+        return [self._parsed(key, whole(least, most), value) for value in values]
 
     def sides(self, key: str) -> list[int]:
         """Height and width."""
@@ -76,32 +95,27 @@ class Config:
             raise self.error(key, "must be one number or [height, width]")
         return self.sizes(key, most=MAX_SIDE)
 
-    def number(self, key: str) -> float:
-        value = self.get(key)
-        if type(value) not in (int, float) or not 1e-30 <= value <= 1e30:
-            raise self.error(key, "must be a number from 1e-30 to 1e30")
-        return float(value)
+    def number(self, key: str, parse: Callable[[Any], float] = parse_positive) -> float:
+        return self._parsed(key, parse, self.get(key))
 
     def optional_number(self, key: str) -> float | None:
         """transformers takes 0, like null, for a value that is not set."""
-        return None if self.get(key) in (None, 0) else self.number(key)
+        return None if self.get(key) in (None, 0, "0", "0.0") else self.number(key)
 
     def flag(self, key: str) -> bool:
-        if not isinstance(self.get(key), bool | None):
-            raise self.error(key, "must be true or false")
-        return bool(self.get(key))
+        return self.get(key) is not None and self._parsed(key, parse_flag, self.get(key))
 
     def text(self, key: str) -> str:
         value = self.get(key)
         if not isinstance(value, str):
             raise self.error(key, "must be text")
-        return value
+        return value.strip().lower()
 
     def texts(self, key: str) -> list[str]:
         values = [] if self.get(key) is None else self.get(key)
         if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
             raise self.error(key, "must be a list of names")
-        return values
+        return [value.strip().lower() for value in values]
 
     def choice(self, key: str, *choices: str) -> str:
         if self.text(key) not in choices:
@@ -116,11 +130,13 @@ class Config:
     def head_width(self) -> int:
         return self.size("hidden_size") // self.size("num_attention_heads")
 
+    def _parsed(self, key: str, parse: Callable[[Any], Value], value: Any) -> Value:
+        try:
+            return parse(value)
+        except ValueError as error:
+            raise self.error(key, str(error).removeprefix(f"({shown(value)}) ")) from None
+
     def _spelling(self, key: str) -> str:
         present = [name for name in self.spellings.get(key, (key,)) if name in self.values]
         given = [name for name in present if self.values[name] is not None]
         return next(iter(given or present or self.spellings.get(key, (key,))), "")
-
-
-def _is_whole(value: Any, least: int, most: int) -> bool:
-    return type(value) in (int, float) and least <= value <= most and value == int(value)

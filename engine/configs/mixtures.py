@@ -5,6 +5,7 @@ from engine.configs.decoders import ATTENTION_BIAS, GATED, GROUPED, MISTRAL
 from engine.configs.family import Family, Fields, shape
 from engine.configs.keys import Config
 from engine.configs.rotary import magnitude, parameters, rope
+from engine.workload.spellings import keyword
 
 _SWIGLU_CLAMP = {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
 _LATENT_NORM_EPS = 1e-6  # transformers gives the two inner norms this, whatever the config says
@@ -39,9 +40,9 @@ def _qwen(config: Config) -> Fields:
 def _deepseek_experts(config: Config) -> Fields:
     if not config.optional_size("num_experts", least=0):
         return {}
-    if (config.optional_size("n_group") or 1) > 1 and config.get("topk_method") != "greedy":
+    if (config.optional_size("n_group") or 1) > 1 and keyword(config.get("topk_method")) != "greedy":
         config.note("Routing ignores the groups of experts that the model limits each token to.")
-    if config.get("moe_layer_freq") not in (None, 1):
+    if config.get("moe_layer_freq") not in (None, 1, "1"):
         config.note("moe_layer_freq is ignored, as in transformers: every layer after the dense ones has experts.")
     ffn = config.size("moe_intermediate_size")
     return _routed(

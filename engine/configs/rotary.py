@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from engine.configs.family import Fields
 from engine.configs.keys import Config
+from engine.workload.values import parse_large
 
 _UNSCALED = ("default", "mrope")  # for text alone, the three positions of multimodal rope are equal
 _UNMODELLED = ("dynamic", "longrope", "su", "proportional")
@@ -51,11 +52,11 @@ def parameters(config: Config) -> Config:
 
 def rope(config: Config, given: Config, dims: int, theta_key: str = "rope_theta") -> Fields:
     holder, key = (given, "rope_theta") if given.has("rope_theta") else (config, theta_key)
-    if holder.number(key) <= 1:
+    if (theta := holder.number(key, parse_large)) <= 1:
         raise holder.error(key, "must be more than 1; it is usually 10000 or more")
     if dims % 2:
         raise config.error("head_dim" if config.get("head_dim") else "hidden_size", f"gives heads an odd width, {dims}")
-    return {"theta": holder.number(key), **_scaling(config, given)}
+    return {"theta": theta, **_scaling(config, given)}
 
 
 def magnitude(factor: float, mscale: float = 1.0) -> float:

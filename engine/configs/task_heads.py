@@ -17,9 +17,9 @@ def named_head(config: Config, available: tuple[str, ...]) -> str:
     if not names:
         config.note(f"The config names no architecture, so there is no head; set task_head to {available[0]} for one.")
         return "none"
-    head = next((head for head, suffixes in _SUFFIXES.items() if names[0].endswith(suffixes)), None)
+    head = next((head for head, ends in _SUFFIXES.items() if names[0].endswith(tuple(map(str.lower, ends)))), None)
     if head is None or head not in ("none", *available):
-        config.note(f"The task head of {shown(names[0])} is not modelled, and is left out.")
+        config.note(f"The task head of {shown(config.get('architectures')[0])} is not modelled, and is left out.")
         return "none"
     return head
 

@@ -11,13 +11,14 @@ from engine.configs.mixtures import MIXTURES
 from engine.configs.task_heads import named_head
 from engine.workload.fields import FieldPath
 from engine.workload.schema import Workload
+from engine.workload.spellings import DTYPE_ALIASES
 from engine.workload.transformer import Transformer
 from engine.workload.values import shown
 
 FAMILIES = ENCODERS | DECODERS | MIXTURES
 
 _ENCODER_TOKENS, _DECODER_TOKENS = 512, 2048
-_DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
+_BY_LOWER_NAME = {name.lower(): family for name, family in FAMILIES.items()}
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 # For a text section that does not name its own model_type.
@@ -116,7 +117,7 @@ def translate(config: Config, task_head: str | None = None) -> Translation:
         fields |= family.heads[head](config)
     return Translation(
         {field: value for field, value in fields.items() if value is not None},
-        {path: f"{config.source}: {config.name(key)}" for path, key in _ORIGINS.items() if path[0] in fields},
+        {path: config.place(key) for path, key in _ORIGINS.items() if path[0] in fields},
         tuple(config.notes),
         positions,
     )
@@ -150,10 +151,10 @@ def _family(config: Config) -> Family:
     if not config.has("model_type"):
         raise config.error("model_type", "must name the model's family, as a config saved by transformers does")
     name = config.text("model_type")
-    if name not in FAMILIES:
+    if name not in _BY_LOWER_NAME:
         # No "did you mean": the nearest name, such as qwen3 for qwen3_5, is a different model.
         raise config.error("model_type", f"is not a family that is modelled; those are {', '.join(sorted(FAMILIES))}")
-    return FAMILIES[name]
+    return _BY_LOWER_NAME[name]
 
 
 def _note_caveats(config: Config, caveats: Mapping[str, str]) -> None:
@@ -181,7 +182,8 @@ def _text_fields(config: Config, fields: Fields, positions: int | None) -> Field
 
 
 def _dtype(config: Config) -> str:
-    name = config.text("dtype").removeprefix("torch.") if config.has("dtype") else "float16"
-    if name not in _DTYPES:
-        config.note(f"The config's dtype is {shown(name)}; without a choice of dtype, it runs in fp16.")
-    return _DTYPES.get(name, "fp16")
+    name = config.text("dtype") if config.has("dtype") else "fp16"
+    if (dtype := DTYPE_ALIASES.get(name, name)) in ("fp16", "bf16"):
+        return dtype
+    config.note(f"The config's dtype is {shown(name)}; without a choice of dtype, it runs in fp16.")
+    return "fp16"

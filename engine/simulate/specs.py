@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from engine.dtypes import DTYPES
 from engine.plan.backends import HOPPER
 from engine.workload.fields import FieldError, Fields
-from engine.workload.values import Positive, Size, keyword, parse_dtype, shown
+from engine.workload.values import Large, Positive, Size, keyword, parse_dtype, shown
 
 DATACENTRE_BLACKWELL = range(100, 120)
 
@@ -27,7 +27,7 @@ def within(least: float, most: float) -> AfterValidator:
 def _capability(value: Any) -> int:
     """`8.9`, `89` and `sm_89` are the same."""
     text = keyword(value).removeprefix("sm").lstrip("_").removesuffix("a")
-    major, dot, minor = text.partition(".")
+    major, dot, minor = text.replace(",", ".").partition(".")
     digits = major + minor if dot and len(minor) == 1 else text
     if not (digits.isascii() and digits.isdigit() and len(digits) <= 3 and 75 <= int(digits) < 200):
         raise ValueError(f"({shown(value)}) must be a compute capability of 7.5 or later with its dot, such as 9.0")
@@ -46,12 +46,12 @@ def _by_dtype(value: Any) -> dict[str, Any]:
 class Specs(Fields):
     capability: Annotated[int, BeforeValidator(_capability)]
     sms: Annotated[Size, within(1, 2000)]
-    clock_mhz: Annotated[Positive, within(100, 10_000)]
+    clock_mhz: Annotated[Large, within(100, 10_000)]
     memory_gib: Annotated[Positive, within(0.5, 2000)]
-    bandwidth_gbs: Annotated[Positive, within(20, 100_000)]
+    bandwidth_gbs: Annotated[Large, within(20, 100_000)]
     l2_mib: Annotated[Positive, within(0.25, 1000)]
-    power_w: Annotated[Positive, within(5, 10_000)]
-    peak_tflops: Annotated[dict[str, Annotated[Positive, within(0.1, 100_000)]], BeforeValidator(_by_dtype)]
+    power_w: Annotated[Large, within(5, 10_000)]
+    peak_tflops: Annotated[dict[str, Annotated[Large, within(0.1, 100_000)]], BeforeValidator(_by_dtype)]
     """Dense, with fp32 accumulation. A dtype that is left out is one that the GPU lacks."""
 
     def has_chip_of(self, other: "Specs") -> bool:

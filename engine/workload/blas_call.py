@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
-
 from engine.dtypes import DTYPES
-from engine.workload.values import Index
+from engine.workload.values import MAX_SIZE, whole
 
-_INDEX = TypeAdapter(Index)
+_size = whole(0, MAX_SIZE)
 
 
 class LeftOutError(Exception):
@@ -52,9 +50,9 @@ class Matrix(NamedTuple):
 
 def parse_size(name: str, text: str) -> int:
     try:
-        return int(_INDEX.validate_python(text))
-    except ValidationError as error:
-        raise ValueError(f"{name} {error.errors()[0]['ctx']['error']}") from None
+        return _size(text)
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
 
 
 def plain_call(a: Matrix, b: Matrix, d: Matrix, batch: int, dtype: str) -> Call:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.errors import InputError
 from engine.workload.blas_call import Call, LeftOutError, Row
 from engine.workload.document import Document
-from engine.workload.schema import MAX_GEMMS
+from engine.workload.values import MAX_GEMMS
 
 _MOST_REASONS = 20
 
@@ -74,8 +74,7 @@ class Tally:
 
 
 def _count(reasons: dict[str, _Seen], reason: str, line: int) -> None:
-    if (
-        reason not in reasons and len(reasons) >= _MOST_REASONS
-    ):  # a reason may quote the file, so there is no end to them
+    # A reason may quote the file, so there is no end to them.
+    if reason not in reasons and len(reasons) >= _MOST_REASONS:
         reason = "other reasons"
     reasons.setdefault(reason, _Seen(line)).count += 1

@@ -1,7 +1,7 @@
 """A table with the columns m, n and k into the `Document` of a `gemm` workload."""
 
 import csv
-import io
+import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from itertools import islice
@@ -9,11 +9,14 @@ from itertools import islice
 from engine.errors import InputError
 from engine.workload.document import Document
 from engine.workload.schema import GEMM_COLUMNS
-from engine.workload.values import keyword, shown
+from engine.workload.spellings import field_name, keyword
+from engine.workload.values import MAX_GEMMS, TOO_MANY_ROWS, shown
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 _HEADER_WITHIN_CHARACTERS = 1 << 16
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_LINE_WITH_A_NUMBER = re.compile(r"\n(?!#)[^\n\d]*+\d[^\n]*+")
 _SIZES = {"m", "n", "k"}
 _TOTALS = ("total", "totals", "sum", "grand_total")
 _SCALESIM_NAMES = ("layer", "layer_name")
@@ -36,6 +39,7 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
             f"{source}:{header_line}: is a SCALE-Sim topology of convolutions, not of GEMMs; "
             "list them with the columns Layer, M, N and K, or describe the net in a YAML of `kind: conv`"
         )
+    _refuse_too_many(text, header_line, source)
     header = _with_name(written) if "name" in columns else written
     document = Document(source, {"kind": "gemm", "gemms": []})
     for column in columns:
@@ -54,7 +58,7 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
         if cells[0].startswith("#"):
             comments.append(line)
             continue
-        if keyword(cells[0]) == written[0] and list(map(keyword, cells)) == written:
+        if not cells[0].isdigit() and field_name(cells[0]) == written[0] and list(map(field_name, cells)) == written:
             continue  # two exports joined
         if any(cells[len(header) :]):
             raise InputError(
@@ -70,6 +74,13 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
     if not gemms:
         raise InputError(f"{source}:{header_line}: has no rows below its header; add one row for each GEMM")
     return document
+
+
+def _refuse_too_many(text: str, header_line: int, source: str) -> None:
+    """Before any row is built. A header that is repeated has no digit."""
+    start = sum(map(len, islice(_lines(text), header_line))) - 1
+    if next(islice(_LINE_WITH_A_NUMBER.finditer(text, start), MAX_GEMMS, None), None):
+        raise InputError(f"{source}: {TOO_MANY_ROWS}")
 
 
 def _with_name(header: list[str]) -> list[str]:
@@ -93,7 +104,7 @@ def _split_at_header(text: str, source: str) -> tuple[int, list[str], Iterator[t
         rows = _rows(text, delimiter, source)
         try:
             for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
-                header = [keyword(cell) for cell in cells]
+                header = [field_name(cell) for cell in cells]
                 if _SIZES.issubset(header) or _SCALESIM_CONVOLUTION.intersection(header):
                     return line, header, rows
         except InputError as error:
@@ -101,9 +112,14 @@ def _split_at_header(text: str, source: str) -> tuple[int, list[str], Iterator[t
     raise failure
 
 
+def _lines(text: str) -> Iterator[str]:
+    """A StringIO would copy the text, at four bytes a character."""
+    return (line[0] for line in _LINE.finditer(text))
+
+
 def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds something, with its line."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in reader:
             cells = list(map(str.strip, row))

@@ -31,7 +31,8 @@ class Fields(BaseModel):
         known = cls.model_fields
         for key in data:
             if key not in known:
-                raise FieldError(f"is not a known field; {suggest(key, known)}", key)
+                way_out = "put a space after the colon" if ":" in str(key) else suggest(str(key), known)
+                raise FieldError(f"is not a known field; {way_out}", key)
         return data
 
 

@@ -9,8 +9,11 @@ from engine.workload.document import Document
 from engine.workload.log_lines import has_log_line, is_log_file, log_lines
 from engine.workload.sources import MAX_FILE_MIB, Source
 
-_YAML_KEY = re.compile(r"""(?:^|[{,]) *["']?(?:kind|config|weights|gemms)["']? *:""", re.MULTILINE | re.IGNORECASE)
-_TUNABLEOP = re.compile(r"""^[ \t"',;|]*(?:Validator[ \t"',;|]+[A-Z]+_[A-Z]|\w{1,40}TunableOp_)""", re.MULTILINE)
+_TELLING_CHARACTERS = 1 << 20
+_YAML_KEY = re.compile(
+    r"""(?:^|[{,])[ \t]*+["' ]*+(?:kind|config|weights|gemms)["' \t]*+:""", re.MULTILINE | re.IGNORECASE
+)
+_TUNABLEOP = re.compile(r"""^[ \t"',;|]*+(?:Validator[ \t"',;|]+[A-Z]+_[A-Z]|\w{1,40}(?i:TunableOp_))""", re.MULTILINE)
 
 
 def read_log_file(source: Source) -> Document | None:
@@ -24,10 +27,10 @@ def read_document(text: str, source: Source) -> Document:
     if has_log_line(text):
         return _read_log(io.StringIO(text), source)
     is_csv = suffix in (".csv", ".tsv")
-    if is_csv or not _YAML_KEY.search(text):
+    if is_csv or not _YAML_KEY.search(text, 0, _TELLING_CHARACTERS):
         if is_table(text):
             return read_csv(text, source.label)
-        if _TUNABLEOP.search(text):
+        if _TUNABLEOP.search(text, 0, _TELLING_CHARACTERS):
             from engine.workload.tunableop_file import read_tunableop
 
             return read_tunableop(text, source.label)

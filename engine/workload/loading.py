@@ -14,12 +14,14 @@ from engine.configs.json_file import parse_config
 from engine.configs.keys import Config
 from engine.errors import InputError
 from engine.workload.document import Document
-from engine.workload.fields import FieldPath
 from engine.workload.formats import read_document, read_log_file
 from engine.workload.named_files import PATH_FIELDS, anchor_paths, is_set, named_files, weights_config
+from engine.workload.overrides import merged, nest_aliases, override, refuse_repeats
+from engine.workload.overrides import parse_setting as parse_setting
 from engine.workload.schema import KINDS, LAYER_TYPES, GemmList, Workload
 from engine.workload.sources import Source, locate, locate_config
-from engine.workload.values import choice, keyword, shown
+from engine.workload.spellings import field_name, keyword
+from engine.workload.values import choice, shown
 
 _FILE_FIELDS = ("config", *PATH_FIELDS)
 
@@ -85,11 +87,12 @@ def _reader(document: Document, config: Config | None) -> Reader:
 
 
 def _overridden(document: Document, config: Config | None, overrides: Mapping[str, Any]) -> Reading:
-    chosen = {keyword(key): value for key, value in (document.fields | dict(overrides)).items()}
+    refuse_repeats(f"{document.source}, as overridden", overrides)
+    chosen = {field_name(key): value for key, value in (document.fields | dict(overrides)).items()}
     # These come first, since the weights may supply the config that the other overrides apply to.
     early = [key for key in overrides if keyword(key) in PATH_FIELDS]
     for key in early:
-        _override(document, key, overrides[key])
+        override(document, key, overrides[key])
     anchor_paths(document)
     if not config and "kind" not in chosen and is_set(document, "weights"):
         config = weights_config(document)
@@ -98,9 +101,9 @@ def _overridden(document: Document, config: Config | None, overrides: Mapping[st
         from engine.configs.translate import translate
 
         translation = translate(config, keyword(chosen["task_head"]) if "task_head" in chosen else None)
-        document.fields, document.origins = _merged(translation.fields, document.fields), translation.origins
+        document.fields, document.origins = merged(translation.fields, document.fields), translation.origins
     for key in (key for key in overrides if key not in early):
-        _override(document, key, overrides[key])
+        override(document, key, overrides[key])
     _drop_length_of_images(document, is_config=config is not None)
     workload = _sized_by_input(document, chosen)
     if translation:
@@ -132,15 +135,10 @@ def _parsed(source: Source) -> tuple[Document, Config | None]:
         if source.is_config(text):
             return Document(source.label, {"name": source.name}, files=[source.path]), parse_config(text, source.label)
         document = read_document(text, source)
+    nest_aliases(document)
     document.fields.setdefault("name", source.name)
     document.files.append(source.path)
     return document, None
-
-
-def _merged(base: Any, over: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(over, dict)):
-        return over
-    return base | {key: _merged(base.get(key), value) for key, value in over.items()}
 
 
 def _drop_length_of_images(document: Document, is_config: bool) -> None:
@@ -148,7 +146,7 @@ def _drop_length_of_images(document: Document, is_config: bool) -> None:
     fields = document.fields
     has_patches = isinstance(fields.get("patches"), dict)
     is_asked = is_config or ("seq_len",) in document.overridden
-    if "seq_len" in fields and is_asked and (has_patches or (is_config and fields["kind"] == "conv")):
+    if "seq_len" in fields and is_asked and (has_patches or (is_config and keyword(fields["kind"]) == "conv")):
         del fields["seq_len"]
         field = "patches.image" if has_patches else "image"
         document.notices.append(f"{document.source}: seq_len is ignored, as the input is an image; set {field} instead")
@@ -167,39 +165,6 @@ def _sized_by_input(document: Document, chosen: Collection[str]) -> Workload:
 
     fields |= {field: size for field, size in input_sizes(workload).items() if field not in chosen}
     return _validate(document)
-
-
-def parse_setting(setting: str) -> tuple[str, Any]:
-    """`KEY=VALUE` from the command line. The value is text, unless it opens a YAML list or mapping."""
-    key, equals, value = setting.partition("=")
-    if not equals or not key.strip():
-        raise InputError(f"--set {shown(setting)}: must be KEY=VALUE, such as batch=32")
-    if value.lstrip().startswith(("[", "{")):
-        from engine.workload.yaml_file import parse_value
-
-        return key, parse_value(value, Document(f"--set {shown(key)}"))
-    return key, value
-
-
-def _override(document: Document, key: str, value: Any) -> None:
-    """Set a field; dots lead into mappings and lists, as in `experts.top_k` and `gemms.0.m`."""
-    parts = [keyword(part) for part in key.split(".")]
-    holder: Any = document.fields
-    path: FieldPath = ()
-    for depth, part in enumerate(parts, start=1):
-        is_last = depth == len(parts)
-        if isinstance(holder, list) and part in map(str, range(len(holder))):
-            path = (*path, int(part))
-        elif isinstance(holder, dict):
-            path = (*path, part)
-            holder.setdefault(part, {})
-        else:
-            raise InputError(f"{document.source}: cannot set {shown(key)}: it has no {shown('.'.join(parts[:depth]))}")
-        if is_last:
-            holder[path[-1]] = _merged(holder[part], value) if isinstance(holder, dict) else value
-        holder = holder[path[-1]]
-    document.overridden.add(path)
-    document.origins = {field: origin for field, origin in document.origins.items() if field[: len(path)] != path}
 
 
 def _validate(document: Document) -> Workload:

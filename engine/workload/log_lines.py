@@ -1,6 +1,5 @@
 """Telling a cuBLASLt log by its content, and reading one of any size a line at a time."""
 
-import codecs
 import io
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from engine.errors import InputError
+from engine.files import encoding_of
 
 MAX_LOG_GIB = 16
 _PIECE_CHARACTERS = 1 << 20
@@ -50,5 +50,5 @@ def log_lines(path: Path) -> Iterator[str]:
 def _opened(path: Path) -> io.TextIOWrapper:
     """The rest of a program's output may be any bytes."""
     with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.open(encoding="utf-16" if is_utf16 else "utf-8", errors="replace")
+        encoding = encoding_of(file.read(2))
+    return path.open(encoding=encoding, errors="replace")

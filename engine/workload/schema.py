@@ -9,6 +9,7 @@ from engine.workload.fields import FieldError, Fields, WorkloadFields
 from engine.workload.model_fields import REAL_VALUES, ModelFields
 from engine.workload.transformer import Transformer
 from engine.workload.values import (
+    MAX_GEMMS,
     MAX_LAYERS,
     ActivationName,
     Depth,
@@ -24,8 +25,6 @@ from engine.workload.values import (
     parse_epilogue,
     shown,
 )
-
-MAX_GEMMS = 500_000
 
 
 class Mlp(ModelFields):
@@ -221,7 +220,7 @@ GEMM_COLUMNS = (*GemmRow.model_fields, "epilogue")
 
 class GemmList(WorkloadFields):
     kind: Literal["gemm"]
-    gemms: Annotated[tuple[GemmRow, ...], Field(min_length=1, max_length=MAX_GEMMS)]
+    gemms: Annotated[tuple[GemmRow, ...], Field(min_length=1, max_length=MAX_GEMMS, fail_fast=True)]
 
 
 Workload = Transformer | Mlp | ConvNet | GemmList

@@ -8,8 +8,12 @@ from pathlib import Path
 from engine.configs import hub
 from engine.errors import InputError, suggest
 from engine.files import bundled, read_text
+from engine.workload.json_text import is_json_object
+from engine.workload.spellings import keyword
 
 MAX_FILE_MIB = 32
+_TELLING_CHARACTERS = 4 << 20  # a config's model_type follows its labels
+_TELLING_KEY = re.compile(r'" *(model[_ -]type|kind|config|weights|gemms|format) *"\s*:', re.IGNORECASE)
 _SUFFIXES = (".yaml", ".yml", ".json", ".csv", ".tsv", ".log", ".txt")
 
 
@@ -30,10 +34,10 @@ class Source:
 
     def is_config(self, text: str) -> bool:
         """JSON is YAML too, so a workload of ours may come in a .json file, and a config under any name."""
-        keys = set(re.findall(r'"(model_type|kind|config|weights|format)"\s*:', text))
-        if "model_type" in keys and text.lstrip().startswith("{"):
+        keys = set(map(keyword, set(_TELLING_KEY.findall(text, 0, _TELLING_CHARACTERS))))
+        if "model_type" in keys and is_json_object(text):
             return True
-        is_workload = bool(keys & {"kind", "config", "weights"}) and "format" not in keys
+        is_workload = bool(keys & {"kind", "config", "weights", "gemms"}) and "format" not in keys
         return self.path.suffix.lower() == ".json" and not is_workload
 
 

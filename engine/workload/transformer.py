@@ -6,13 +6,13 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from engine.workload.fields import FieldError, Fields
 from engine.workload.model_fields import ModelFields
-from engine.workload.values import ACTIVATIONS, Depth, Flag, Index, Positive, Size, SizePair, choice
+from engine.workload.values import Depth, Flag, Index, Large, Positive, Size, SizePair, activation_choice, choice
 
 
 class Rope(Fields):
     """Rotary embedding. `scaling` changes the angles, and never the work."""
 
-    theta: Positive = 10000.0
+    theta: Large = 10000.0
     dims: Size | None = None
     """How many of a head's dimensions turn; by default all."""
     scaling: Annotated[str, BeforeValidator(choice("none", "linear", "llama3", "yarn"))] = "none"
@@ -141,7 +141,7 @@ class Transformer(ModelFields):
     latent: Latent | None = None
 
     ffn: Size | None = None
-    activation: Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS, "silu_clamped"))] = "gelu"
+    activation: Annotated[str, BeforeValidator(activation_choice("none", "silu_clamped"))] = "gelu"
     gated: Flag = False
     experts: Experts | None = None
 
@@ -155,7 +155,7 @@ class Transformer(ModelFields):
     classes: Size | None = None
     tied_head: Flag = True
     head_bias: Flag | None = None
-    head_activation: Annotated[str, BeforeValidator(choice(*ACTIVATIONS, "tanh"))] | None = None
+    head_activation: Annotated[str, BeforeValidator(activation_choice("tanh"))] | None = None
     """Adds a dense layer with it before the head, and for `lm` a norm too."""
 
     _loaded_positions: int = 0

@@ -3,10 +3,11 @@
 import re
 from functools import lru_cache
 
+from engine.errors import InputError
 from engine.workload.blas_call import Call, LeftOutError, Matrix, parse_size, plain_call, with_epilogue
 from engine.workload.call_tally import Tally
 from engine.workload.document import Document
-from engine.workload.values import keyword, shown
+from engine.workload.values import MAX_GEMMS, TOO_MANY_ROWS, keyword, shown
 
 _HOW_TO_RECORD = (
     "record a program's fp32, tf32, fp16, bf16 or fp8 GEMMs with "
@@ -34,6 +35,8 @@ _FP8 = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 
 
 def read_tunableop(text: str, source: str) -> Document:
+    if text.count("TunableOp_") > MAX_GEMMS:
+        raise InputError(f"{source}: {TOO_MANY_ROWS}")
     tally = Tally(source)
     lines = text.split("\n")
     ignored = []

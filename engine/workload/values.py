@@ -1,6 +1,6 @@
 """How a field's text becomes its value.
 
-YAML, CSV and `--set` all hand over text, so a spelling means the same in each, and YAML's own guesses
+Every reader's values pass through here, so a spelling means the same in each, and YAML's own guesses
 (`no` as false, `1e-5` as a string) never apply. Each message continues a sentence that starts with the field.
 """
 
@@ -14,45 +14,53 @@ from pydantic import BeforeValidator
 
 from engine.dtypes import ACCUMULATIONS, DTYPES
 from engine.errors import suggest
+from engine.workload.spellings import ACTIVATION_ALIASES, DTYPE_ALIASES
+from engine.workload.spellings import keyword as keyword
 
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 MAX_SIZE = 2**31 - 1  # cuBLAS takes 32-bit dimensions
 MAX_LAYERS = 1000
+MAX_GEMMS = 500_000
 MAX_NAME = 200
 MAX_SIDE = 1 << 16
+TOO_MANY_ROWS = f"has more than the limit of {MAX_GEMMS:,} rows; split the file, or fold equal rows into a count"
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,_ '\u00a0\u202f])\d{3}(\1\d{3})*", re.ASCII)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,_ '\u2019\u00a0\u2009\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?", re.ASCII)
 _DOTTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+", re.ASCII)
-_SEPARATORS = re.compile(r"[\s-]+")
+_DECIMAL_COMMA = re.compile(r"\d+,\d+(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_MISGROUPED = re.compile(r"\d{4,},\d{3}", re.ASCII)
 _PLAIN = re.compile(r"[1-9]\d{0,18}", re.ASCII)
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def shown(value: Any) -> str:
+def shown(value: Any, most: int = 40) -> str:
     """A user's value, short enough and plain enough for a one-line message."""
-    text = str(value)
+    text = "null" if value is None else str(value)
     text = text if text.isprintable() else repr(text)
-    return (text if len(text) <= 40 else f"{text[:37]}...") or "empty"
+    return (text if len(text) <= most else f"{text[: most - 3]}...") or "empty"
 
 
-def keyword(text: Any) -> str:
-    """A key or a choice in its usual spelling: `Seq-Len ` is `seq_len`."""
-    word = str(text).strip().lower()
-    return word if word.isalnum() else _SEPARATORS.sub("_", word)
+def _number(text: str) -> Decimal | None:
+    """A comma groups thousands where it can, and is a decimal point elsewhere."""
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    if _DECIMAL_COMMA.fullmatch(text):
+        text = text.replace(",", ".")
+    return Decimal(text) if _NUMBER.fullmatch(text) else None
 
 
-def _whole(least: int, most: int) -> Callable[[Any], int]:
+def whole(least: int, most: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         text = str(value).strip()
         if _PLAIN.fullmatch(text) and least <= (plain := int(text)) <= most:
             return plain
-        if _GROUPED.fullmatch(text):
-            text = re.sub(r"\D", "", text)
-        if _DOTTED_THOUSANDS.fullmatch(text):
-            raise ValueError(f"({text}) could be a fraction or {text.replace('.', '')}; write it without the dot")
+        if isinstance(value, str) and _DOTTED_THOUSANDS.fullmatch(text):
+            thousands = shown(text.replace(".", ""))
+            raise ValueError(f"({shown(text)}) could be a fraction or {thousands}; write it without the dot")
         if re.fullmatch(r"0\d+", text):
             raise ValueError(f"({shown(text)}) could be octal or the end of a number like 1,024; drop the leading 0")
-        number = Decimal(text) if _NUMBER.fullmatch(text) else None
+        number = None if _MISGROUPED.fullmatch(text) else _number(text)
         if number is None or not least <= number <= most or number != int(number):
             raise ValueError(f"({shown(value)}) must be a whole number from {least} to {most:,}")
         return int(number)
@@ -60,11 +68,18 @@ def _whole(least: int, most: int) -> Callable[[Any], int]:
     return parse
 
 
-def _positive(value: Any) -> float:
-    text = str(value).strip()
-    if not _NUMBER.fullmatch(text) or not 1e-30 <= float(text) <= 1e30:
+def parse_large(value: Any) -> float:
+    """For a quantity so seldom near 1 that 1,695 is no fraction."""
+    number = _number(str(value).strip())
+    if number is None or not 1e-30 <= float(number) <= 1e30:
         raise ValueError(f"({shown(value)}) must be a number from 1e-30 to 1e30, such as 0.5 or 1e-5")
-    return float(text)
+    return float(number)
+
+
+def parse_positive(value: Any) -> float:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text := str(value).strip()):
+        raise ValueError(f"({text}) could be {text.replace(',', '.')} or {text.replace(',', '')}; write one of those")
+    return parse_large(value)
 
 
 def parse_error_limit(value: Any) -> float:
@@ -75,7 +90,7 @@ def parse_error_limit(value: Any) -> float:
     return limit
 
 
-def _flag(value: Any) -> bool:
+def parse_flag(value: Any) -> bool:
     if keyword(value) not in _FLAGS:
         raise ValueError(f"({shown(value)}) must be true or false")
     return _FLAGS[keyword(value)]
@@ -85,7 +100,7 @@ def _text(most: int) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         text = " ".join(str(value).split())
         is_printable = text.replace("\u200c", "").replace("\u200d", "").isprintable()  # emoji and Persian need joiners
-        if isinstance(value, dict | list) or not is_printable or not 0 < len(text) <= most:
+        if isinstance(value, dict | list | None) or not is_printable or not 0 < len(text) <= most:
             raise ValueError(f"({shown(value)}) must be printable text of 1 to {most} characters")
         return text
 
@@ -103,8 +118,12 @@ def choice(*choices: str, aliases: Mapping[str, str] | None = None) -> Callable[
     return parse
 
 
+def activation_choice(*others: str) -> Callable[[Any], str]:
+    return choice(*ACTIVATIONS, *others, aliases=ACTIVATION_ALIASES)
+
+
 def _pair(least: int) -> Callable[[Any], tuple[int, int]]:
-    side = _whole(least, MAX_SIDE)
+    side = whole(least, MAX_SIDE)
 
     def parse(value: Any) -> tuple[int, int]:
         if not isinstance(value, list | tuple):
@@ -118,30 +137,26 @@ def _pair(least: int) -> Callable[[Any], tuple[int, int]]:
     return parse
 
 
-_DTYPE_ALIASES = {
-    "float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16",
-    "e4m3": "fp8", "fp8_e4m3": "fp8", "float8_e4m3fn": "fp8",
-}  # fmt: skip
-parse_dtype = choice(*DTYPES, aliases=_DTYPE_ALIASES | {f"torch.{k}": v for k, v in _DTYPE_ALIASES.items()})
-parse_accumulation = choice(*ACCUMULATIONS, aliases=_DTYPE_ALIASES | {"splitk": "split_k"})
+parse_dtype = choice(*DTYPES, aliases=DTYPE_ALIASES)
+parse_accumulation = choice(*ACCUMULATIONS, aliases=DTYPE_ALIASES | {"splitk": "split_k"})
 
 parse_name, parse_note = _text(MAX_NAME), _text(500)
 
-Size = Annotated[int, BeforeValidator(_whole(1, MAX_SIZE))]
-Depth = Annotated[int, BeforeValidator(_whole(1, MAX_LAYERS))]
-Index = Annotated[int, BeforeValidator(_whole(0, MAX_SIZE))]
-Seed = Annotated[int, BeforeValidator(_whole(0, 2**63 - 1))]
-Positive = Annotated[float, BeforeValidator(_positive)]
-Flag = Annotated[bool, BeforeValidator(_flag)]
+Size = Annotated[int, BeforeValidator(whole(1, MAX_SIZE))]
+Depth = Annotated[int, BeforeValidator(whole(1, MAX_LAYERS))]
+Index = Annotated[int, BeforeValidator(whole(0, MAX_SIZE))]
+Seed = Annotated[int, BeforeValidator(whole(0, 2**63 - 1))]
+Positive = Annotated[float, BeforeValidator(parse_positive)]
+Large = Annotated[float, BeforeValidator(parse_large)]
+Flag = Annotated[bool, BeforeValidator(parse_flag)]
 Name = Annotated[str, BeforeValidator(parse_name)]
 Note = Annotated[str, BeforeValidator(parse_note)]
 SizePair = Annotated[tuple[int, int], BeforeValidator(_pair(1))]
 PaddingPair = Annotated[tuple[int, int], BeforeValidator(_pair(0))]
 DTypeName = Annotated[str, BeforeValidator(parse_dtype)]
 Accumulation = Annotated[str, BeforeValidator(parse_accumulation)]
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
-ActivationName = Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS))]
-GemmActivationName = Annotated[str, BeforeValidator(choice("none", *ACTIVATIONS, "swiglu"))]
+ActivationName = Annotated[str, BeforeValidator(activation_choice("none"))]
+GemmActivationName = Annotated[str, BeforeValidator(activation_choice("none", "swiglu"))]
 
 
 def parse_epilogue(value: Any) -> dict[str, bool | str]:
@@ -151,7 +166,7 @@ def parse_epilogue(value: Any) -> dict[str, bool | str]:
 
 @lru_cache(maxsize=256)
 def _epilogue_fields(text: str) -> dict[str, bool | str]:
-    part = choice("none", "bias", *ACTIVATIONS, "swiglu", "residual")
+    part = activation_choice("none", "bias", "swiglu", "residual")
     try:
         names = [name for name in map(part, text.split("+")) if name != "none"]
     except ValueError as error:

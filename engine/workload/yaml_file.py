@@ -1,20 +1,25 @@
-"""YAML into a `Document`. Only the structure is YAML's: scalars stay text, and no tag builds an object."""
+"""YAML, or JSON, into a `Document`. Only the structure is YAML's: scalars stay text."""
 
-import io
-import warnings
+import json
+import re
+from contextlib import suppress
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+import yaml
+from yaml.reader import ReaderError
 
-from engine.errors import InputError, first_line
+from engine.errors import InputError
 from engine.workload.document import Document
-from engine.workload.fields import FieldPath
-from engine.workload.values import keyword
+from engine.workload.json_text import is_json_object, strict_json
+from engine.workload.values import shown
+from engine.workload.yaml_events import Builder
 
-MAX_DEPTH = 16
-MAX_ALIAS_VALUES = 100_000
+_OUTLINED_FROM = 1 << 18
+_TAB_INDENT = re.compile(r"^\t[ \t]*+[^\s#]", re.MULTILINE)
+_SPACE_INDENT = re.compile(r"^ [ \t]*+[^\s#]", re.MULTILINE)
+_TABBED_START = re.compile(r"^ *+(?:- *+)?\t(?:[ \t]|-(?=[ \t]))*+", re.MULTILINE)
+_LINE_START = re.compile(r"^(?=[^\n\xa0]*+\xa0)[- \xa0]*+(?:\w++:[ \xa0]++)?", re.MULTILINE)
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.IGNORECASE)
 
 
 def read_yaml(text: str, source: str) -> Document:
@@ -28,63 +33,52 @@ def read_yaml(text: str, source: str) -> Document:
 
 def parse_value(text: str, document: Document) -> Any:
     """Any YAML value. The lines of its parts are noted in `document`."""
+    if len(text) > _OUTLINED_FROM:
+        from engine.workload.yaml_outline import outline
+
+        with suppress(yaml.YAMLError):  # the outline is read for its limits; only the whole text can be invalid
+            _built(outline(text, document.source), Document(document.source))
     try:
-        with warnings.catch_warnings(action="ignore"):
-            root = YAML(typ="safe", pure=True).compose(text)
-    except MarkedYAMLError as error:
-        # An unclosed bracket is noticed lines after the place to mend it.
-        mark = error.context_mark if "flow" in str(error.context) and error.context_mark else error.problem_mark
-        problem = "a tab cannot indent or separate; use spaces" if "'\\t'" in str(error.problem) else error.problem
-        detail = ", ".join(part for part in (error.context, problem) if part)
-        raise InputError(f"{document.source}:{mark.line + 1}: is not valid YAML: {detail}") from None
-    except (YAMLError, AssertionError, ValueError) as error:  # ruamel asserts on a bad %YAML directive
-        raise InputError(f"{document.source}: is not valid YAML: {first_line(error)}") from None
-    except RecursionError:
-        raise InputError(f"{document.source}: nests deeper than {MAX_DEPTH} levels") from None
-    return None if root is None else _Converter(document, len(text) + MAX_ALIAS_VALUES).convert(root, ())
+        return _built(text, document)
+    except yaml.MarkedYAMLError as error:
+        # An unclosed bracket or quote is noticed lines after the place to mend it.
+        is_unclosed = any(word in str(error.context) for word in ("flow", "quoted", "simple key"))
+        mark = error.context_mark if is_unclosed else error.problem_mark
+        line = mark.line + 1 if mark else 1
+        detail = ", ".join(part for part in (error.context, error.problem) if part)
+        written = "".join(text.split("\n", line)[line - 1 : line]).strip()
+        raise InputError(f"{document.source}:{line}: is not valid YAML: {detail}, at `{shown(written)}`") from None
+    except ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise InputError(f"{document.source}:{line}: holds a control character; remove it") from None
+    except UnicodeError:
+        raise InputError(f"{document.source}: is not valid Unicode; write it in UTF-8") from None
 
 
-class _Converter:
-    def __init__(self, document: Document, max_values: int) -> None:
-        self._document = document
-        self._values_left = max_values
+def _built(text: str, document: Document) -> Any:
+    if is_json_object(text):  # YAML has neither JavaScript's comments nor its way to write an emoji
+        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0].lower()}"'), strict_json(text))
+    if "\xa0" in text:  # text that is copied from a web page has no-break spaces
+        text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
+    try:
+        return Builder(text, document).build()
+    except yaml.MarkedYAMLError as error:
+        if not _is_at_tab(error, text):
+            raise
+    if (tabbed := _TAB_INDENT.search(text)) and (spaced := _SPACE_INDENT.search(text)):
+        tab_line, space_line = (text.count("\n", 0, found.start()) + 1 for found in (tabbed, spaced))
+        raise InputError(
+            f"{document.source}:{tab_line}: is indented with a tab, and line {space_line} with spaces; use one of them"
+        )
+    # Two columns are what a dash takes, so a row's later fields line up whether a tab or spaces follow the indent.
+    return Builder(_TABBED_START.sub(lambda start: start[0].expandtabs(2), text), document).build()
 
-    def convert(self, node: Node, path: FieldPath, depth: int = 0) -> Any:
-        self._values_left -= 1
-        if self._values_left < 0:
-            raise InputError(f"{self._document.source}: its aliases expand to over {MAX_ALIAS_VALUES:,} values")
-        if depth > MAX_DEPTH:
-            raise InputError(f"{self._document.source}: nests deeper than {MAX_DEPTH} levels")
-        if isinstance(node, ScalarNode):
-            return "" if str(node.tag).endswith(":null") else node.value
-        if isinstance(node, MappingNode):
-            return self._mapping(node, path, depth + 1)
-        for index, item in enumerate(node.value):
-            self._document.lines[(*path, index)] = item.start_mark.line + 1
-        return [self.convert(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
 
-    def _mapping(self, node: MappingNode, path: FieldPath, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        for key_node, value_node in node.value:
-            key = keyword(key_node.value) if isinstance(key_node, ScalarNode) else "?"
-            self._document.lines[(*path, key)] = key_node.start_mark.line + 1
-            if key in own:
-                raise self._document.error((*path, key), "is given twice; remove one")
-            value = self.convert(value_node, (*path, key), depth)
-            if key != "<<":
-                own[key] = value
-                continue
-            for base in value if isinstance(value, list) else [value]:
-                if not isinstance(base, dict):
-                    raise self._document.error((*path, key), "must name a mapping to merge, as in `<<: *base`")
-                merged = base | merged
-        return merged | own
+def _is_at_tab(error: yaml.MarkedYAMLError, text: str) -> bool:
+    return "\t" in text and ("tab character" in str(error.problem) or "cannot start any token" in str(error.problem))
 
 
 def yaml_text(fields: dict[str, Any], is_table: bool = False) -> str:
     """That `read_yaml` reads back. In a table, each innermost mapping or list takes one line."""
-    writer, text = YAML(), io.StringIO()
-    writer.width, writer.default_flow_style = (4096, None) if is_table else (120, False)
-    writer.dump(fields, text)
-    return text.getvalue()
+    width, flow_style = (4096, None) if is_table else (120, False)
+    return yaml.safe_dump(fields, width=width, default_flow_style=flow_style, sort_keys=False, allow_unicode=True)

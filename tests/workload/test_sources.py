@@ -57,7 +57,7 @@ def test_a_mapping_can_be_added_merged_or_unset():
         ("experts:\n  top_k: 5", {}, "runs/w.yaml:3: experts.top_k (5) must be at most count (4)"),
         ("experts:\n  count: 1", {}, "config.json: num_experts_per_tok (2) must be at most count (1)"),
         ("", {"experts": {"top_k": 5}}, "runs/w.yaml, as overridden: experts.top_k (5)"),
-        ("hidden_size: 8", {}, "runs/w.yaml:2: hidden_size is not a known field; did you mean hidden?"),
+        ("hiden: 8", {}, "runs/w.yaml:2: hiden is not a known field; did you mean hidden?"),
         ("", {"config": "absent"}, "runs/w.yaml:1: config runs/absent: no such file"),
         ("", {"config": "."}, "is a folder without a config.json"),
         ("", {"config": "[a]"}, "must be a config.json, its folder, or hf:org/name"),

@@ -1,0 +1,38 @@
+"""JSON as people edit it, made strict. Every line keeps its number."""
+
+import re
+
+STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
+_COMMENT = r"(?://|\#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
+GAP = rf"(?:\s++|{_COMMENT})*+"
+"""What may stand between two tokens."""
+
+_LAX_NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})++(?:\.\d++)?|\d++,\d++|0\d++|\d++(?:_\d++)++)(?![\w.])"
+_LAX_WORD = "True|TRUE|False|FALSE|None|NULL"
+# Each match first passes over all that is strict, so that the cost is one call for each mend.
+_MEND = re.compile(
+    rf"""(?:{STRING}|[^"/\#,:]++|/(?![/*])|,(?!{GAP}[]}}])|:(?!\s*+(?:{_LAX_NUMBER}|{_LAX_WORD})))*+
+    (?:(?P<comment>{_COMMENT})|(?P<comma>,)|:\s*+(?:(?P<number>{_LAX_NUMBER})|(?P<word>{_LAX_WORD}))|\Z)""",
+    re.VERBOSE,
+)
+_OBJECT = re.compile(rf'{GAP}\{{{GAP}"')
+
+
+def is_json_object(text: str) -> bool:
+    return bool(_OBJECT.match(text))
+
+
+def strict_json(text: str) -> str:
+    """Without comments, trailing commas and Python's `True`. A number such as 4,096 is quoted, for `values.py`."""
+    return _MEND.sub(_mended, text)
+
+
+def _mended(match: re.Match[str]) -> str:
+    if not (kind := match.lastgroup):
+        return match[0]
+    before, found = match.string[match.start() : match.start(kind)], match[kind]
+    if kind == "number":
+        return f'{before}"{found}"'
+    if kind == "word":
+        return before + found.lower().replace("none", "null")
+    return before + (" " * len(found) if "\n" not in found else "\n" * found.count("\n"))

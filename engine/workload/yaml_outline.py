@@ -1,0 +1,47 @@
+"""A large YAML without the rows of its list. Parsing half a million rows takes seconds, and a refusal must not."""
+
+import re
+
+from engine.errors import InputError
+from engine.workload.values import MAX_GEMMS, TOO_MANY_ROWS
+
+MAX_OUTLINE_KIB = 512
+
+
+def _scalars(ends: str) -> str:
+    """Text without a nest, an anchor or an alias. `x[0]` and `a*b` are names."""
+    plain = rf"[^][{{}}&*{ends}]{{0,500}}+"
+    return rf"{plain}(?:(?:\[[\w ,]{{0,40}}+\]|(?<![\s,{{])[&*]|[&*]\s){plain}){{0,8}}+"
+
+
+_FIELD = r"""[A-Za-z_"'][-A-Za-z_"' \t]{0,40}+:(?![ \t]*+\n)""" + _scalars(r"\n")
+_BRACED = rf"\{{{_scalars('')}\}},?"
+_DASHED = rf"-[ \t\n]++(?:{_BRACED}|{_FIELD}(?:\n[ \t]++{_FIELD}){{1,20}}+(?=\n|\Z))"
+_AFTER = r"[ \t\n]*+(?:(?:#|//)[^\n]*+[ \t\n]*+)*+"
+_ROW = rf"(?:{_BRACED}|{_DASHED}){_AFTER}"
+_FIRST_ROW = re.compile(rf"(?:{_BRACED}|^[ \t]*+{_DASHED}){_AFTER}", re.MULTILINE)
+_RUNS = {count: re.compile(rf"(?:{_ROW}){{{count}}}+") for count in (100, 1)}
+
+
+def outline(text: str, source: str) -> str:
+    """It has the text's lines, nesting and aliases. Raises `InputError` for too many rows, or too much else."""
+    kept: list[str] = []
+    end, rows, room = 0, 0, MAX_OUTLINE_KIB << 10
+    while first := _FIRST_ROW.search(text, end, end + room):
+        kept.append(text[end : first.end()])
+        room -= first.end() - end
+        end, rows = first.end(), rows + 1
+        for count, pattern in _RUNS.items():
+            while rows <= MAX_GEMMS and (run := pattern.match(text, end)):
+                end, rows = run.end(), rows + count
+        if rows > MAX_GEMMS:
+            raise InputError(f"{source}: {TOO_MANY_ROWS}")
+        if lines := text.count("\n", first.end(), end):
+            last_line = text[text.rfind("\n", 0, end) + 1 : end]
+            kept.append("\n" * lines + last_line[: len(last_line) - len(last_line.lstrip())])
+    if len(text) - end > room:
+        raise InputError(
+            f"{source}: is larger than the limit of {MAX_OUTLINE_KIB} KiB, not counting rows of GEMMs without aliases; "
+            "put a long list in a CSV, and a long text in a file that `input` names"
+        )
+    return "".join(kept) + text[end:]
