@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
-from itertools import islice
+from itertools import dropwhile, islice
 
 from engine.errors import InputError
 from engine.workload.document import Document
@@ -26,14 +26,14 @@ _SCALESIM_CONVOLUTION = {"ifmap_height", "ifmap_width", "filter_height", "filter
 def is_table(text: str) -> bool:
     """Whether it has the header of a list of GEMMs, or one that `read_csv` can explain its refusal of."""
     try:
-        _split_at_header(text[:_HEADER_WITHIN_CHARACTERS], "")
+        _header(text, "")
     except InputError:
         return False
     return True
 
 
 def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> Document:
-    header_line, written, rows = _split_at_header(text, source)
+    header_line, written, delimiter = _header(text, source)
     if not _SIZES.issubset(written):
         raise InputError(
             f"{source}:{header_line}: is a SCALE-Sim topology of convolutions, not of GEMMs; "
@@ -54,7 +54,7 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
     gemms = document.fields["gemms"]
     labels = [column for column in ("name", "group") if column in header]
     comments = []
-    for line, cells in rows:
+    for line, cells in dropwhile(lambda row: row[0] <= header_line, _rows(text, delimiter, source)):
         if cells[0].startswith("#"):
             comments.append(line)
             continue
@@ -94,19 +94,16 @@ def _with_hint(column: str, columns: Sequence[str]) -> str:
     return f"{shown(column)} (did you mean {nearest[0]}?)" if nearest else shown(column)
 
 
-def _split_at_header(text: str, source: str) -> tuple[int, list[str], Iterator[tuple[int, list[str]]]]:
-    """The header is the first row that names m, n and k, or a convolution's sizes, under some delimiter.
-
-    Titles above it are passed over.
-    """
+def _header(text: str, source: str) -> tuple[int, list[str], str]:
+    """The first row that names m, n and k, or a convolution's sizes, with its line and its delimiter."""
     failure = InputError(f"{source}: has no header with the columns m, n and k; start it with the line `m,n,k`")
     for delimiter in _DELIMITERS:
-        rows = _rows(text, delimiter, source)
+        rows = _rows(text[:_HEADER_WITHIN_CHARACTERS], delimiter, source)
         try:
             for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
                 header = [field_name(cell) for cell in cells]
                 if _SIZES.issubset(header) or _SCALESIM_CONVOLUTION.intersection(header):
-                    return line, header, rows
+                    return line, header, delimiter
         except InputError as error:
             failure = error
     raise failure
@@ -121,7 +118,7 @@ def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[st
     """Each row that holds something, with its line."""
     reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        for row in reader:
+        for row in filter(any, reader):
             cells = list(map(str.strip, row))
             if any(cells):
                 yield reader.line_num, cells

@@ -2,7 +2,7 @@
 
 import re
 
-STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
+STRING = r'"(?:[^"\\\n]++|\\.)*+"?+'
 _COMMENT = r"(?://|\#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
 GAP = rf"(?:\s++|{_COMMENT})*+"
 """What may stand between two tokens."""
