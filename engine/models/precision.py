@@ -1,9 +1,10 @@
 """Giving a graph's linear layers the dtypes and the accumulation that a workload asks for."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from fnmatch import translate
 
 from engine.dtypes import ACCUMULATIONS, DTYPES, FULL_SUMS, DType
 from engine.errors import InputError, suggest
@@ -63,7 +64,7 @@ def fp8_refusal(gemm: Gemm, dtype: DType) -> str | None:
 def _wanted(gemms: Sequence[Gemm], model: Workload) -> dict[str, DType]:
     wanted = {op.experts or op.name: DTYPES[model.dtype] for op in gemms}
     for pattern, dtype in model.step_dtypes or ():
-        names = [pattern] if pattern in wanted else [name for name in wanted if fnmatchcase(name, pattern)]
+        names = [pattern] if pattern in wanted else list(filter(re.compile(translate(pattern)).match, wanted))
         if not names:
             raise InputError(
                 f"{model.name}: step_dtypes has {shown(pattern)}, which names no linear layer's GEMM; "

@@ -12,6 +12,8 @@ from engine.workload.schema import GEMM_COLUMNS
 from engine.workload.spellings import field_name, keyword
 from engine.workload.values import MAX_GEMMS, TOO_MANY_ROWS, shown
 
+MAX_LINE_CHARACTERS = 1_000_000
+
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 _HEADER_WITHIN_CHARACTERS = 1 << 16
@@ -58,7 +60,7 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
         if cells[0].startswith("#"):
             comments.append(line)
             continue
-        if not cells[0].isdigit() and field_name(cells[0]) == written[0] and list(map(field_name, cells)) == written:
+        if not cells[0].isdigit() and _column(cells[0]) == written[0] and list(map(_column, cells)) == written:
             continue  # two exports joined
         if any(cells[len(header) :]):
             raise InputError(
@@ -74,6 +76,11 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
     if not gemms:
         raise InputError(f"{source}:{header_line}: has no rows below its header; add one row for each GEMM")
     return document
+
+
+def _column(cell: str) -> str:
+    """Of Hugging Face's names only the dtype's: a `batch_size` beside m, n and k is as often the model's."""
+    return "dtype" if field_name(cell) == "dtype" else keyword(cell)
 
 
 def _refuse_too_many(text: str, header_line: int, source: str) -> None:
@@ -101,7 +108,7 @@ def _header(text: str, source: str) -> tuple[int, list[str], str]:
         rows = _rows(text[:_HEADER_WITHIN_CHARACTERS], delimiter, source)
         try:
             for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
-                header = [field_name(cell) for cell in cells]
+                header = [_column(cell) for cell in cells]
                 if _SIZES.issubset(header) or _SCALESIM_CONVOLUTION.intersection(header):
                     return line, header, delimiter
         except InputError as error:
@@ -111,7 +118,10 @@ def _header(text: str, source: str) -> tuple[int, list[str], str]:
 
 def _lines(text: str) -> Iterator[str]:
     """A StringIO would copy the text, at four bytes a character."""
-    return (line[0] for line in _LINE.finditer(text))
+    for line in _LINE.finditer(text):
+        if line.end() - line.start() > MAX_LINE_CHARACTERS:
+            raise csv.Error(f"the next line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+        yield line[0]
 
 
 def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:

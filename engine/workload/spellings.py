@@ -1,8 +1,10 @@
 """The other names that a field or a choice goes by: Hugging Face's, PyTorch's and NumPy's."""
 
+import re
 from typing import Any
 
-_SEPARATORS = str.maketrans({"-": " ", "\ufeff": "", "\u200b": ""})  # joined files and pasted text hold the last two
+_SEPARATORS = re.compile(r"[\s-]+")
+_INVISIBLE = "\ufeff\u200b"  # joined files and pasted text hold them
 
 
 def _by_alias(**aliases: str) -> dict[str, str]:
@@ -44,11 +46,8 @@ ACTIVATION_ALIASES = _by_alias(
 
 def keyword(text: Any) -> str:
     """A key or a choice in its usual spelling: `Seq-Len ` is `seq_len`."""
-    word = str(text).strip().lower()
-    if word.isalnum() or word.isidentifier():
-        return word
-    # A sign is kept, so that -1 is never 1.
-    return "_" * word.startswith("-") + "_".join(word.translate(_SEPARATORS).split())
+    word = str(text).strip().strip(_INVISIBLE).lower()
+    return word if word.isalnum() else _SEPARATORS.sub("_", word)
 
 
 def field_name(key: Any) -> str:

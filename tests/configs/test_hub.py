@@ -88,7 +88,7 @@ def test_a_yaml_names_a_revision(hub, tmp_path):
 def test_a_wrong_name_is_bad_input(hub, name, message):
     with pytest.raises(engine.InputError) as error:
         engine.load(name)
-    assert str(error.value).startswith(f"{name}: ") and message in str(error.value)
+    assert str(error.value).startswith((f"{name}: ", f"{name}:1: ")) and message in str(error.value)
 
 
 def test_offline_only_the_cache_serves(hub, monkeypatch):

@@ -87,6 +87,7 @@ READERS = {
     "csv": Reader(".csv", 'k,m,n,dtype\n3,"{size}",2,{dtype}\n1,1,1,fp16\n', _workload),
     "timings": Reader(".csv", 'k,m,n,dtype,time_us\n3,"{size}",2,{dtype},"{small}"\n', lambda p: read_timings(p)[0]),
     "set": Reader(".txt", "hidden={size}\nheads=4\ndtype={dtype}\nnorm_eps={small}\n", _settings),
+    "conv": Reader(".yaml", (ROOT / "workloads/resnet50.yaml").read_text(), _workload),
     "log": Reader(".log", (ROOT / "tests/data/cublaslt_level2.log").read_text(), _workload),
     "tunableop": Reader(".csv", (ROOT / "tests/data/tunableop_results.csv").read_text(), _workload),
 }

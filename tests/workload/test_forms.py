@@ -5,11 +5,13 @@ import re
 import pytest
 
 import engine
+from engine.workload.spellings import FIELD_ALIASES, NESTED_ALIASES
+from tests.helpers import ROOT
 from tests.workload.readers import READERS
 
 YAML, JSON, TABLES = ("model", "block", "flow", "gpu"), ("json", "config"), ("csv", "timings")
 TYPED = (*YAML, *JSON, *TABLES, "set")
-FILES = (*YAML, *JSON, *TABLES, "log", "tunableop")
+FILES = (*YAML, *JSON, *TABLES, "conv", "log", "tunableop")
 WITH_SIZES = tuple(name for name in TYPED if name != "gpu")
 WITH_FRACTIONS = tuple(name for name in TYPED if "{small}" in READERS[name].clean)
 
@@ -52,6 +54,7 @@ SAME = {
     "// and /* */": (JSON, edited("\n", ' // a "b\n', r"\A", '/* {\n"c": */ ')),
     "trailing commas": (("flow", *JSON), edited(r"(\s*[]}])", r",\1")),
     "commas that end rows": ((*TABLES, "tunableop"), edited("\n", ",\n")),
+    "a hyphen in a key": (("model", "set"), edited("norm_eps", "Norm-Eps")),
     "upper case": (TYPED, lambda reader: reader.text().upper()),
     "spaces around keys": ((*YAML, "set"), edited("([:=])", r" \1")),
     "spaces within quotes": ((*JSON, *TABLES), edited(r'"([\w.]+)"', r'" \1 "')),
@@ -153,3 +156,8 @@ def test_names_keep_their_accents_and_what_looks_like_a_comment(read):
 def test_null_unsets_an_optional_field(read):
     model = READERS["model"]
     assert read(model, model.text() + "sliding_window: null") == read(model, model.text())
+
+
+def test_the_manual_lists_every_other_name_of_a_field():
+    manual = (ROOT / "docs" / "workloads.md").read_text()
+    assert [name for name in (*FIELD_ALIASES, *NESTED_ALIASES) if f"`{name}`" not in manual] == []

@@ -63,6 +63,7 @@ LISTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*ignored lines")
 @pytest.mark.parametrize("name", LISTS)
 def test_the_last_row_within_the_limit_is_taken(tmp_path, monkeypatch, name):
     """At a smaller scale, at which these lists too are far larger than what a YAML may hold besides rows."""

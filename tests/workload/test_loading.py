@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import engine
 from engine.workload.loading import parse_setting
@@ -67,22 +65,6 @@ def test_a_mistake_is_named_with_its_line(load, content, message):
     assert message in str(error.value) and "\n" not in str(error.value)
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        BERT.encode("utf-8-sig"),
-        BERT.encode("utf-16"),
-        BERT.replace("\n", "\r\n"),
-        BERT.replace("seq_len", "Seq-Len ").replace("fp16", "FP16"),
-        BERT.replace("fp16", "torch.float16"),
-        *(BERT.replace("3072", spelling) for spelling in ("3072.0", '"3072"', "3,072", "3_072", "3.072e3")),
-    ],
-    ids=range(10),
-)
-def test_other_spellings_mean_the_same(load, content):
-    assert load(content) == engine.load("bert")
-
-
 def test_text_stays_text(load):
     assert load(LIST + "name: 0012").name == "0012"
     assert load(LIST + "name: !!python/object/apply:os.getcwd no").name == "no"
@@ -134,6 +116,8 @@ def test_csv_names_the_rows_that_are_commented_out(load):
 def test_csv_names_the_columns_that_it_ignores(load):
     with pytest.warns(UserWarning, match=r"ignored columns: bacth \(did you mean batch\?\), time_us"):
         load("m,n,k,bacth,time_us\n1,2,3,4,5", "w.csv")
+    with pytest.warns(UserWarning, match="ignored columns: batch_size"):
+        assert load("m,n,k,batch_size\n1,2,3,4", "w.csv").gemms[0].batch == 1
 
 
 @pytest.mark.parametrize(
@@ -143,6 +127,7 @@ def test_csv_names_the_columns_that_it_ignores(load):
         ("m,n,k\n4,096,2,3", "w.csv:2: has more cells"),
         ("m,n,k,m\n1,2,3,4", "w.csv:1: the column m is given twice"),
         ("name,m,n,k\na,1,2,3\nb,1,2,3\nTotal,2,4,6", "w.csv:4: looks like a row of totals"),
+        pytest.param("m,n,k\n1,2,3" + "," * 10**6, "w.csv:1: is not valid CSV: the next line is longer", id="long"),
         ("m,n,k\n", "has no rows"),
         ("a,b\n1,2", "has no header with the columns m, n and k"),
     ],
@@ -151,16 +136,3 @@ def test_csv_mistakes(load, content, message):
     with pytest.raises(engine.InputError) as error:
         load(content, "w.csv")
     assert message in str(error.value)
-
-
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.sampled_from([BERT, CONV, LIST]), st.data())
-def test_a_damaged_file_loads_or_gets_a_clear_error(tmp_path_factory, content, data):
-    start = data.draw(st.integers(0, len(content)))
-    damage = data.draw(st.text("[]{}:,-&*!?|>'\"#%@ \n\t0189aeé~\0", max_size=5))
-    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
-    path.write_text(content[:start] + damage + content[start + data.draw(st.integers(0, 8)) :])
-    try:
-        assert engine.load(path).kind in ("transformer", "conv", "gemm")
-    except engine.InputError as error:
-        assert str(error).startswith(str(path))
