@@ -61,7 +61,7 @@ def _key_lines(text: str, source: str) -> dict[str, int]:
         elif kind:
             line, counted = line + text.count("\n", counted, token.end()), token.end()
             if kind == "open":
-                raise InputError(f"{source}:{line}: nests deeper than the limit of {MAX_DEPTH} levels; flatten it")
+                raise InputError(f"{source}:{line}: nests too deeply; the limit is {MAX_DEPTH} levels")
             key, (prefix, siblings) = token["key"][1:-1], levels[-1]
             name = prefix + keyword(key)
             if first := siblings.get(key):

@@ -37,7 +37,7 @@ def changed(name, **keys):
         ('{\n"model_type": "llama"\n"a": 1}', "c.json:3: is not valid JSON"),
         ("", "is empty"),
         ("[1]", "must be a JSON object"),
-        ("[" * 100_000, "c.json:1: nests deeper"),
+        ("[" * 100_000, "c.json:1: nests too deeply"),
         ('{"n": ' + "9" * 5000 + "}", "too many digits"),
         ('{"model_type": "gpt2", "n_layer": 2, "n_layer": 3}', "n_layer is given twice"),
         ({"type": "result", "format": 1, "workload": {"kind": "mlp"}}, "is a result file that gemmscope saved"),
