@@ -85,7 +85,7 @@ def _column(cell: str) -> str:
 
 def _refuse_too_many(text: str, header_line: int, source: str) -> None:
     """Before any row is built. A header that is repeated has no digit."""
-    start = sum(map(len, islice(_lines(text), header_line))) - 1
+    start = max(line.end() for line in islice(_LINE.finditer(text), header_line)) - 1
     if next(islice(_LINE_WITH_A_NUMBER.finditer(text, start), MAX_GEMMS, None), None):
         raise InputError(f"{source}: {TOO_MANY_ROWS}")
 
@@ -116,17 +116,17 @@ def _header(text: str, source: str) -> tuple[int, list[str], str]:
     raise failure
 
 
-def _lines(text: str) -> Iterator[str]:
+def _lines(text: str, source: str) -> Iterator[str]:
     """A StringIO would copy the text, at four bytes a character."""
-    for line in _LINE.finditer(text):
+    for number, line in enumerate(_LINE.finditer(text), start=1):
         if line.end() - line.start() > MAX_LINE_CHARACTERS:
-            raise csv.Error(f"the next line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+            raise InputError(f"{source}:{number}: is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
         yield line[0]
 
 
 def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds something, with its line."""
-    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(_lines(text, source), delimiter=delimiter, skipinitialspace=True)
     try:
         for row in filter(any, reader):
             cells = list(map(str.strip, row))
