@@ -19,7 +19,8 @@ from engine.result.schema import Result
 from engine.runs import stored_workload
 from engine.simulate.catalogue import shipped_files, user_files
 from engine.workload.document import Document
-from engine.workload.loading import Reader, parse_setting, sealed_reader
+from engine.workload.loading import Reader, sealed_reader
+from engine.workload.overrides import parse_settings
 from engine.workload.schema import KINDS, GemmList, Workload, with_dtype, without_real_values
 from engine.workload.sources import MAX_FILE_MIB, Source
 from engine.workload.transformer import Transformer
@@ -134,7 +135,7 @@ def _size_fields(workload: Workload, key: str) -> dict[str, Any]:
 
 def _settings(text: str, boxes: list[str]) -> dict[str, Any]:
     try:
-        settings = dict(map(parse_setting, shlex.split(text)))
+        settings = parse_settings(shlex.split(text))
     except ValueError as error:
         raise InputError(f"other fields: {str(error).removeprefix('--set ')}") from None
     if repeated := next((key for key in map(keyword, settings) if key in boxes), None):

@@ -17,7 +17,8 @@ from engine.files import write_atomically
 from engine.plan.fusion import USUAL
 from engine.profiling import Selection
 from engine.result.reference import open_reference, split_reference
-from engine.workload.loading import parse_setting, read
+from engine.workload.loading import read
+from engine.workload.overrides import parse_settings
 
 _RESULT = re.compile(rb'"type"\s*:\s*"result"')
 _SNIFFED_BYTES = 1 << 26
@@ -40,7 +41,7 @@ def run_advise(
         selection = Selection.parse(backend or USUAL[0], fusion or (None if backend else USUAL[1]), dtype)
         if max(len(selection.strategies), len(selection.dtypes)) > 1:
             raise InputError("advice is for one backend, fusion and dtype; give one of each")
-        reading = read(name, dict(map(parse_setting, settings)))
+        reading = read(name, parse_settings(settings))
         inputs, find = list(reading.files), partial(advise_workload, reading.workload, device or "auto", selection)
         for notice in reading.notices:
             print(notice, file=sys.stderr)

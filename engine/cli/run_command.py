@@ -17,14 +17,15 @@ from engine.cli.report import notices, print_report
 from engine.cli.unfinished import kept_if_cut_short
 from engine.profiling import Selection, run_variants
 from engine.result.schema import Result
-from engine.workload.loading import parse_setting, read
+from engine.workload.loading import read
+from engine.workload.overrides import parse_settings
 
 
 def run_workload(
     name: str, settings: Sequence[str], device: str, selection: Selection, error: bool, style: str, out: Path | None
 ) -> int:
     """Returns the exit status."""
-    reading = read(name, dict(map(parse_setting, settings)))
+    reading = read(name, parse_settings(settings))
     workload = reading.workload
     out = out or new_path(workload.name)
     inputs = [*reading.files, Path(device)]

@@ -24,7 +24,8 @@ from engine.profiling import Selection
 from engine.result.reference import open_reference
 from engine.result.schema import Result
 from engine.simulate.catalogue import load_profile
-from engine.workload.loading import parse_setting, read
+from engine.workload.loading import read
+from engine.workload.overrides import parse_settings
 from engine.workload.schema import GemmList
 from engine.workload.values import shown
 
@@ -33,7 +34,7 @@ def run_capture(
     name: str, settings: Sequence[str], device: str, selection: Selection, passes: int, style: str, out: Path | None
 ) -> int:
     """Returns the exit status."""
-    reading = read(name, dict(map(parse_setting, settings)))
+    reading = read(name, parse_settings(settings))
     if (index := cuda_index(device)) is None:
         raise InputError(f"device ({shown(device)}) must be cuda or cuda:N, since a capture is of a real GPU")
     out = out or new_path(reading.workload.name)

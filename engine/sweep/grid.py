@@ -16,8 +16,9 @@ from engine.profiling import parse_names
 from engine.sweep.axes import MAX_POINTS, field_key, parse_axis, typed
 from engine.sweep.schema import Point
 from engine.workload.document import Document
-from engine.workload.loading import Reading, parse_setting, reader
+from engine.workload.loading import Reading, reader
 from engine.workload.named_files import PATH_FIELDS, named_files
+from engine.workload.overrides import parse_setting, parse_settings
 from engine.workload.schema import Workload, with_dtype
 from engine.workload.values import choice, parse_accumulation, parse_dtype, shown
 
@@ -116,7 +117,7 @@ class Grid:
 
 def make_grid(request: Request) -> Grid:
     """Raises `InputError` if no point is valid, which is how a misspelt field shows."""
-    settings = dict(map(parse_setting, request.settings))
+    settings = parse_settings(request.settings)
     grid = Grid(request, _axes(request, settings))
     read, fields = reader(request.workload), grid.fields
     parsed = {(key, text): parse_setting(f"{key}={text}")[1] for key in fields for text in grid.axes[key]}

@@ -17,7 +17,6 @@ from engine.workload.document import Document
 from engine.workload.formats import read_document, read_log_file
 from engine.workload.named_files import PATH_FIELDS, anchor_paths, is_set, named_files, weights_config
 from engine.workload.overrides import merged, nest_aliases, override, refuse_repeats
-from engine.workload.overrides import parse_setting as parse_setting
 from engine.workload.schema import KINDS, LAYER_TYPES, GemmList, Workload
 from engine.workload.sources import Source, locate, locate_config
 from engine.workload.spellings import field_name, keyword

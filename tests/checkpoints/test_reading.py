@@ -10,7 +10,7 @@ import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
-from ruamel.yaml import YAML
+import yaml
 
 import engine
 from engine.models import decompose
@@ -159,7 +159,7 @@ def test_paths_start_from_the_file_and_a_dump_loads_elsewhere(llama, tmp_path, m
     assert (workload.weights, workload.text, workload.hidden) == (str(llama), ("a  b\nc", "no"), 8)
     monkeypatch.chdir(tmp_path)
     assert engine.load(llama / "w.yaml", weights="llama") == workload
-    YAML().dump(workload.model_dump(mode="json", exclude_none=True), tmp_path / "dump.yaml")
+    (tmp_path / "dump.yaml").write_text(yaml.safe_dump(workload.model_dump(mode="json", exclude_none=True)))
     again = engine.load("dump.yaml")
     assert len({again, workload}) == 1
     np.testing.assert_array_equal(output(again), output(workload))

@@ -1,7 +1,7 @@
 import pytest
 
 import engine
-from engine.workload.loading import parse_setting
+from engine.workload.overrides import parse_setting
 from tests.helpers import ROOT
 
 BERT = (ROOT / "workloads" / "bert.yaml").read_text()
