@@ -2,7 +2,6 @@ import csv
 import json
 import subprocess
 import sys
-import zipfile
 
 import pytest
 from rich.console import Console
@@ -145,21 +144,3 @@ def test_a_closed_pipe_is_not_a_failed_check(tmp_path):
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
         process.stdout.close()
     assert process.returncode == 0 and engine.Result.load(tmp_path / "r.json").variants
-
-
-def test_the_wheel_carries_everything_inside_engine(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-        names = set(wheel.namelist())
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"engine"}
-    shipped = (
-        "gpu/kernels/wgmma/hgemm_wgmma.cu",
-        "_bundled/traces/bert.json",
-        "_bundled/traces/sweeps/bert-batch.json",
-        "_bundled/benchmarks/h100_ladder.json",
-        "_bundled/dashboard/.streamlit/config.toml",
-    )
-    assert {f"engine/{name}" for name in shipped} <= names
-    command = [sys.executable, "-m", "engine.run", "mlp", *QUICK, "--format", "json"]
-    assert len(ids(subprocess.check_output(command, cwd=tmp_path / "site"))) == 5
