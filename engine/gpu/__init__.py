@@ -1,30 +1,31 @@
 """Running and timing plans on a GPU. Only this package imports CUDA libraries, and only once a driver is found."""
 
-import ctypes
-import sys
 from typing import TYPE_CHECKING
 
 from engine.errors import MachineError, first_line
+from engine.gpu.probe import check_versions, start_driver, wanted_extra
 
 if TYPE_CHECKING:
     from engine.gpu.measurer import Measurer
 
 
 def require_driver() -> None:
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise MachineError("this machine has no NVIDIA driver") from None
+    """Raises `MachineError` unless there is a driver that is new enough.
+
+    It does not start the driver, so it suits a process that leaves the GPU to its children.
+    """
+    check_versions()
 
 
 def require_cuda() -> None:
-    """Raises `MachineError`, with the reason, unless there is a driver and the CUDA packages import."""
+    """Raises `MachineError`, with the reason, unless the driver starts with a GPU and the CUDA packages import."""
     require_driver()
+    start_driver()
     try:
         import engine.gpu.measurer  # noqa: F401
     except ImportError as error:
         raise MachineError(
-            f"the CUDA packages are missing or broken ({first_line(error)}); install the extra cuda13 or cuda12"
+            f"the CUDA packages are missing or broken ({first_line(error)}); install the extra {wanted_extra()}"
         ) from None
 
 
