@@ -10,13 +10,15 @@ CUDA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda
 RUN_READY := $(VENV)/.ready-run-$(CUDA)
 DEV_READY := $(VENV)/.ready-dev-$(CUDA)
 
-.PHONY: run dashboard test test-gpu memcheck lint
+.PHONY: run dashboard dev test test-gpu memcheck lint check-wheel
 
 run: $(RUN_READY)
 	$(BIN)/python -m engine.run $(WORKLOAD) $(ARGS)
 
 dashboard: $(RUN_READY)
 	$(BIN)/gemmscope dashboard $(ARGS)
+
+dev: $(DEV_READY)
 
 test: $(DEV_READY)
 	$(BIN)/python -m pytest $(ARGS)
@@ -34,6 +36,9 @@ lint: $(DEV_READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+check-wheel:
+	PYTHON=$(PYTHON) .ci/wheel
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
