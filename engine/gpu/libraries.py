@@ -2,10 +2,12 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.metadata import version
 from typing import NamedTuple
 
 from engine.errors import first_line
+from engine.gpu.probe import OLDEST_DRIVERS
 
 
 class Found(NamedTuple):
@@ -63,3 +65,17 @@ def find(library: str) -> Found:
 
 def timed_versions() -> dict[str, str | None]:
     return {library: find(library).version for library in TIMED_LIBRARIES}
+
+
+def expose_runtime() -> None:
+    """For cuDNN's frontend, which opens the CUDA runtime by its bare name and so cannot find the wheel's.
+
+    It refuses to work if it finds two major versions, so a runtime that the system has is left to it.
+    """
+    for major in OLDEST_DRIVERS:
+        with suppress(OSError):
+            ctypes.CDLL(f"libcudart.so.{major}")
+            return
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    load_nvidia_dynamic_lib("cudart")
