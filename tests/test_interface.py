@@ -1,0 +1,126 @@
+"""What a program may rely on in every later release: `interface.txt` has a line for each promise.
+
+Lines are only ever added. The help is here too, since it is part of every command.
+"""
+
+import ast
+import inspect
+import os
+import subprocess
+import sys
+from enum import Enum
+from typing import get_args, get_type_hints
+
+import pytest
+import typer
+
+import engine
+from engine.cli import app
+from engine.errors import WrongOutputError
+from engine.files import bundled
+from tests.helpers import ROOT
+
+RECORD = ROOT / "tests" / "interface.txt"
+SLOW_PACKAGES = {"cuda", "cupy", "numpy", "pandas", "plotly", "ruamel", "scipy", "streamlit", "torch"}
+
+
+def commands(command=None, words=("gemmscope",)):
+    command = command or typer.main.get_command(app)
+    yield words, command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, (*words, name))
+
+
+def command_lines():
+    for words, command in commands():
+        yield " ".join(words)
+        hints = get_type_hints(inspect.unwrap(command.callback)) if command.params else {}
+        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        for each in command.params:
+            is_argument = each in arguments
+            names = [f"argument {arguments.index(each) + 1}"] if is_argument else each.opts + each.secondary_opts
+            facts = ["required" if each.required else f"default {getattr(each.default, 'value', each.default)!r}"]
+            facts += ["repeatable"] * each.multiple + ["flag"] * getattr(each, "is_flag", False)
+            yield from (f"{' '.join(words)} {name}: {', '.join(facts)}" for name in names)
+            for kind in (hints[each.name], *get_args(hints[each.name])):
+                if isinstance(kind, type) and issubclass(kind, Enum):
+                    yield from (f"{' '.join(words)} {names[0]} {choice.value}" for choice in kind)
+
+
+def signature_lines(name, function):
+    """A keyword's place is no promise, so only the others have a number."""
+    for place, each in enumerate(inspect.signature(function).parameters.values(), 1):
+        kind = each.kind.description + f" {place}" * (each.kind <= each.POSITIONAL_OR_KEYWORD)
+        default = "" if each.default is each.empty else f", default {each.default!r}"
+        yield f"{name}({each.name}): {kind}{default}"
+
+
+def python_lines():
+    for name in engine.__all__:
+        public = getattr(engine, name)
+        yield f"engine.{name}"
+        if inspect.isfunction(public):
+            yield from signature_lines(f"engine.{name}", public)
+        elif issubclass(public, Exception):
+            yield f"engine.{name} is a {public.__base__.__name__}"
+    result = engine.Result.load(bundled("traces") / "mlp.json")
+    for name in vars(engine.Result):
+        if not name.startswith(("_", "model_")):
+            yield f"engine.Result.{name}"
+            if callable(member := getattr(result, name)):
+                yield from signature_lines(f"engine.Result.{name}", member)
+    yield from (f"engine.Result has the field {name}" for name in engine.Result.model_fields)
+    yield from (f"engine.Result.to_frame has the column {name}" for name in result.to_frame())
+
+
+def route_lines():
+    """Streamlit names a route after the page's script. Importing the app would run it."""
+    app_source = ast.parse((bundled("dashboard") / "app.py").read_text())
+    (pages,) = (node.value for node in app_source.body if ast.unparse(node).startswith("PAGES ="))
+    first, *others = (title.lower().replace(" ", "_") for title in ast.literal_eval(pages))
+    assert {first, *others} == {view.stem for view in bundled("dashboard").glob("views/[!_]*.py")}
+    yield f"dashboard / is {first}"
+    yield from (f"dashboard /{page}" for page in others)
+
+
+@pytest.fixture(scope="module")
+def offered():
+    return [*python_lines(), *command_lines(), *route_lines()]
+
+
+def test_nothing_that_was_released_is_removed_or_changed(offered):
+    broken = [line for line in RECORD.read_text().splitlines() if line not in offered]
+    assert not broken, "programs rely on these, so restore them:\n" + "\n".join(broken)
+
+
+def test_whatever_is_new_is_recorded(offered):
+    recorded = RECORD.read_text().splitlines()
+    new = [line for line in offered if line not in recorded]
+    assert not new, f"if these can be kept for good, add them to {RECORD.name}:\n" + "\n".join(new)
+
+
+def test_exit_statuses(cli):
+    for name, batch in (("small.json", 8), ("large.json", 65536)):
+        quick = ("--device=h100", "--no-error", "--backend=cublas")
+        assert cli("run", "mlp", *quick, f"--set=batch={batch}", f"--out={name}")[0] == 0
+    assert cli("compare", "small.json", "large.json", "--fail-over=5%")[0] == WrongOutputError.exit_status == 1
+    assert cli("run", "missing.yaml")[0] == cli("run", "mlp", "--no-such-option")[0] == 2
+    assert cli("run", "mlp", "--device=h100", "--backend=hgemm", "--dtype=fp32")[0] == 3
+
+
+@pytest.mark.parametrize("words", [words for words, _ in commands()], ids=" ".join)
+def test_help_imports_nothing_slow_and_takes_under_half_a_second(words, tmp_path_factory):
+    """In CPU time and with bytecode, as an install has it, so that other work on the machine does not count."""
+    script = (
+        "import atexit, sys, time; from engine.cli import main; "
+        "atexit.register(lambda: print(time.process_time(), *sys.modules, file=sys.stderr)); main()"
+    )
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(tmp_path_factory.getbasetemp() / "bytecode")}
+    command = [sys.executable, "-c", script, *words[1:], "--help"]
+    for _ in range(3):
+        done = subprocess.run(command, cwd=ROOT, env=os.environ | bytecode, capture_output=True, text=True, check=True)
+        seconds, *modules = done.stderr.split()
+        if float(seconds) < 0.5:
+            break
+    assert done.stdout.startswith(f"Usage: {' '.join(words)} ")
+    assert not SLOW_PACKAGES & set(modules) and float(seconds) < 0.5
