@@ -93,6 +93,10 @@ class Jobs:
         with self._lock:
             if self.is_busy:
                 raise MachineError("another run is under way; wait for it, or stop it")
+            # The command's own refusal would ask for another --out, which a page cannot give.
+            folder = next(parent for parent in out.absolute().parents if parent.exists())
+            if not os.access(folder, os.W_OK):
+                raise MachineError(f"{folder} is read-only; start the dashboard in a folder that can hold results")
             try:
                 self.last = Job(title, command, workload, options, out)
             except OSError as failure:

@@ -187,6 +187,11 @@ def test_the_error_is_predicted_in_a_child_and_its_result_opens(page):
     assert page.charts["Error against float64, predicted"]["data"][0]["x"] == pytest.approx([v.error for v in expected])
 
 
+def test_in_a_read_only_folder_a_job_says_where_to_start_the_dashboard(page, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, mode: path != page.results)  # root may write anywhere
+    assert "is read-only; start the dashboard in a folder" in page.click("emulate").said("error", "text", "code")
+
+
 def test_a_job_shows_its_progress_blocks_others_and_its_crash_leaves_the_page_up(page, monkeypatch, tmp_path):
     script = f"""
 import os, signal, sys, time
