@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from engine.errors import MachineError, first_line
+from engine.gpu.cupy_cache import spare_unwritable_cache
 from engine.gpu.probe import check_versions, start_driver, wanted_extra
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def require_cuda() -> None:
     """Raises `MachineError`, with the reason, unless the driver starts with a GPU and the CUDA packages import."""
     require_driver()
     start_driver()
+    spare_unwritable_cache()
     try:
         import engine.gpu.measurer  # noqa: F401
     except ImportError as error:
