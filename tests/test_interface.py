@@ -21,7 +21,7 @@ from engine.files import bundled
 from tests.helpers import ROOT
 
 RECORD = ROOT / "tests" / "interface.txt"
-SLOW_PACKAGES = {"cuda", "cupy", "numpy", "pandas", "plotly", "ruamel", "scipy", "streamlit", "torch"}
+SLOW_PACKAGES = {"cuda", "cupy", "numpy", "pandas", "plotly", "scipy", "streamlit", "torch", "yaml"}
 
 
 def commands(command=None, words=("gemmscope",)):

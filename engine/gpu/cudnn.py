@@ -9,6 +9,7 @@ from engine.errors import MachineError, first_line
 from engine.gpu.card import Card, current_stream
 from engine.gpu.driver import Kernel, Pointers, address
 from engine.gpu.launches import Operand
+from engine.gpu.libraries import expose_runtime
 from engine.graph.window_ops import Convolution
 from engine.plan.attention import Attention, Strided
 from engine.plan.steps import Step
@@ -48,6 +49,7 @@ class Cudnn:
         if self._handle is None:
             import cudnn
 
+            expose_runtime()
             self._library, self._handle = cudnn, cudnn.create_handle()
 
     def _ways(self, step: Step) -> Iterator[tuple[str, Callable[[Any], Bindings], int]]:

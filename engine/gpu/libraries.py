@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from engine.errors import first_line
+from engine.gpu.cupy_cache import spare_unwritable_cache
 from engine.gpu.probe import OLDEST_DRIVERS
 
 
@@ -38,6 +39,7 @@ def _nvrtc() -> str:
 
 
 def _cupy() -> str:
+    spare_unwritable_cache()
     import cupy
 
     return str(cupy.__version__)
