@@ -1,19 +1,24 @@
 """A table with the columns m, n and k into the `Document` of a `gemm` workload."""
 
 import csv
-import io
+import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
-from itertools import islice
+from itertools import dropwhile, islice
 
 from engine.errors import InputError
 from engine.workload.document import Document
 from engine.workload.schema import GEMM_COLUMNS
-from engine.workload.values import keyword, shown
+from engine.workload.spellings import field_name, keyword
+from engine.workload.values import MAX_GEMMS, TOO_MANY_ROWS, shown
+
+MAX_LINE_CHARACTERS = 1_000_000
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 _HEADER_WITHIN_CHARACTERS = 1 << 16
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_LINE_WITH_A_NUMBER = re.compile(r"\n(?!#)[^\n\d]*+\d[^\n]*+")
 _SIZES = {"m", "n", "k"}
 _TOTALS = ("total", "totals", "sum", "grand_total")
 _SCALESIM_NAMES = ("layer", "layer_name")
@@ -23,19 +28,20 @@ _SCALESIM_CONVOLUTION = {"ifmap_height", "ifmap_width", "filter_height", "filter
 def is_table(text: str) -> bool:
     """Whether it has the header of a list of GEMMs, or one that `read_csv` can explain its refusal of."""
     try:
-        _split_at_header(text[:_HEADER_WITHIN_CHARACTERS], "")
+        _header(text, "")
     except InputError:
         return False
     return True
 
 
 def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> Document:
-    header_line, written, rows = _split_at_header(text, source)
+    header_line, written, delimiter = _header(text, source)
     if not _SIZES.issubset(written):
         raise InputError(
             f"{source}:{header_line}: is a SCALE-Sim topology of convolutions, not of GEMMs; "
             "list them with the columns Layer, M, N and K, or describe the net in a YAML of `kind: conv`"
         )
+    _refuse_too_many(text, header_line, source)
     header = _with_name(written) if "name" in columns else written
     document = Document(source, {"kind": "gemm", "gemms": []})
     for column in columns:
@@ -50,11 +56,11 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
     gemms = document.fields["gemms"]
     labels = [column for column in ("name", "group") if column in header]
     comments = []
-    for line, cells in rows:
+    for line, cells in dropwhile(lambda row: row[0] <= header_line, _rows(text, delimiter, source)):
         if cells[0].startswith("#"):
             comments.append(line)
             continue
-        if keyword(cells[0]) == written[0] and list(map(keyword, cells)) == written:
+        if not cells[0].isdigit() and _column(cells[0]) == written[0] and list(map(_column, cells)) == written:
             continue  # two exports joined
         if any(cells[len(header) :]):
             raise InputError(
@@ -72,6 +78,18 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
     return document
 
 
+def _column(cell: str) -> str:
+    """Of Hugging Face's names only the dtype's: a `batch_size` beside m, n and k is as often the model's."""
+    return "dtype" if field_name(cell) == "dtype" else keyword(cell)
+
+
+def _refuse_too_many(text: str, header_line: int, source: str) -> None:
+    """Before any row is built. A header that is repeated has no digit."""
+    start = max(line.end() for line in islice(_LINE.finditer(text), header_line)) - 1
+    if next(islice(_LINE_WITH_A_NUMBER.finditer(text, start), MAX_GEMMS, None), None):
+        raise InputError(f"{source}: {TOO_MANY_ROWS}")
+
+
 def _with_name(header: list[str]) -> list[str]:
     """SCALE-Sim's column of layers names the rows, unless another does."""
     label = next((column for column in ("name", *_SCALESIM_NAMES) if column in header), None)
@@ -83,29 +101,34 @@ def _with_hint(column: str, columns: Sequence[str]) -> str:
     return f"{shown(column)} (did you mean {nearest[0]}?)" if nearest else shown(column)
 
 
-def _split_at_header(text: str, source: str) -> tuple[int, list[str], Iterator[tuple[int, list[str]]]]:
-    """The header is the first row that names m, n and k, or a convolution's sizes, under some delimiter.
-
-    Titles above it are passed over.
-    """
+def _header(text: str, source: str) -> tuple[int, list[str], str]:
+    """The first row that names m, n and k, or a convolution's sizes, with its line and its delimiter."""
     failure = InputError(f"{source}: has no header with the columns m, n and k; start it with the line `m,n,k`")
     for delimiter in _DELIMITERS:
-        rows = _rows(text, delimiter, source)
+        rows = _rows(text[:_HEADER_WITHIN_CHARACTERS], delimiter, source)
         try:
             for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
-                header = [keyword(cell) for cell in cells]
+                header = [_column(cell) for cell in cells]
                 if _SIZES.issubset(header) or _SCALESIM_CONVOLUTION.intersection(header):
-                    return line, header, rows
+                    return line, header, delimiter
         except InputError as error:
             failure = error
     raise failure
 
 
+def _lines(text: str, source: str) -> Iterator[str]:
+    """A StringIO would copy the text, at four bytes a character."""
+    for number, line in enumerate(_LINE.finditer(text), start=1):
+        if line.end() - line.start() > MAX_LINE_CHARACTERS:
+            raise InputError(f"{source}:{number}: is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+        yield line[0]
+
+
 def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds something, with its line."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(_lines(text, source), delimiter=delimiter, skipinitialspace=True)
     try:
-        for row in reader:
+        for row in filter(any, reader):
             cells = list(map(str.strip, row))
             if any(cells):
                 yield reader.line_num, cells

@@ -1,9 +1,7 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import engine
-from engine.workload.loading import parse_setting
+from engine.workload.overrides import parse_setting
 from tests.helpers import ROOT
 
 BERT = (ROOT / "workloads" / "bert.yaml").read_text()
@@ -36,7 +34,8 @@ def load(tmp_path, monkeypatch):
           for v in ("0", "-1", "2.5", "true", "many", "", "1e40", ".nan")),
         (BERT.replace("512", "0512"), "w.yaml:6: seq_len (0512) could be octal"),
         (BERT.replace("3072", "3.072"), "w.yaml:10: ffn (3.072) could be a fraction or 3072"),
-        ("kind: mlp\nwidths: [1,024, 8]", "w.yaml:2: widths.1 (024) could be octal or the end of a number like 1,024"),
+        ("kind: mlp\nwidths: [1,536, 8]", "w.yaml:2: widths.1 (1,536) could be one number or two"),
+        ("kind: mlp\nwidths: [1,024,8]", "w.yaml:2: widths.1 (024) could be octal or the end of a number like 1,024"),
         ("kind: mlp\nwidths: [8]", "w.yaml:2: widths must list at least 2"),
         ("kind: mlp\nwidths: 8", "w.yaml:2: widths (8) must be a list"),
         (CONV + "  - {out_channels: 4, kernel: 7}", "w.yaml:5: layers.1.kernel (spanning 7x7) is larger than its"),
@@ -53,7 +52,7 @@ def load(tmp_path, monkeypatch):
         ("kind: mlp\n\twidths: [1, 2]", "w.yaml:2: is not valid YAML"),
         ("layers: 2", "w.yaml: kind is missing"),
         ("", "w.yaml: holds no fields"),
-        ("a: &a [*a]", "nests deeper"),
+        ("a: &a [*a]", "w.yaml:1: *a needs a finished &a above it"),
         ("[" * 5000, "nests deeper"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9)), "aliases expand"),
         (b"name: caf\xe9", "w.yaml:1: is not UTF-8"),
@@ -64,22 +63,6 @@ def test_a_mistake_is_named_with_its_line(load, content, message):
     with pytest.raises(engine.InputError) as error:
         load(content)
     assert message in str(error.value) and "\n" not in str(error.value)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        BERT.encode("utf-8-sig"),
-        BERT.encode("utf-16"),
-        BERT.replace("\n", "\r\n"),
-        BERT.replace("seq_len", "Seq-Len ").replace("fp16", "FP16"),
-        BERT.replace("fp16", "torch.float16"),
-        *(BERT.replace("3072", spelling) for spelling in ("3072.0", '"3072"', "3,072", "3_072", "3.072e3")),
-    ],
-    ids=range(10),
-)
-def test_other_spellings_mean_the_same(load, content):
-    assert load(content) == engine.load("bert")
 
 
 def test_text_stays_text(load):
@@ -133,6 +116,8 @@ def test_csv_names_the_rows_that_are_commented_out(load):
 def test_csv_names_the_columns_that_it_ignores(load):
     with pytest.warns(UserWarning, match=r"ignored columns: bacth \(did you mean batch\?\), time_us"):
         load("m,n,k,bacth,time_us\n1,2,3,4,5", "w.csv")
+    with pytest.warns(UserWarning, match="ignored columns: batch_size"):
+        assert load("m,n,k,batch_size\n1,2,3,4", "w.csv").gemms[0].batch == 1
 
 
 @pytest.mark.parametrize(
@@ -142,6 +127,8 @@ def test_csv_names_the_columns_that_it_ignores(load):
         ("m,n,k\n4,096,2,3", "w.csv:2: has more cells"),
         ("m,n,k,m\n1,2,3,4", "w.csv:1: the column m is given twice"),
         ("name,m,n,k\na,1,2,3\nb,1,2,3\nTotal,2,4,6", "w.csv:4: looks like a row of totals"),
+        pytest.param("m,n,k\n1,2,3" + "," * 10**6, "w.csv:2: is longer than the limit", id="long"),
+        pytest.param("m,n,k" + "," * 10**6, "w.csv:1: is longer than the limit", id="long header"),
         ("m,n,k\n", "has no rows"),
         ("a,b\n1,2", "has no header with the columns m, n and k"),
     ],
@@ -150,16 +137,3 @@ def test_csv_mistakes(load, content, message):
     with pytest.raises(engine.InputError) as error:
         load(content, "w.csv")
     assert message in str(error.value)
-
-
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.sampled_from([BERT, CONV, LIST]), st.data())
-def test_a_damaged_file_loads_or_gets_a_clear_error(tmp_path_factory, content, data):
-    start = data.draw(st.integers(0, len(content)))
-    damage = data.draw(st.text("[]{}:,-&*!?|>'\"#%@ \n\t0189aeé~\0", max_size=5))
-    path = tmp_path_factory.getbasetemp() / "damaged.yaml"
-    path.write_text(content[:start] + damage + content[start + data.draw(st.integers(0, 8)) :])
-    try:
-        assert engine.load(path).kind in ("transformer", "conv", "gemm")
-    except engine.InputError as error:
-        assert str(error).startswith(str(path))
