@@ -52,11 +52,8 @@ def read_stored(path: Path, model: type[Model], file_type: str, newest_format: i
 
 def stored_text(path: Path) -> str:
     """A pipe does not tell its size, so its limit is what may be read just to refuse it."""
-    if not os.path.isfile(path):  # noqa: PTH113 - Path's raises on a name too long
-        return read_text(path, MAX_PIPE_MIB)
-    if path.stat().st_size > MAX_FILE_MIB << 20:
-        raise InputError(f"{path}: is larger than the limit of {MAX_FILE_MIB} MiB; run fewer GEMMs or variants at once")
-    return read_text(path, MAX_FILE_MIB)
+    is_file = os.path.isfile(path)  # noqa: PTH113 - Path's raises on a name too long
+    return read_text(path, MAX_FILE_MIB if is_file else MAX_PIPE_MIB)
 
 
 @_collector_paused()

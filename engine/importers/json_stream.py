@@ -16,6 +16,7 @@ from typing import Any
 import ijson
 
 from engine.errors import InputError, first_line
+from engine.files import encoding_of
 from engine.importers.limits import MAX_DIGITS, MAX_PACKING, MAX_VALUE_MIB, check_size, too_long
 from engine.json_nesting import MAX_NESTING, Nesting
 from engine.progress import Progress
@@ -66,8 +67,7 @@ class _Mended:
 
     def __init__(self, file: _Unpacked, path: Path) -> None:
         self._file, self._path, start = file, path, file.read(2)
-        is_wide = start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        self._decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")("replace")
+        self._decoder = codecs.getincrementaldecoder(encoding_of(start))("replace")
         self._held = self._decoder.decode(start)
 
     def read(self, size: int) -> bytes:
