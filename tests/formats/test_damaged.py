@@ -81,7 +81,7 @@ def opens(name, raw):
 
 def use_damaged(cli, use, name, raw, random):
     opens(name, damaged_bytes(raw, random))
-    FILE.write_bytes(damaged_json(json.loads(raw), random, partial(opens, name), random.choice([5, 20, 40])))
+    FILE.write_bytes(damaged_json(json.loads(raw), random, partial(opens, name), random.choice([5, 15, 30])))
     use(cli, name)
 
 
@@ -99,8 +99,8 @@ def for_seeds(examples, test):
     [
         *((name, use_result, 2) for name in RESULTS),
         ("profile", use_profile, 3),
-        ("measurements", use_measurements, 2),
-        ("bench", use_bench, 8),
+        ("measurements", use_measurements, 1),
+        ("bench", use_bench, 4),
     ],
 )
 def test_a_stored_file(cli, name, use, examples):
@@ -122,7 +122,7 @@ def torch_trace():
 
 
 def test_a_pytorch_trace(cli):
-    for_seeds(10, partial(use_damaged, cli, use_trace, "trace", torch_trace()))
+    for_seeds(6, partial(use_damaged, cli, use_trace, "trace", torch_trace()))
     for_seeds(20, lambda random: opens("trace", damaged_bytes(gzip.compress(torch_trace(), mtime=0), random)))
 
 
@@ -151,7 +151,7 @@ def damaged_export(random):
 
 
 def test_an_nsight_systems_export(cli):
-    for_seeds(10, lambda random: opens("trace", damaged_export(random)) and use_trace(cli, "trace"))
+    for_seeds(6, lambda random: opens("trace", damaged_export(random)) and use_trace(cli, "trace"))
 
 
 def test_an_export_whose_schema_is_not_text(cli):

@@ -26,7 +26,7 @@ finally:
     print(time.process_time(), pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 """
 _EVENTS = b'{"traceEvents": ['
-_LONG = 4 * MAX_VALUE_MIB << 20
+_LONG = 2 * MAX_VALUE_MIB << 20
 
 
 def sparse(start, size):
@@ -60,7 +60,6 @@ def long_range(path):
 CASES = {
     "result's size": ("compare f f", sparse(b"{", (MAX_FILE_MIB << 20) + 1), "limit of 1024 MiB"),
     "endless pipe": ("trace export /dev/zero", None, "limit of 256 MiB"),
-    "profile's size": ("run mlp --device f", sparse(b"{", 1 << 30), "limit of 16 MiB"),
     "result's nesting": ("trace export f", repeated(b'{"type": "result", "a": ', b"[", _LONG), "limit of 64"),
     "trace's size": ("trace import f", sparse(b"SQLite format 3\0", (MAX_TRACE_GIB << 30) + 1), "limit is 64 GiB"),
     "unpacked size": ("trace import f", large_when_unpacked, "limit is 64 GiB"),

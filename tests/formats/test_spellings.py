@@ -3,13 +3,14 @@
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import InputError
 from engine.importers.traced import import_trace
 from engine.json_nesting import Nesting
 from tests.formats.kinds import READERS, content, fixture, opened
+from tests.formats.seeded import seeded
 from tests.importers.made import TorchTrace
 
 NAMES = [name.replace("result", "result-convolutions") for name in READERS]
@@ -100,7 +101,7 @@ def depth(value):
 TEXT = st.text('[]{}"\\a', max_size=5)
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@seeded(40)
 @given(
     st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=8), st.integers(1, 9)
 )
