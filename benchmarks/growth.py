@@ -1,55 +1,35 @@
 """How CPU time and peak memory grow from an input of the usual size to one ten times as large.
 
-python benchmarks/growth.py [WORD...]     # the cases whose names hold one of the words
+python -m benchmarks.growth [WORD...]     # the cases whose names hold one of the words
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-# The child reports its own peak: the one that its parent is told of starts at the parent's size.
-_REPORT = """
-import atexit, os, pathlib, sys, time
-def report():
-    status = pathlib.Path("/proc/self/status").read_text()
-    os.write(2, f"\\n{time.process_time()} {status.split('VmHWM:')[1].split()[0]}".encode())
-atexit.register(report)
-"""
+from benchmarks.cost import command, cost_of
+from benchmarks.trace_import import write_export, write_json
+
 LOAD = "import engine; engine.load(sys.argv[1])"
 TIMINGS = "from engine.calibration.timing_table import read_timings; read_timings(pathlib.Path(sys.argv[1]))"
 
 
-class Cost(NamedTuple):
-    cpu_s: float
-    peak_mb: float
-    status: int
-    stderr: str
-
-
 class Case(NamedTuple):
     file: str
-    content: Callable[[int], str | bytes]
+    write: Callable[[Path, int], object]
     usual: int
     code: str
-    """Python, which finds the file in `sys.argv[1]`."""
 
 
-def command(*arguments: str) -> str:
-    """The code that runs `gemmscope`, with `{}` for the file."""
-    return f"from engine.cli import main; main([word.replace('{{}}', sys.argv[1]) for word in {arguments!r}])"
+def text(content: Callable[[int], str]) -> Callable[[Path, int], object]:
+    return lambda path, size: path.write_text(content(size))
 
 
-def cost_of(code: str, file: Path) -> Cost:
-    """In a new process, start-up included. Needs Linux."""
-    arguments = [sys.executable, "-c", _REPORT + code, file.name]
-    done = subprocess.run(arguments, cwd=file.parent, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    stderr, _, report = done.stderr.rpartition("\n")
-    cpu_s, peak_kib = map(float, report.split())
-    return Cost(cpu_s, peak_kib * 1024 / 1e6, done.returncode, stderr)
+def result(path: Path, layers: int) -> None:
+    cost_of(command(f"run gpt2 --set layers={layers} --device h100 --no-error --out {{}}"), path).figures()
 
 
 def rows(header: str, row: str) -> Callable[[int], str]:
@@ -75,35 +55,42 @@ LOG = rows(
     "cols={m}] C=0X3 Cdesc=[] D=0X3 Ddesc=[type=R_16F rows=48 cols={m}] computeDesc=[computeType=COMPUTE_32F] "
     "algo=[] beta=0 \n",
 )
-RUN = command("run", "{}", "--device", "h100", "--out", "result.json")
-TIME = command("run", "{}", "--device", "h100", "--no-error", "--out", "result.json")
+TIMES = rows("m,n,k,time_us\n", "{m},4096,768,20\n")
+RUN, TIME = command("run {} --device h100"), command("run {} --device h100 --no-error")
+OPEN, IMPORT = "import engine; engine.Result.load(sys.argv[1])", command("trace import {}")
+SWEEP = (
+    "from engine.cli import main; "
+    "main(f'sweep bert --over batch=1:{pathlib.Path(sys.argv[1]).read_text()} --device h100 --no-error'.split())"
+)
 
 CASES = {
-    "read a YAML, rows": Case("w.yaml", YAML, 10_000, LOAD),
-    "read a CSV, rows": Case("w.csv", CSV, 10_000, LOAD),
-    "read a config, labels": Case("config.json", config, 20_000, LOAD),
-    "read a cuBLASLt log, calls": Case("w.log", LOG, 10_000, LOAD),
-    "read a TunableOp file, lines": Case("w.csv", TUNABLEOP, 10_000, LOAD),
-    "read timings, rows": Case("t.csv", rows("m,n,k,time_us\n", "{m},4096,768,20\n"), 10_000, TIMINGS),
-    "run a list, rows": Case("w.csv", CSV, 100, RUN),
-    "run a list with --no-error, rows": Case("w.csv", CSV, 1000, TIME),
-    "run a model, layers": Case("w.json", model, 12, RUN),
-    "run a model with --no-error, layers": Case("w.json", model, 100, TIME),
+    "reading a YAML: rows": Case("w.yaml", text(YAML), 10_000, LOAD),
+    "reading a CSV: rows": Case("w.csv", text(CSV), 10_000, LOAD),
+    "reading a config: labels": Case("config.json", text(config), 20_000, LOAD),
+    "reading a cuBLASLt log: calls": Case("w.log", text(LOG), 10_000, LOAD),
+    "reading a TunableOp file: lines": Case("w.csv", text(TUNABLEOP), 10_000, LOAD),
+    "reading a CSV of times: rows": Case("t.csv", text(TIMES), 10_000, TIMINGS),
+    "predicting a list: rows": Case("w.csv", text(CSV), 100, RUN),
+    "predicting a list with `--no-error`: rows": Case("w.csv", text(CSV), 1000, TIME),
+    "predicting a model: layers": Case("w.json", text(model), 12, RUN),
+    "predicting a model with `--no-error`: layers": Case("w.json", text(model), 100, TIME),
+    "opening a result: layers": Case("r.json", result, 48, OPEN),
+    "comparing a result with itself: layers": Case("r.json", result, 48, command("compare {} {}")),
+    "importing Nsight Systems' export: kernels": Case("t.sqlite", write_export, 25_000, IMPORT),
+    "importing PyTorch's trace: MB": Case("t.json", write_json, 20, IMPORT),
+    "sweeping BERT with `--no-error`: points": Case("points", text(str), 100, SWEEP),
 }
 
 
 def measure(case: Case, size: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        file, content = Path(folder, case.file), case.content(size)
-        file.write_bytes(content.encode() if isinstance(content, str) else content)
-        cost = cost_of(case.code, file)
-    if cost.status:
-        sys.exit(cost.stderr)
-    return f"{size:,}: {cost.cpu_s:.1f} s, {cost.peak_mb:.0f} MB"
+        case.write(file := Path(folder, case.file), size)
+        return cost_of(case.code, file).figures()
 
 
 if __name__ == "__main__":
-    print("| Case | Usual | Ten times |\n|---|---|---|")
+    print("| Work: its size in | Usual size | At that size | At ten times that |\n|---|---|---|---|")
     for name, case in CASES.items():
         if any(word in name for word in sys.argv[1:] or [""]):
-            print(f"| {name} | {measure(case, case.usual)} | {measure(case, 10 * case.usual)} |", flush=True)
+            usual, tenfold = measure(case, case.usual), measure(case, 10 * case.usual)
+            print(f"| {name} | {case.usual:,} | {usual} | {tenfold} |", flush=True)

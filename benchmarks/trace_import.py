@@ -7,19 +7,16 @@ The traces are the tests' recordings, repeated in time. Each repeat has its own 
 
 import gzip
 import json
-import os
 import shutil
 import sqlite3
-import subprocess
-import sys
 import tempfile
 from contextlib import chdir, closing
 from itertools import count
 from pathlib import Path
 
-COMMAND = "import engine.cli; engine.cli.main()"
-_ROOT = Path(__file__).resolve().parent.parent
-RECORDED = _ROOT / "tests" / "data" / "traces"
+from benchmarks.cost import ROOT, command, cost_of
+
+RECORDED = ROOT / "tests" / "data" / "traces"
 _PERIOD_NS, _IDS = 500_000_000, 10_000  # more than one recording takes of each
 
 
@@ -57,22 +54,12 @@ def write_json(path: Path, megabytes: int) -> None:
         file.write("{}]}")
 
 
-def cost(code: str, arguments: str) -> str:
-    """With its workers' time. The memory is that of the largest process."""
-    command, environment = [sys.executable, "-c", code, *arguments.split()], os.environ | {"PYTHONPATH": str(_ROOT)}
-    child = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"{arguments}: failed")
-    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1e3:,.0f} MB"
-
-
 def main() -> None:
     print("| format | file, MB | kernels | CPU time, peak memory |")
     for name, write, size in (("a.sqlite", write_export, 10**6), ("a.json", write_json, 500)):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             write(path := Path(name), size)
-            figures = cost(COMMAND, f"trace import {name} --out result.json")
+            figures = cost_of(command("trace import {} --out result.json"), path).figures()
             (variant,) = json.loads(Path("result.json").read_text())["variants"]
             print(f"| {path.suffix} | {path.stat().st_size / 1e6:,.0f} | {variant['kernels']:,} | {figures} |")
 

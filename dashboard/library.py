@@ -89,6 +89,7 @@ def chosen_result() -> Opened:
     found = chosen()
     if isinstance(found, Opened) and found.result.variants:
         widgets.sources((variant.source for variant in found.result.variants), headline(found.result))
+        widgets.doubts(found.result.warnings)
         return found
     lack = "This result has no variants." if isinstance(found, Opened) else "A sweep or a benchmark has no steps."
     widgets.needs(lack, "gemmscope run WORKLOAD")

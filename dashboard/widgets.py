@@ -104,6 +104,12 @@ def warn_of_size(variants: Sequence[Variant]) -> None:
         st.warning(f"{which} not fit in the GPU's memory. Such a time is what it would take if it did.")
 
 
+def doubts(warnings: Sequence[str]) -> None:
+    if warnings:
+        st.warning("These figures are doubtful or incomplete.")
+        lines(warnings)
+
+
 def problem(what: str, detail: str) -> None:
     """Only the `detail` may be from a file."""
     st.error(what)

@@ -38,7 +38,8 @@ def read_text(path: Path, limit_mib: int) -> str:
     limit = limit_mib << 20
     try:
         with path.open("rb") as file:
-            raw = None if os.fstat(file.fileno()).st_size > limit else file.read(limit + 1)  # a pipe has no size
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            raw = None if size > limit else file.read(-1 if size else limit + 1)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if raw is None or len(raw) > limit:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from engine.devices import Device, open_device
+from engine.dtypes import DTYPES
 from engine.errors import InputError
 from engine.findings import Findings
 from engine.models import decompose
@@ -16,10 +17,12 @@ from engine.progress import Keep, Progress, keep_nothing, silent
 from engine.result.schema import Result, Skipped
 from engine.runs import Run, timed, with_errors
 from engine.workload.loading import load
-from engine.workload.schema import Workload, with_dtype
-from engine.workload.values import choice, parse_accumulation, parse_dtype, parse_error_limit
+from engine.workload.schema import GemmList, Workload, with_dtype
+from engine.workload.values import choice, parse_accumulation, parse_dtype, parse_error_limit, shown
 
 Names = str | Sequence[str] | None
+
+MAX_STEPS = 1_000_000
 
 _DEFAULT_STRATEGIES = (
     ("cublas", "none"),
@@ -100,6 +103,7 @@ def run_variants(
         if selection.error_budget is not None:
             from engine.mixing.search import Search  # SciPy's solver is slow to import
 
+            _require_few_steps(workload, len(decompose(workload).ops), len(selection.dtypes or DTYPES) + 1)
             search = Search(summed[0], device, selection.strategies[0], selection.error_budget, progress)
             return search.result(selection.dtypes, keep)
         findings = Findings(workload, device, keep)
@@ -112,8 +116,22 @@ def run_variants(
 def time_variants(
     workloads: Sequence[Workload], device: Device, selection: Selection, progress: Progress
 ) -> Iterator[Run | Skipped]:
-    for dtype, workload in product(selection.dtypes or [None], workloads):
+    precisions = list(product(selection.dtypes or [None], workloads))
+    variants = len(precisions) * len(selection.strategies)
+    for done, (dtype, workload) in enumerate(precisions):
+        if isinstance(workload, GemmList):  # known long before its graph is
+            _require_few_steps(workload, len(workload.gemms), variants)
         typed = with_dtype(workload, dtype) if dtype else workload
         graph = decompose(typed)
+        if not done:  # FP8's few more steps must not end a run that is under way
+            _require_few_steps(workload, len(graph.ops), variants)
         for strategy in selection.strategies:
             yield timed(typed, graph, strategy, device, progress)
+
+
+def _require_few_steps(workload: Workload, steps: int, variants: int) -> None:
+    if steps * variants > MAX_STEPS:
+        raise InputError(
+            f"{shown(workload.name)}: {steps:,} unfused steps in {variants} variant{'s' * (variants > 1)} are over the "
+            f"limit of {MAX_STEPS:,} steps in a run; make it smaller, or ask for fewer backends, fusions or dtypes"
+        )

@@ -17,7 +17,7 @@ from engine.files import read_text, write_atomically
 from engine.json_nesting import MAX_NESTING, Nesting
 from engine.workload.values import shown
 
-MAX_FILE_MIB = 1024
+MAX_FILE_MIB = 8192  # a run's largest result must open: a million steps, of up to 3.3 kB and their names
 MAX_PIPE_MIB = 256
 
 _LINE = 110

@@ -73,6 +73,7 @@ comparison, matches, _ = compared((id(a), id(b)), ((opened.result, a), (other, b
 (pair,) = comparison.pairs
 if other is not opened.result:
     widgets.sources([b.source], f"B: {headline(other)}")
+    widgets.doubts(other.warnings)
 draw_totals(pair)
 widgets.lines([*unknown_totals(comparison), *difference_lines(comparison)])
 

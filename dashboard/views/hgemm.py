@@ -38,6 +38,7 @@ def draw_source(bench: Bench) -> None:
     widgets.sources(
         ["measured"], f"on {bench.environment.get('gpu') or 'an unnamed GPU'}" + f", with {versions}" * bool(versions)
     )
+    widgets.doubts(bench.warnings)
 
 
 def draw_shapes() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from engine.advice.advise import advise_result, advise_workload
 from engine.advice.schema import Advice, Item
+from engine.analysis.context import warning_lines
 from engine.analysis.step_rows import rows_csv
 from engine.cli.advice_report import print_advice
 from engine.cli.output import check_writable, deliver, drawn, print_output
@@ -35,6 +36,7 @@ def run_advise(
             raise InputError(f"{name}: is a result, which cannot be changed; choose its variant as FILE#ID")
         path, result = open_reference(name)
         inputs, find = [path], partial(advise_result, result, device)
+        notices += warning_lines(result.warnings)
         notices += [f"Its other variants are advised on as {path}#ID."] * (len(result.variants) > 1)
     else:
         backend, fusion, dtype = choices

@@ -29,10 +29,7 @@ def run_compare(a: str, b: str, fail_over: str | None, style: str, out: Path | N
     for is_chosen, own, other in ((chose_a, result_a, result_b), (chose_b, result_b, result_a)):
         if is_chosen:
             _narrow(own, other, is_one_file)
-    try:
-        comparison = compare(result_a, result_b, (str(path_a), str(path_b)))
-    except OverflowError:
-        raise InputError(f"{path_a} or {path_b}: a count or size is out of range; run or import it again") from None
+    comparison = compare(result_a, result_b, (str(path_a), str(path_b)))
     if limit is not None:
         is_stand_in = comparison.pairs[0].a.id != comparison.pairs[0].b.id
         if is_stand_in and len(result_a.variants) > 1 and not (chose_a or chose_b):

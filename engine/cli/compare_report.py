@@ -42,6 +42,8 @@ def notices(comparison: Comparison, has_tables: bool) -> list[str]:
     lines = [f"Not compared: {each.id} of {each.side}, as {each.reason}." for each in comparison.unpaired]
     if not has_tables:
         lines += [*difference_lines(comparison), *unknown_totals(comparison)]
+    for name, origin in (("A", comparison.a), ("B", comparison.b)):
+        lines += [f"Warning, of {name}: {warning}" for warning in origin.warnings]
     return list(map(printable, lines))
 
 

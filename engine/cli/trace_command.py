@@ -101,10 +101,5 @@ def run_export(reference: str, out: Path | None) -> None:
         beside_results = new_path(path.stem)
         out = beside_results.parent / "chrome" / beside_results.name  # the dashboard takes results/*.json for results
     check_writable(out, [path])
-    try:
-        content = chrome_trace(result)
-    except (IndexError, ValueError, OverflowError):
-        raise InputError(
-            f"{path}: is not a result that gemmscope wrote: its timeline or a count is out of range"
-        ) from None
+    content = chrome_trace(result)
     deliver(out, partial(write_atomically, content=content), str, [f"{description(each)}." for each in result.variants])

@@ -20,8 +20,8 @@ def compare(a: Result, b: Result, files: tuple[str | None, str | None] = (None, 
     """A is the baseline, so `slower` is said of B. Raises `InputError` if no variants pair."""
     pairs, unpaired = pair_variants(a, b)
     return Comparison(
-        a=Origin(headline(a), files[0]),
-        b=Origin(headline(b), files[1]),
+        a=Origin(headline(a), files[0], a.warnings),
+        b=Origin(headline(b), files[1], b.warnings),
         differences=result_differences(a, b),
         unpaired=unpaired,
         pairs=[_pair(one, other, _extent(a, one), _extent(b, other)) for one, other in pairs],

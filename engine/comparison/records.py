@@ -115,6 +115,7 @@ class Unpaired:
 class Origin:
     headline: str
     file: str | None
+    warnings: list[str]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def load_sweep(path: str | os.PathLike[str]) -> Sweep:
 
 
 def _mended(text: str) -> str:
-    """A write that a kill or a full disk cut short spoils only the last line."""
+    """A write that a kill cut short spoils only the last line."""
     head, opening, rest = text.partition(_OPENING)
     if not opening or "\n" in head:
         return text
@@ -45,17 +45,13 @@ class Journal:
         self._write_whole()
 
     def add(self, point: Point) -> None:
-        line = memoryview((_line(point, is_first=not self.sweep.points) + _CLOSING).encode())
+        line = (_line(point, is_first=not self.sweep.points) + _CLOSING).encode()
         self.sweep.points.append(point)
         with _saving(self._path):
             if _stamp(self._path) != self._left:  # an editor or a sync tool has been at it
                 _earlier(self._path, self.sweep)
                 return self._write_whole()
-            with self._path.open("r+b", buffering=0) as file:
-                file.seek(-len(_CLOSING), os.SEEK_END)
-                while line:
-                    line = line[file.write(line) :]
-                os.fsync(file.fileno())
+            _overwrite_closing(self._path, line)
             self._left = _stamp(self._path)
 
     def _write_whole(self) -> None:
@@ -63,6 +59,21 @@ class Journal:
         lines = (_line(point, is_first=not place) for place, point in enumerate(self.sweep.points))
         write_atomically(self._path, "".join((head, _OPENING, *lines, _CLOSING)).encode())
         self._left = _stamp(self._path)
+
+
+def _overwrite_closing(path: Path, content: bytes) -> None:
+    """If the disk fills, the file is put back as it was, which takes no more room."""
+    with path.open("r+b", buffering=0) as file:
+        start, left = file.seek(-len(_CLOSING), os.SEEK_END), memoryview(content)
+        try:
+            while left:
+                left = left[file.write(left) :]
+        except OSError:
+            file.truncate(start + len(_CLOSING))
+            file.seek(start)
+            file.write(_CLOSING.encode())
+            raise
+        os.fsync(file.fileno())
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -103,12 +103,20 @@ def test_an_upload_that_cannot_be_kept_says_so(dashboard):
     assert "mlp.json: cannot be kept" in dashboard.said("text")
 
 
-def test_absurd_figures_get_a_message(dashboard):
-    variant = {"id": "a", "source": "traced", "steps": [BARE_STEP | {"kernels": 10**30}]}
+def test_a_failure_within_a_page_gets_a_message(dashboard, monkeypatch):
     dashboard.start()
-    (dashboard.results / "absurd.json").write_bytes(result_json(variant))
-    dashboard.run().app.selectbox("result").select("absurd.json")
+    (dashboard.results / "odd.json").write_bytes(result_json({"id": "a", "source": "traced", "steps": [BARE_STEP]}))
+    dashboard.run().app.selectbox("result").select("odd.json")
+    monkeypatch.setattr("engine.analysis.tables.step_rows", lambda variants: 1 / 0)
     assert UNFORESEEN in dashboard.run(may_fail=True).said("error")
+
+
+def test_a_results_warnings_head_each_page_as_text(dashboard):
+    result = json.loads((bundled("traces") / "mlp.json").read_text()) | {"warnings": ["It was *hot*."]}
+    (dashboard.results / "hot.json").write_text(json.dumps(result))
+    for page in ("overview", "layers", "compare"):
+        dashboard.start().page(page)
+        assert "doubtful" in dashboard.said("warning") and "It was *hot*." in dashboard.said("text")
 
 
 def check_text_stays_text(dashboard):

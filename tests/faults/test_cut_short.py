@@ -125,3 +125,22 @@ def test_a_disk_that_fills_midway_leaves_no_part_of_a_file(tmp_path):
     status, out, err = finish(start(tmp_path, *arguments, before=fills, PYTHONDONTWRITEBYTECODE="1"))
     assert status == 3 and "r.json: the result could not be saved" in err and len(json.loads(out)["variants"]) == 5
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"r.json": "an earlier run"}
+
+
+def test_a_sweep_that_fills_the_disk_is_still_whole_json(tmp_path):
+    fills = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+    arguments = ("sweep", *SMALL, "--over", "batch=1:9", "--no-error", "--out", "s.json")
+    status, _, err = finish(start(tmp_path, *arguments, before=fills, PYTHONDONTWRITEBYTECODE="1"))
+    assert status == 3 and "the sweep resumes" in err
+    assert 0 < len(json.loads((tmp_path / "s.json").read_text())["points"]) < 9
+
+
+def test_what_was_kept_can_be_compared_and_advised_on_and_says_what_it_is(cli, monkeypatch, tmp_path):
+    assert cli("run", *SMALL, "--no-error", "--out", "whole.json")[0] == 0
+    fail(monkeypatch, "time", 3, KeyboardInterrupt)
+    cli("run", *SMALL, "--out", "r.json")
+    (path,) = tmp_path.glob("r.unfinished-*")
+    status, _, err = cli("compare", "whole.json", path, "--fail-over", "5%")
+    assert status == 1 and "Warning, of B: The run did not finish" in err and "cannot be checked" in err
+    status, _, err = cli("advise", path, "--no-error")
+    assert status == 0 and "Warning: The run did not finish" in err

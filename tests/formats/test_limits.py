@@ -4,27 +4,18 @@ import gzip
 import json
 import os
 import random
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks.cost import command, cost_of
 from engine.importers.limits import MAX_TRACE_GIB, MAX_VALUE_MIB
 from engine.json_nesting import MAX_NESTING
 from engine.stored import MAX_FILE_MIB
 from tests.formats.kinds import content, opened
-from tests.helpers import ROOT
 from tests.importers.made import TorchTrace, nsys_export
 
-# A child's ru_maxrss starts from that of the process which forked it, and VmHWM does not.
-_CHILD = """
-import pathlib, time, engine.cli
-try:
-    engine.cli.main()
-finally:
-    print(time.process_time(), pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-"""
 _EVENTS = b'{"traceEvents": ['
 _LONG = 2 * MAX_VALUE_MIB << 20
 
@@ -58,7 +49,7 @@ def long_range(path):
 
 
 CASES = {
-    "result's size": ("compare f f", sparse(b"{", (MAX_FILE_MIB << 20) + 1), "limit of 1024 MiB"),
+    "result's size": ("compare f f", sparse(b"{", (MAX_FILE_MIB << 20) + 1), "limit of 8192 MiB"),
     "endless pipe": ("trace export /dev/zero", None, "limit of 256 MiB"),
     "result's nesting": ("trace export f", repeated(b'{"type": "result", "a": ', b"[", _LONG), "limit of 64"),
     "trace's size": ("trace import f", sparse(b"SQLite format 3\0", (MAX_TRACE_GIB << 30) + 1), "limit is 64 GiB"),
@@ -69,6 +60,11 @@ CASES = {
     "text with commas": ("trace import f", repeated(b'{"traceName": "', b"a,", _LONG), "limit of 4 MiB"),
     "event": ("trace import f", repeated(_EVENTS + b'{"args": [', b"1024, ", _LONG), "limit of 4 MiB"),
     "SQLite's text": ("trace import f", long_range, "limit of 4 MiB"),
+    "steps": (
+        "run gpt2 --set layers=1000 --fusion none,framework,epilogues,full --dtype fp32,tf32,fp16,bf16",
+        None,
+        "limit of 1,000,000 steps",
+    ),
     "range": ("sweep bert --over batch=1:1e9", None, "more than 100,000 values"),
     "points": ("sweep bert --over batch=1:1000 --over seq_len=1:1000", None, "limit is 100,000"),
 }
@@ -77,16 +73,13 @@ CASES = {
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("case", CASES)
 def test_a_refusal_is_quick_and_small(case, tmp_path):
-    command, write, message = CASES[case]
+    line, write, message = CASES[case]
     if write:
         write(tmp_path / "f")
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    arguments = [sys.executable, "-c", _CHILD, *command.split()]
-    child = subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    cost = cost_of(command(line), tmp_path / "f")
     Path(tmp_path, "f").unlink(missing_ok=True)
-    assert child.returncode == 2 and message in child.stderr, child.stderr
-    cpu_s, peak_kb = map(float, child.stdout.split())
-    assert cpu_s < 2 and peak_kb < 500_000
+    assert cost.status == 2 and message in cost.stderr, cost.stderr
+    assert cost.cpu_s < 2 and cost.peak_mb < 500
 
 
 def test_a_result_that_nests_to_the_limit_opens_and_saves(tmp_path):

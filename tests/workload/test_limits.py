@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import engine
-from benchmarks.growth import CSV, LOAD, TUNABLEOP, YAML, cost_of
+from benchmarks.cost import cost_of
+from benchmarks.growth import CSV, LOAD, TUNABLEOP, YAML
 from engine.models import decompose
 from engine.workload import csv_file, yaml_outline
 from engine.workload.values import MAX_GEMMS, MAX_LAYERS
@@ -79,7 +80,7 @@ def test_the_last_row_within_the_limit_is_taken(tmp_path, monkeypatch, name):
 
 
 def test_the_limits_on_layers_and_rows_bound_the_steps():
-    """No other size adds steps, so a workload needs no count of them before it is decomposed."""
+    """No other size adds steps, so decomposing is quick enough to come before a run's count of them."""
 
     def ops(layers, experts):
         most = {"count": experts, "top_k": 3, "router_bias": True, "shared_ffn": 16, "shared_gate": True}
