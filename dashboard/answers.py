@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import pandas as pd
 
 from engine.analysis.breakdown import totals
+from engine.analysis.folded_savings import baselines
 from engine.analysis.savings import total_saved
 from engine.analysis.standing import DTypeCost, Standing, dtype_costs, fastest, is_usual, subject
-from engine.analysis.summary import baselines
 from engine.analysis.trace_summary import brief
 from engine.result.schema import Result, Variant
 

@@ -12,7 +12,7 @@ from engine.dtypes import DTYPES
 from engine.graph.arrays import NUMPY
 from engine.graph.attention_ops import Softmax
 from engine.graph.graph import Builder, evaluate
-from engine.graph.ops import Norm, Quantise
+from engine.graph.row_ops import Norm, Quantise
 from engine.graph.window_ops import Im2col, Pool
 from engine.models import decompose
 from engine.numerics.data import draw

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from engine.result.schema import Record, Source
+from engine.result.record import Record
+from engine.result.schema import Source
 
 FORMAT = 1
 

@@ -8,7 +8,8 @@ from engine.advice.precision import TF32_CAUSE
 from engine.advice.recorded import graph_item
 from engine.advice.schema import Item
 from engine.importers.ranking import TRACING_US
-from engine.result.schema import Recoverable, StepResult, Unfused, Variant
+from engine.result.schema import StepResult, Variant
+from engine.result.traced_records import Recoverable, Unfused
 from engine.simulate.nearby import GemmCall
 from engine.simulate.simulator import Simulator
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import pandas as pd
 
 from engine.analysis.breakdown import Largest, first_rows, largest, sum_by
-from engine.analysis.summary import against, difference, fold_savings, role, site_totals, total_difference
+from engine.analysis.folded_savings import against, difference, fold_savings, site_totals, total_difference
+from engine.analysis.summary import role
 from engine.plan.fusion import FUSIONS
 from engine.result.schema import SiteCost, Variant
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from engine.result.schema import StepResult, Timeline, Variant
+from engine.result.schema import StepResult, Variant
+from engine.result.traced_records import Timeline
 
 LAYER = "layer"
 """The kind of a slice that spans a layer's steps."""

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
-from engine.result.schema import GemmShape, Variant
+from engine.result.gemm_shape import GemmShape
+from engine.result.schema import Variant
 
 _VARIANT_COLUMNS = ("backend", "fusion", "device")
 _STEP_COLUMNS = (

@@ -1,14 +1,11 @@
-"""A variant's steps and savings, folded over its repeated layers."""
+"""A variant's steps, folded over its repeated layers."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
-from engine.result.schema import GemmShape, Outcome, Result, Saving, SiteCost, StepResult, Variant
-
-BASELINES = {"framework": "what PyTorch users do not already have", "none": "every op its own launch"}
-"""The fusion sets that a saving can be against."""
+from engine.result.gemm_shape import GemmShape
+from engine.result.schema import Result, StepResult, Variant
 
 
 def role(name: str, layer: str | None) -> str:
@@ -96,87 +93,6 @@ def _work(step: StepResult) -> object:
     is_timed_apart = step.source == "traced" and step.time_us is not None
     same = (step.phase, step.dtype, *(step.kernel_names or ())) if is_timed_apart else step.time_us
     return shape_text(step.gemm), tuple(step.ops), step.backend, step.bytes, same
-
-
-def baselines(variant: Variant) -> list[str]:
-    """Those that it has savings against, `framework` first."""
-    present = {saving.baseline for saving in variant.savings}
-    return [baseline for baseline in BASELINES if baseline in present]
-
-
-def against(variant: Variant, baseline: str) -> list[Saving]:
-    """The baselines repeat each other's entries, so every sum or fold of savings starts here."""
-    return [saving for saving in variant.savings if saving.baseline == baseline]
-
-
-def difference(field: str, before: SiteCost, after: SiteCost, count: int) -> Any:
-    """What a site saves of one figure over all its calls, or None if either side is unknown."""
-    was, now = getattr(before, field), getattr(after, field)
-    return None if was is None or now is None else (was - now) * count
-
-
-def total_difference(field: str, savings: Iterable[Saving]) -> Any:
-    """The sum of their `difference`s, or None if one is unknown."""
-    terms = [difference(field, s.before, s.after, s.count) for s in savings]
-    return None if None in terms else sum(terms)
-
-
-@dataclass(frozen=True)
-class Saved:
-    """What fusion takes away, over all calls. A negative figure is a loss."""
-
-    time_us: float | None
-    kernels: int | None
-    bytes: int | None
-
-    @classmethod
-    def by(cls, savings: Sequence[Saving]) -> Self:
-        return cls(*(total_difference(field, savings) for field in ("time_us", "kernels", "bytes")))
-
-
-def saved_us_by_rule(savings: Iterable[Saving]) -> dict[str, float | None]:
-    groups: defaultdict[str, list[Saving]] = defaultdict(list)
-    for saving in savings:
-        groups[saving.rule].append(saving)
-    return {rule: total_difference("time_us", group) for rule, group in groups.items()}
-
-
-class FoldedSaving(NamedTuple):
-    """One rule at the sites that have the same role and outcome in different layers."""
-
-    site: str
-    rule: str
-    outcome: Outcome
-    reason: str | None
-    savings: Sequence[Saving]
-
-    @property
-    def sites(self) -> int:
-        return len(self.savings)
-
-    @property
-    def saved(self) -> Saved:
-        return Saved.by(self.savings)
-
-
-def fold_savings(savings: Iterable[Saving]) -> list[FoldedSaving]:
-    groups: defaultdict[tuple[str, str, Outcome, str | None], list[Saving]] = defaultdict(list)
-    for saving in savings:
-        groups[role(saving.site, saving.layer), saving.rule, saving.outcome, saving.reason].append(saving)
-    return [
-        FoldedSaving(site if len(group) > 1 else group[0].site, rule, outcome, reason, group)
-        for (site, rule, outcome, reason), group in groups.items()
-    ]
-
-
-def site_totals(savings: Iterable[Saving]) -> list[tuple[Saving, SiteCost]]:
-    """For each site, its first rule's entry, whose `before` is the baseline's, and its cost after the last rule."""
-    first: dict[str, Saving] = {}
-    last: dict[str, SiteCost] = {}
-    for saving in savings:
-        first.setdefault(saving.site, saving)
-        last[saving.site] = saving.after
-    return [(saving, last[site]) for site, saving in first.items()]
 
 
 def tuning_gain_us(variant: Variant) -> float | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from engine.analysis.summary import role
-from engine.result.schema import Unfused, Variant
+from engine.result.schema import Variant
+from engine.result.traced_records import Unfused
 
 _BRIEF = 56
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.dtypes import FULL_SUMS
 from engine.errors import InputError
 from engine.gpu.ladder import MULTIPLES
-from engine.graph.ops import Gemm, Layout
+from engine.graph.gemm_op import Gemm, Layout
 from engine.models import decompose
 from engine.plan.backends import BACKENDS
 from engine.plan.fusion import make_plan

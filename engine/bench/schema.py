@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from engine.files import write_atomically
-from engine.result.schema import Amount, Record, Size, Whole
+from engine.result.record import Amount, Record, Size, Whole
 from engine.stored import read_stored
 
 FORMAT = 1

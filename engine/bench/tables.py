@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from engine.analysis.summary import shape_text
 from engine.bench.schema import Bench, Group, Row
 from engine.gpu.ladder import RUNGS
-from engine.result.schema import GemmShape
+from engine.result.gemm_shape import GemmShape
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,7 +12,7 @@ from engine.checkpoints.stored import Stored, Values
 from engine.checkpoints.tokens import Tokens, default_tokens, given_tokens
 from engine.errors import InputError
 from engine.graph.arrays import NUMPY
-from engine.graph.ops import normalised
+from engine.graph.row_ops import normalised
 from engine.workload.transformer import Transformer
 
 _USUAL_PADDING_ID = 1  # RoBERTa's

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from engine.analysis.summary import BASELINES, Saved, against, fold_savings, saved_us_by_rule, total_difference
+from engine.analysis.folded_savings import BASELINES, Saved, against, fold_savings, saved_us_by_rule, total_difference
 from engine.cli.table import Row, largest, number, print_side_by_side, print_table, size
 from engine.result.schema import Variant
 

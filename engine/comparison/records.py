@@ -6,7 +6,8 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from engine.graph.value import value_class
-from engine.result.schema import GemmShape, Source, Status
+from engine.result.gemm_shape import GemmShape
+from engine.result.schema import Source, Status
 
 Verdict = Literal["faster", "slower", "same", "unknown"]
 MatchedBy = Literal["name", "covers", "shape", "only_a", "only_b"]

@@ -5,7 +5,7 @@ from ctypes import c_float, c_int, c_longlong
 
 from engine.gpu.launches import Launch, Operand, TensorMap, step_launch
 from engine.graph.attention_ops import Softmax
-from engine.graph.ops import Gemm, Layout
+from engine.graph.gemm_op import Gemm, Layout
 from engine.plan.steps import Step
 
 _DECODE_WARPS, _DECODE_KEYS = 8, 16

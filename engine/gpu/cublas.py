@@ -12,7 +12,7 @@ from engine.dtypes import FULL_SUMS, TF32, DType
 from engine.gpu.card import WORKSPACE_BYTES, Card, current_stream, stream_identity
 from engine.gpu.driver import Kernel, Pointers, address
 from engine.gpu.launches import gemm_operands
-from engine.graph.ops import Gemm
+from engine.graph.gemm_op import Gemm
 from engine.plan.steps import Step
 
 _DATA_TYPES = {

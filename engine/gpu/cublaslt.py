@@ -16,7 +16,7 @@ from engine.gpu.cublas import ColumnMajor, data_type
 from engine.gpu.driver import Kernel, Pointers, address
 from engine.gpu.launches import Operand, epilogue_operands, gemm_operands, scales_operand
 from engine.gpu.scaled import INVERSE
-from engine.graph.ops import Gemm, Layout
+from engine.graph.gemm_op import Gemm, Layout
 from engine.plan.steps import Step
 
 MAX_CANDIDATES = 8

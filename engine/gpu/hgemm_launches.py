@@ -18,7 +18,7 @@ from engine.gpu.launches import (
     gemm_operands,
     step_launch,
 )
-from engine.graph.ops import Gemm, Layout
+from engine.graph.gemm_op import Gemm, Layout
 from engine.plan.memory import aligned
 from engine.plan.mma_tiles import MmaTile
 from engine.plan.steps import Step

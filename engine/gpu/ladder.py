@@ -7,7 +7,7 @@ from functools import partial
 
 from engine.gpu.hgemm_launches import mma_defines, mma_launch, operand_maps, problem_argument, wgmma_launch
 from engine.gpu.launches import Argument, Launch, gemm_operands, step_launch
-from engine.graph.ops import Gemm
+from engine.graph.gemm_op import Gemm
 from engine.plan.mma_tiles import MmaTile
 from engine.plan.steps import Step
 from engine.plan.wgmma_tiles import WgmmaTile

@@ -4,7 +4,9 @@ from ctypes import Array, c_float, c_int, c_longlong, c_uint
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self, TypeAlias
 
-from engine.graph.ops import Bias, Gemm, Layout, Residual, Tensor
+from engine.graph.gemm_op import Gemm, Layout
+from engine.graph.ops import Tensor
+from engine.graph.row_ops import Bias, Residual
 from engine.plan.steps import Step
 
 Define = int | bool | str

@@ -21,7 +21,7 @@ from engine.gpu.launches import (
 )
 from engine.graph.attention_ops import Embed, Heads, Softmax
 from engine.graph.expert_ops import Combine, Route
-from engine.graph.ops import Activation, Bias, Norm, Pointwise, Quantise
+from engine.graph.row_ops import Activation, Bias, Norm, Pointwise, Quantise
 from engine.graph.window_ops import Im2col, Pool, Sliding
 from engine.plan.steps import Step, before_quantising
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from engine.files import write_atomically
 from engine.gpu.compiler import cache_folder, nvrtc_version, sources_digest
-from engine.graph.ops import Gemm
+from engine.graph.gemm_op import Gemm
 from engine.plan.steps import Step
 from engine.plan.tile_choice import Tile
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from engine.graph.arrays import Array, ArrayLibrary
-from engine.graph.ops import Op, normalised
+from engine.graph.ops import Op
+from engine.graph.row_ops import normalised
 
 
 @dataclass(frozen=True, kw_only=True)

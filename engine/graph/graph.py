@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from engine.dtypes import FULL_SUMS, DType
 from engine.graph.arrays import Array, ArrayLibrary
-from engine.graph.ops import GATES, Activation, Bias, Gemm, Layout, Norm, Op, Residual, Tensor
+from engine.graph.gemm_op import Gemm, Layout
+from engine.graph.ops import Op, Tensor
+from engine.graph.row_ops import GATES, Activation, Bias, Norm, Residual
 from engine.graph.window import Window
 from engine.graph.window_ops import Convolution, Im2col
 

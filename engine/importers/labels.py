@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from engine.capture.ranges import listed, parse_range
-from engine.graph.ops import Layout
+from engine.graph.gemm_op import Layout
 from engine.names import printable
 from engine.workload.values import parse_dtype
 

@@ -7,10 +7,12 @@ from itertools import islice
 from typing import NamedTuple
 
 from engine.dtypes import DTYPES
-from engine.graph.ops import Layout
+from engine.graph.gemm_op import Layout
 from engine.importers.folding import Fold
 from engine.importers.kernel_names import is_for_unaligned
-from engine.result.schema import GemmShape, Prediction, Recoverable, StepResult
+from engine.result.gemm_shape import GemmShape
+from engine.result.schema import Prediction, StepResult
+from engine.result.traced_records import Recoverable
 from engine.simulate.nearby import VECTOR_BYTES, GemmCall, nearby, same_work
 from engine.simulate.simulator import Simulator
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from engine.importers.recording import Ints, Kernels, Spans
-from engine.result.schema import Gap, Gaps
+from engine.result.traced_records import Gap, Gaps
 
 PAUSE_US = 1000
 """A longer gap is not the cost of a launch."""

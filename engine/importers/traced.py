@@ -20,7 +20,8 @@ from engine.importers.traced_steps import layers_of, steps_of, summed
 from engine.importers.unfused import unfused_of
 from engine.names import printable, told_apart
 from engine.progress import Progress, silent
-from engine.result.schema import Result, StepResult, Timeline, Variant
+from engine.result.schema import Result, StepResult, Variant
+from engine.result.traced_records import Timeline
 from engine.runs import software
 from engine.simulate.profile import Profile
 from engine.simulate.simulator import Simulator

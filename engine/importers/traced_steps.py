@@ -10,7 +10,8 @@ from engine.importers.folding import Fold
 from engine.importers.kernel_names import gemm_dtype, kind_of, pointwise_function, short_kernel_name, transposes
 from engine.importers.labels import GEMM_OPS, Label, Shape
 from engine.names import told_apart
-from engine.result.schema import GemmShape, LayerResult, StepResult
+from engine.result.gemm_shape import GemmShape
+from engine.result.schema import LayerResult, StepResult
 from engine.result.timing import total
 from engine.simulate.work import plain_gemm
 

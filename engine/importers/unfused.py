@@ -7,7 +7,8 @@ import numpy as np
 from engine.importers.folding import Folded
 from engine.importers.kernel_names import ACTIVATIONS
 from engine.importers.recording import UNKNOWN, Ints
-from engine.result.schema import StepResult, Unfused
+from engine.result.schema import StepResult
+from engine.result.traced_records import Unfused
 
 _FUSABLE = ACTIVATIONS | {"bias", "add", "residual", "gelu_tanh", "gate"}
 _LONGEST_EPILOGUE = 3

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 from engine.devices import Device
 from engine.dtypes import FP8
+from engine.graph.gemm_op import Gemm
 from engine.graph.graph import Graph
-from engine.graph.ops import Gemm, Pointwise
+from engine.graph.row_ops import Pointwise
 from engine.mixing.knapsack import Move, best_moves
 from engine.models import decompose
 from engine.models.precision import linear_gemms

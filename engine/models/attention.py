@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from engine.graph.attention_ops import Columns, Heads, MergeHeads, Softmax
-from engine.graph.ops import Gemm, Layout, Tensor
+from engine.graph.gemm_op import Gemm, Layout
+from engine.graph.ops import Tensor
 from engine.graph.tables import Alibi, Angles, BucketedBias
 from engine.models.stack import WEIGHT_STD, Stack
 from engine.workload.transformer import Rope

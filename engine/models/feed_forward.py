@@ -2,7 +2,9 @@
 
 from engine.graph.attention_ops import Columns
 from engine.graph.expert_ops import Combine, Dispatch, Route
-from engine.graph.ops import GATES, Activation, Gemm, Layout, Tensor
+from engine.graph.gemm_op import Gemm, Layout
+from engine.graph.ops import Tensor
+from engine.graph.row_ops import GATES, Activation
 from engine.models.stack import WEIGHT_STD, Stack
 from engine.workload.transformer import Experts
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from engine.dtypes import DTYPES
+from engine.graph.gemm_op import Gemm, Layout
 from engine.graph.graph import Builder, Graph
-from engine.graph.ops import Gemm, Layout
 from engine.names import told_apart
 from engine.workload.schema import GemmList, GemmRow
 

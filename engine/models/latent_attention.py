@@ -5,7 +5,8 @@ query and to its context instead, so all heads attend to the cache as it lies. S
 """
 
 from engine.graph.attention_ops import Columns, Heads
-from engine.graph.ops import Gemm, Layout, Tensor
+from engine.graph.gemm_op import Gemm, Layout
+from engine.graph.ops import Tensor
 from engine.models.attention import Matrices, attend_to_self, by_head, in_rows, split_heads
 from engine.models.stack import WEIGHT_STD, Stack
 

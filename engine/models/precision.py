@@ -8,8 +8,10 @@ from fnmatch import translate
 
 from engine.dtypes import ACCUMULATIONS, DTYPES, FULL_SUMS, DType
 from engine.errors import InputError, suggest
+from engine.graph.gemm_op import Gemm
 from engine.graph.graph import Graph, Precision
-from engine.graph.ops import Gemm, Op, Quantise
+from engine.graph.ops import Op
+from engine.graph.row_ops import Quantise
 from engine.workload.schema import GemmList, Workload
 from engine.workload.values import shown
 

@@ -15,8 +15,9 @@ from engine.dtypes import FP8
 from engine.graph.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, blocks
 from engine.graph.attention_ops import Embed, Heads
 from engine.graph.expert_ops import Combine, Route
+from engine.graph.gemm_op import Gemm
 from engine.graph.graph import evaluate
-from engine.graph.ops import Activation, Bias, Gemm, Quantise, Residual
+from engine.graph.row_ops import Activation, Bias, Quantise, Residual
 from engine.graph.window_ops import Convolution, Sliding
 from engine.numerics import fp8
 from engine.numerics.levels import error_bound, roundoff

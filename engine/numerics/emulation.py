@@ -6,8 +6,9 @@ import numpy as np
 
 from engine.dtypes import DType
 from engine.graph.arrays import NUMPY, Array
+from engine.graph.gemm_op import Gemm
 from engine.graph.graph import Graph, evaluate
-from engine.graph.ops import Activation, Gemm, gelu_argument
+from engine.graph.row_ops import Activation, gelu_argument
 from engine.numerics.products import product
 from engine.numerics.rounding import stored_as
 from engine.plan.steps import Step

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from engine.graph.graph import Graph
-from engine.graph.ops import Activation, Op
+from engine.graph.ops import Op
+from engine.graph.row_ops import Activation
 from engine.models import plain_graph
 from engine.models.precision import with_precision
 from engine.numerics.sampling import Budget, sample, sampled_sizes, weight_count

@@ -9,7 +9,8 @@ from engine.dtypes import DType
 from engine.graph.arrays import Array, ArrayLibrary
 from engine.graph.attention_ops import Heads
 from engine.graph.graph import Graph, evaluate
-from engine.graph.ops import Quantise, Tensor
+from engine.graph.ops import Tensor
+from engine.graph.row_ops import Quantise
 from engine.numerics.data import source_values
 from engine.numerics.distances import Distance, NonFinite, distance, head_agreement, magnitude, non_finite
 from engine.numerics.levels import expected_error

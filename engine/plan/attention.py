@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 
 from engine.graph.arrays import Array, ArrayLibrary
 from engine.graph.attention_ops import Softmax
-from engine.graph.ops import Gemm, Layout, Op
+from engine.graph.gemm_op import Gemm, Layout
+from engine.graph.ops import Op
 from engine.plan.backends import HOPPER
 
 _LEAST_BLOCKS = 64

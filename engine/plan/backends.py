@@ -6,7 +6,7 @@ from functools import cached_property
 
 from engine.dtypes import ACCUMULATIONS, DTYPES, FP8_ROW, FULL_SUMS, DType
 from engine.graph.graph import Graph
-from engine.graph.ops import GATES
+from engine.graph.row_ops import GATES
 
 HOPPER = 90
 CUDNN = "cudnn"

@@ -5,7 +5,7 @@ from itertools import islice
 
 from engine.dtypes import FULL_SUMS
 from engine.graph.graph import Graph
-from engine.graph.ops import Pointwise
+from engine.graph.row_ops import Pointwise
 from engine.plan.backends import BACKENDS, members
 from engine.plan.outline import Outline, Ways, form
 from engine.plan.rules import ANY_HOPPER, Target, absorb, has_residual_norm, refusal, rules_for

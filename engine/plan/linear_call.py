@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from engine.dtypes import DType
 from engine.errors import InputError
+from engine.graph.gemm_op import Gemm, Layout
 from engine.graph.graph import Builder
-from engine.graph.ops import Gemm, Layout
 from engine.plan.steps import Step
 
 Shape = tuple[int, ...]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from engine.graph.ops import Gemm
+from engine.graph.gemm_op import Gemm
 from engine.plan.steps import Step
 
 TILE_K = 64  # 128-byte rows, the width of the shared-memory swizzle

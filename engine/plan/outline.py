@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
 
-from engine.graph.ops import Activation, Gemm, Quantise
+from engine.graph.gemm_op import Gemm
+from engine.graph.row_ops import Activation, Quantise
 from engine.plan.backends import Backend
 from engine.plan.rules import Arrangement, Target, arrange, no_veto, own_attention
 from engine.plan.sites import Chain, is_attention

@@ -8,7 +8,9 @@ from itertools import groupby
 from engine.dtypes import FP8
 from engine.graph.attention_ops import Heads
 from engine.graph.expert_ops import Combine, Route
-from engine.graph.ops import Activation, Gemm, Norm, Op, Pointwise, Quantise, Residual
+from engine.graph.gemm_op import Gemm
+from engine.graph.ops import Op
+from engine.graph.row_ops import Activation, Norm, Pointwise, Quantise, Residual
 from engine.plan.attention import Attention
 from engine.plan.backends import CUDNN, HOPPER, Backend
 from engine.plan.sites import Chain, ends_gate, is_attention

@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from engine.graph.attention_ops import Heads, MergeHeads, Softmax
+from engine.graph.gemm_op import Gemm
 from engine.graph.graph import Graph
-from engine.graph.ops import Activation, Gemm, Norm, Op, Pointwise, Quantise, Residual
+from engine.graph.ops import Op
+from engine.graph.row_ops import Activation, Norm, Pointwise, Quantise, Residual
 
 Chain = tuple[Op, ...]
 

@@ -8,21 +8,10 @@ from typing import Literal, Self
 from engine.dtypes import FULL_SUMS, DType
 from engine.graph.attention_ops import Softmax
 from engine.graph.cached import cached
+from engine.graph.gemm_op import Gemm, Layout
 from engine.graph.graph import Graph
-from engine.graph.ops import (
-    GATES,
-    Activation,
-    Bias,
-    Gemm,
-    Layout,
-    Norm,
-    Op,
-    Quantise,
-    Residual,
-    Tensor,
-    Traffic,
-    traffic_of,
-)
+from engine.graph.ops import Op, Tensor, Traffic, traffic_of
+from engine.graph.row_ops import GATES, Activation, Bias, Norm, Quantise, Residual
 from engine.graph.value import value_class
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from engine.graph.ops import Gemm
+from engine.graph.gemm_op import Gemm
 from engine.plan.backends import HOPPER
 from engine.plan.mma_tiles import MMA_TILES, MmaTile
 from engine.plan.steps import Step

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.graph.ops import Gemm
+from engine.graph.gemm_op import Gemm
 from engine.plan.steps import Step
 
 SM_SHARED_BYTES = 228 << 10

@@ -5,25 +5,17 @@ from dataclasses import replace
 from itertools import groupby
 
 from engine.dtypes import FULL_SUMS
+from engine.graph.gemm_op import Gemm
 from engine.graph.graph import Graph
-from engine.graph.ops import Gemm
 from engine.graph.window_ops import Im2col
 from engine.numerics.error_pass import PlanErrors
 from engine.numerics.products import may_skip_tf32
 from engine.numerics.walk import StepError
 from engine.plan.memory import needs
 from engine.plan.steps import Plan, Step
+from engine.result.gemm_shape import GemmShape
 from engine.result.savings import savings, unknown_baselines
-from engine.result.schema import (
-    AllReduce,
-    ConvolutionResult,
-    ErrorCoverage,
-    GemmShape,
-    LayerResult,
-    Memory,
-    StepResult,
-    Variant,
-)
+from engine.result.schema import AllReduce, ConvolutionResult, ErrorCoverage, LayerResult, Memory, StepResult, Variant
 from engine.result.timing import PlanTiming
 from engine.result.totals import Totals, floors_us, rates
 from engine.units import size_text

@@ -1,14 +1,15 @@
 """The result format. docs/results.md describes each field."""
 
 import os
-from collections.abc import Iterable, Mapping
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from engine.files import write_atomically
+from engine.result.gemm_shape import GemmShape
+from engine.result.record import Amount, Rate, Record, Size, Whole
+from engine.result.traced_records import Gaps, Recoverable, Timeline, Unfused
 from engine.stored import read_stored
 
 if TYPE_CHECKING:
@@ -16,17 +17,10 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
-_set = object.__setattr__
 
 Source = Literal["measured", "predicted", "traced"]
 Status = Literal["ok", "overflow", "wrong"]
 Outcome = Literal["faster", "slower", "same", "not_fused", "unknown"]
-
-# The bounds are beyond any run, and keep the sums and products of a file's figures finite.
-Amount = Annotated[float, Field(ge=0, le=1e60)]
-Rate = Annotated[float, Field(ge=1e-9, le=1e60)]
-Whole = Annotated[int, Field(ge=0, le=10**60)]
-Size = Annotated[int, Field(ge=1, le=2**62)]
 
 
 def _named(workload: dict[str, Any]) -> dict[str, Any]:
@@ -38,44 +32,6 @@ def _named(workload: dict[str, Any]) -> dict[str, Any]:
 
 StoredWorkload = Annotated[dict[str, Any], AfterValidator(_named)]
 """Its other fields are checked only when it is run again, so that a file opens whatever becomes of them."""
-
-
-class Record(BaseModel):
-    """Fields that this version does not know are kept, so that opening and saving a file loses nothing."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False, defer_build=True)
-
-    @classmethod
-    def computed(cls, *fields: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> Self:
-        """From values that have their fields' types already, every list among them. Nothing is checked or copied.
-
-        For the records that a run has one of for each step: validating is four times slower, and `model_construct`
-        slower still. A time that is not finite is still refused, in its variant's total.
-        """
-        defaults, names = _template(cls)
-        record, values = object.__new__(cls), defaults.copy()
-        for some in fields:
-            values.update(some)
-        _set(record, "__dict__", values)
-        _set(record, "__pydantic_fields_set__", names)
-        _set(record, "__pydantic_extra__", {})
-        _set(record, "__pydantic_private__", None)
-        return record
-
-
-@cache
-def _template(record: type[Record]) -> tuple[dict[str, Any], set[str]]:
-    """The defaults, in the file's order, and the fields' names."""
-    return {name: field.default for name, field in record.model_fields.items()}, set(record.model_fields)
-
-
-class GemmShape(Record):
-    m: Size
-    n: Size
-    k: Size
-    batch: Size = 1
-    trans_x: bool = False
-    trans_w: bool = False
 
 
 class Clocks(Record):
@@ -266,62 +222,6 @@ class ConvolutionResult(Record):
     cudnn_us: Amount | None = None
     cudnn_kernels: list[str] | None = None
     reason: str | None = None
-
-
-class Gap(Record):
-    start_us: Amount
-    time_us: Amount
-    before: str
-    """The step that ended it."""
-
-
-class Gaps(Record):
-    """Where a traced GPU ran no kernel."""
-
-    launch_us: Amount
-    graph_us: Amount
-    pause_us: Amount
-    """These three make up the idle time."""
-    transfer_us: Amount
-    launch_bound: bool
-    longest: list[Gap] = Field(default_factory=list)
-
-
-class Recoverable(Record):
-    """A trace's calls of one GEMM. Times are of one call, except `recoverable_us`."""
-
-    gemm: GemmShape
-    dtype: str | None = None
-    ops: list[str] = Field(default_factory=list)
-    steps: list[str] = Field(default_factory=list)
-    count: Size
-    observed_us: Amount
-    predicted_us: Amount | None = None
-    nearby: GemmShape | None = None
-    nearby_us: Amount | None = None
-    recoverable_us: Amount | None = None
-    cause: str | None = None
-    fix: str | None = None
-
-
-class Unfused(Record):
-    """A step that follows a GEMM, whose epilogue could have done its work."""
-
-    after: str
-    step: str
-    ops: list[str] = Field(default_factory=list)
-    count: Whole
-    total_us: Amount
-
-
-class Timeline(Record):
-    """A trace's first kernels, as a list for each field."""
-
-    step: list[Whole]
-    kernel: list[Whole]
-    stream: list[int]
-    start_us: list[Amount]
-    time_us: list[Amount]
 
 
 class _Identity(Record):

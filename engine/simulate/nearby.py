@@ -5,8 +5,9 @@ from itertools import product
 from typing import NamedTuple, Self
 
 from engine.dtypes import DTYPES
-from engine.graph.ops import GATES, Layout
-from engine.result.schema import GemmShape
+from engine.graph.gemm_op import Layout
+from engine.graph.row_ops import GATES
+from engine.result.gemm_shape import GemmShape
 from engine.simulate.work import Work, plain_gemm
 from engine.workload.schema import GemmRow
 

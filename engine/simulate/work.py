@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from engine.dtypes import DTYPES, FULL_SUMS
 from engine.graph.attention_ops import Embed, Heads, Softmax
 from engine.graph.expert_ops import Combine, Route
-from engine.graph.ops import Gemm, Norm, Pointwise, Quantise
+from engine.graph.gemm_op import Gemm
+from engine.graph.row_ops import Norm, Pointwise, Quantise
 from engine.graph.window_ops import Im2col, Pool
 from engine.plan.attention import Attention
 from engine.plan.steps import Step, before_quantising

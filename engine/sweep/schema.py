@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from engine.result.schema import Amount, Record, StoredWorkload, Whole
+from engine.result.record import Amount, Record, Whole
+from engine.result.schema import StoredWorkload
 
 FORMAT = 1
 

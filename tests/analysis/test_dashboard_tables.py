@@ -5,11 +5,13 @@ from math import isnan
 from engine.analysis.breakdown import folded_step_table, kernel_name_table, layer_totals, totals
 from engine.analysis.context import headline, note_lines, workload_fields
 from engine.analysis.convolutions import convolution_lines, fastest_at_convolutions, fold_convolutions
+from engine.analysis.folded_savings import baselines
 from engine.analysis.precision import error_table, first_failures
 from engine.analysis.savings import refusals, saved_by_site, saving_table, total_saved, waterfall
-from engine.analysis.summary import baselines, fold_steps
+from engine.analysis.summary import fold_steps
 from engine.analysis.tables import step_table
-from engine.result.schema import ConvolutionResult, GemmShape, Result, Saving, SiteCost, StepResult, Variant
+from engine.result.gemm_shape import GemmShape
+from engine.result.schema import ConvolutionResult, Result, Saving, SiteCost, StepResult, Variant
 
 
 def step(name, kind="gemm", **fields):

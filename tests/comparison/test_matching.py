@@ -8,7 +8,7 @@ import engine
 from engine.comparison.compare import compare
 from engine.comparison.folding import fold_matches
 from engine.importers.gemm_workload import workload_text
-from engine.result.schema import Unfused
+from engine.result.traced_records import Unfused
 from tests.comparison.made import only, outline, pair_of, recorded, step, variant
 
 BERT, TORCH = "traces/bert.json", "tests/data/traces/torch.json.gz"

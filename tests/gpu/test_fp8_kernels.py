@@ -140,7 +140,7 @@ def test_a_gemm_writes_fp8(executor, supported, launch):
 def test_what_is_refused_fp8_has_no_kernel(executor, supported, dtype):
     from dataclasses import replace
 
-    from engine.graph.ops import Layout
+    from engine.graph.gemm_op import Layout
     from engine.plan.steps import Step
 
     supported(dtype)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import engine
-from engine.graph.ops import Gemm
+from engine.graph.gemm_op import Gemm
 from engine.graph.window import Window
 from engine.graph.window_ops import Im2col
 from engine.models import decompose

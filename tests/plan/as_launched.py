@@ -10,7 +10,7 @@ from scipy.special import erf, expit
 from engine.gpu.launches import epilogue_operands
 from engine.graph.arrays import NUMPY
 from engine.graph.graph import evaluate
-from engine.graph.ops import Norm, Pointwise, Quantise
+from engine.graph.row_ops import Norm, Pointwise, Quantise
 from engine.plan.attention import Attention
 from engine.plan.memory import lay_out
 

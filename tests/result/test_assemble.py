@@ -2,7 +2,8 @@
 
 import pytest
 
-from engine.analysis.summary import Saved, against, has_wrong_kernel
+from engine.analysis.folded_savings import Saved, against
+from engine.analysis.summary import has_wrong_kernel
 from engine.result.assemble import assemble
 from engine.result.schema import Result, Roofline
 from engine.result.timing import PlanTiming, Timing

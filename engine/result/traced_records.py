@@ -1,0 +1,62 @@
+"""The parts of the result format that only a trace has."""
+
+from pydantic import Field
+
+from engine.result.gemm_shape import GemmShape
+from engine.result.record import Amount, Record, Size, Whole
+
+
+class Gap(Record):
+    start_us: Amount
+    time_us: Amount
+    before: str
+    """The step that ended it."""
+
+
+class Gaps(Record):
+    """Where a traced GPU ran no kernel."""
+
+    launch_us: Amount
+    graph_us: Amount
+    pause_us: Amount
+    """These three make up the idle time."""
+    transfer_us: Amount
+    launch_bound: bool
+    longest: list[Gap] = Field(default_factory=list)
+
+
+class Recoverable(Record):
+    """A trace's calls of one GEMM. Times are of one call, except `recoverable_us`."""
+
+    gemm: GemmShape
+    dtype: str | None = None
+    ops: list[str] = Field(default_factory=list)
+    steps: list[str] = Field(default_factory=list)
+    count: Size
+    observed_us: Amount
+    predicted_us: Amount | None = None
+    nearby: GemmShape | None = None
+    nearby_us: Amount | None = None
+    recoverable_us: Amount | None = None
+    cause: str | None = None
+    fix: str | None = None
+
+
+class Unfused(Record):
+    """A step that follows a GEMM, whose epilogue could have done its work."""
+
+    after: str
+    step: str
+    ops: list[str] = Field(default_factory=list)
+    count: Whole
+    total_us: Amount
+
+
+class Timeline(Record):
+    """A trace's first kernels, as a list for each field."""
+
+    step: list[Whole]
+    kernel: list[Whole]
+    stream: list[int]
+    start_us: list[Amount]
+    time_us: list[Amount]
