@@ -33,7 +33,7 @@ class Job:
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._folder = tempfile.TemporaryDirectory(prefix="gemmscope-")
         file = Path(self._folder.name, "workload.yaml")
-        file.write_text(json.dumps(stored_workload(workload), ensure_ascii=False, indent=1), encoding="utf-8")
+        file.write_text(json.dumps(stored_workload(workload), indent=1), encoding="utf-8")
         self._process = subprocess.Popen(
             [*_GEMMSCOPE, command, file, *options, "--format=csv", f"--out={out}"],
             stdin=subprocess.DEVNULL,

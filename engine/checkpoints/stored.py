@@ -81,7 +81,7 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         from safetensors import SafetensorError, safe_open
     except ImportError:
-        raise MachineError(f"{path}: reading weights needs safetensors; pip install 'gemmscope[hf]'") from None
+        raise MachineError(f"{path}: reading weights needs safetensors; install the extra hf") from None
     try:
         with safe_open(path, framework="numpy") as file:
             yield file

@@ -106,7 +106,7 @@ def _tokenizer(path: Path) -> Any:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise MachineError(f"{path}: text needs tokenizers; pip install 'gemmscope[hf]'") from None
+        raise MachineError(f"{path}: text needs tokenizers; install the extra hf") from None
     text = read_text(path, limit_mib=256)
     try:
         tokenizer = Tokenizer.from_str(text)

@@ -25,7 +25,7 @@ def download(name: str, file: str, commit: str | None = None) -> Path | None:
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
-        raise MachineError(f"{name}: downloading needs huggingface_hub; pip install 'gemmscope[hf]'") from None
+        raise MachineError(f"{name}: downloading needs huggingface_hub; install the extra hf") from None
     repo, revision = repository(name)
     log_in = f"log in with `hf auth login`, or give the path of its {file}"
     try:

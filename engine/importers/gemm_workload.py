@@ -44,7 +44,8 @@ def workload_text(result: Result, path: Path) -> tuple[str | None, list[str]]:
         return None, notes
     rows = [{"name": name, **row._asdict(), "count": counts[row]} for row, name in names.items()]
     if path.suffix.lower() == ".csv":
-        return rows_csv(rows[0], (row.values() for row in rows)), notes
+        name_last = sorted(rows[0], key="name".__eq__)  # a line that starts with # is a comment
+        return rows_csv(name_last, (map(row.get, name_last) for row in rows)), notes
     usual = {name: field.default for name, field in GemmRow.model_fields.items()}
     gemms = [{key: value for key, value in row.items() if usual.get(key) != value} for row in rows]
     return yaml_text({"kind": "gemm", **({"notes": notes} if notes else {}), "gemms": gemms}, is_table=True), notes

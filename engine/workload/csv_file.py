@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from difflib import get_close_matches
+from inspect import GEN_CLOSED, getgeneratorstate
 from itertools import dropwhile, islice
 
 from engine.errors import InputError
@@ -18,7 +19,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 _HEADER_WITHIN_CHARACTERS = 1 << 16
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
-_LINE_WITH_A_NUMBER = re.compile(r"\n(?!#)[^\n\d]*+\d[^\n]*+")
+_LINE_WITH_A_WORD = re.compile(r"\n(?!#)[^\n\w]*+\w[^\n]*+")
+_GUARDED_FORMULA = re.compile(r"^'(?=[-=+@])")  # as `rows_csv` writes a name
 _SIZES = {"m", "n", "k"}
 _TOTALS = ("total", "totals", "sum", "grand_total")
 _SCALESIM_NAMES = ("layer", "layer_name")
@@ -55,12 +57,16 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
 
     gemms = document.fields["gemms"]
     labels = [column for column in ("name", "group") if column in header]
-    comments = []
+    comments, joined = [], []
     for line, cells in dropwhile(lambda row: row[0] <= header_line, _rows(text, delimiter, source)):
         if cells[0].startswith("#"):
             comments.append(line)
             continue
-        if not cells[0].isdigit() and _column(cells[0]) == written[0] and list(map(_column, cells)) == written:
+        if (
+            not cells[0].isdigit()
+            and _column(cells[0]) == written[0]
+            and list(map(_column, cells[: len(written)])) == written
+        ):
             continue  # two exports joined
         if any(cells[len(header) :]):
             raise InputError(
@@ -69,8 +75,14 @@ def read_csv(text: str, source: str, columns: Sequence[str] = GEMM_COLUMNS) -> D
         document.lines["gemms", len(gemms)] = line
         row = zip(header, cells, strict=False)
         gemms.append({column: cell for column, cell in row if cell and column in columns})
-        if labels and any(keyword(gemms[-1].get(label)) in _TOTALS for label in labels):
-            raise InputError(f"{source}:{line}: looks like a row of totals, not a GEMM; remove it, or rename it")
+        for label in filter(gemms[-1].get, labels):
+            gemms[-1][label] = _GUARDED_FORMULA.sub("", gemms[-1][label])
+            if keyword(gemms[-1][label]) in _TOTALS:
+                raise InputError(f"{source}:{line}: looks like a row of totals, not a GEMM; remove it, or rename it")
+        if breaks := "".join(cells).count("\n"):
+            joined.append(f"{line - breaks} to {line}")
+    if joined:
+        document.notices.append(f"{source}: quotes make one row of lines {shown(', '.join(joined))}")
     if comments:
         document.notices.append(f"{source}: ignored lines that start with #: {shown(', '.join(map(str, comments)))}")
     if not gemms:
@@ -84,9 +96,10 @@ def _column(cell: str) -> str:
 
 
 def _refuse_too_many(text: str, header_line: int, source: str) -> None:
-    """Before any row is built. A header that is repeated has no digit."""
-    start = max(line.end() for line in islice(_LINE.finditer(text), header_line)) - 1
-    if next(islice(_LINE_WITH_A_NUMBER.finditer(text, start), MAX_GEMMS, None), None):
+    """Before any row is built. A header that is repeated is none."""
+    *_, header = islice(_LINE.finditer(text), header_line)
+    most = MAX_GEMMS + text.count(header[0].strip(), header.end())
+    if next(islice(_LINE_WITH_A_WORD.finditer(text, header.end() - 1), most, None), None):
         raise InputError(f"{source}: {TOO_MANY_ROWS}")
 
 
@@ -110,13 +123,13 @@ def _header(text: str, source: str) -> tuple[int, list[str], str]:
             for line, cells in islice(rows, _HEADER_WITHIN_ROWS):
                 header = [_column(cell) for cell in cells]
                 if _SIZES.issubset(header) or _SCALESIM_CONVOLUTION.intersection(header):
-                    return line, header, delimiter
+                    return line, header[: max(place for place, name in enumerate(header, 1) if name)], delimiter
         except InputError as error:
             failure = error
     raise failure
 
 
-def _lines(text: str, source: str) -> Iterator[str]:
+def _lines(text: str, source: str) -> Generator[str, None, None]:
     """A StringIO would copy the text, at four bytes a character."""
     for number, line in enumerate(_LINE.finditer(text), start=1):
         if line.end() - line.start() > MAX_LINE_CHARACTERS:
@@ -126,9 +139,13 @@ def _lines(text: str, source: str) -> Iterator[str]:
 
 def _rows(text: str, delimiter: str, source: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that holds something, with its line."""
-    reader = csv.reader(_lines(text, source), delimiter=delimiter, skipinitialspace=True)
+    lines = _lines(text, source)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for row in filter(any, reader):
+            if getgeneratorstate(lines) == GEN_CLOSED:  # `strict` would also refuse a space after a closing quote
+                opened = reader.line_num - row[-1].removesuffix("\n").count("\n")
+                raise InputError(f"{source}:{opened}: has a quote that is never closed; close it, or remove it")
             cells = list(map(str.strip, row))
             if any(cells):
                 yield reader.line_num, cells

@@ -8,10 +8,13 @@ GAP = rf"(?:\s++|{_COMMENT})*+"
 """What may stand between two tokens."""
 
 _LAX_NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})++(?:\.\d++)?|\d++,\d++|0\d++|\d++(?:_\d++)++)(?![\w.])"
-_LAX_WORD = "True|TRUE|False|FALSE|None|NULL"
+_LAX_WORD = rf"(?:True|TRUE|False|FALSE|None|NULL)(?={GAP}[],}}])"
+# YAML's own text, which a file that starts as JSON may go on to hold.
+_YAML_TEXT = r"""'[^'\n]*+'|(?!(?:true|false|null)\b)[^\W\d][\w.-]*+[/\#][^\s,\]}]*+"""
 # Each match first passes over all that is strict, so that the cost is one call for each mend.
 _MEND = re.compile(
-    rf"""(?:{STRING}|[^"/\#,:]++|/(?![/*])|,(?!{GAP}[]}}])|:(?!\s*+(?:{_LAX_NUMBER}|{_LAX_WORD})))*+
+    rf"""(?:{STRING}|[^"/\#,:]++|/(?![/*])|,(?!{GAP}[]}}])(?:\s*+(?:{_YAML_TEXT}))?
+    |:(?!\s*+(?:{_LAX_NUMBER}|{_LAX_WORD}))(?:\s*+(?:{_YAML_TEXT}))?)*+
     (?:(?P<comment>{_COMMENT})|(?P<comma>,)|:\s*+(?:(?P<number>{_LAX_NUMBER})|(?P<word>{_LAX_WORD}))|\Z)""",
     re.VERBOSE,
 )

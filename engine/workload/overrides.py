@@ -11,6 +11,7 @@ from engine.workload.spellings import NESTED_ALIASES, field_path
 from engine.workload.values import shown
 
 _QUOTED = re.compile(r"""\s*(["'])([^"']*)\1\s*""")
+_LIST_OR_THOUSANDS = re.compile(r"[1-9]\d\d?(,[1-9]\d\d)+")  # 64,128; but not 1,536 or 32,000
 
 
 def parse_setting(setting: str) -> tuple[str, Any]:
@@ -22,6 +23,11 @@ def parse_setting(setting: str) -> tuple[str, Any]:
         from engine.workload.yaml_file import parse_value
 
         return key, parse_value(value, Document(f"--set {shown(key)}"))
+    if _LIST_OR_THOUSANDS.fullmatch(value.strip()):
+        raise InputError(
+            f"--set {shown(setting)}: could be one number or several; remove the comma, or for a list add brackets. "
+            "`gemmscope sweep --over` tries several values"
+        )
     quoted = _QUOTED.fullmatch(value)  # Windows' shell hands single quotes on
     return key, quoted[2] if quoted and field_path(key) != ("text",) else value
 

@@ -55,7 +55,13 @@ def field_name(key: Any) -> str:
     return FIELD_ALIASES.get(word, word)
 
 
+def step_pattern(key: str) -> str:
+    """A key below `step_dtypes`, where a hyphen makes a range."""
+    return key.strip().lower()
+
+
 def field_path(key: str) -> tuple[str, ...]:
     """Of an override, in which dots lead into mappings and lists."""
-    first, *rest = map(field_name, key.split("."))
-    return (*NESTED_ALIASES.get(first, (first,)), *rest)
+    first, *rest = key.split(".")
+    first = field_name(first)
+    return (*NESTED_ALIASES.get(first, (first,)), *map(step_pattern if first == "step_dtypes" else field_name, rest))

@@ -18,7 +18,7 @@ from yaml.events import (
 from engine.errors import InputError
 from engine.workload.document import Document
 from engine.workload.fields import FieldPath
-from engine.workload.spellings import field_name
+from engine.workload.spellings import field_name, step_pattern
 from engine.workload.values import shown
 
 MAX_DEPTH = 16
@@ -26,6 +26,7 @@ MAX_ALIAS_VALUES = 100_000
 
 _NULLS = ("~", "null", "Null", "NULL")
 _DIGITS = re.compile(r"\d[\d,.]*")
+_SPACED_DIGITS = re.compile(r"\d+( \d+)+")
 _field_name = lru_cache(maxsize=1024)(field_name)  # a long list's rows then share their keys
 
 Event = Any
@@ -116,7 +117,11 @@ class Builder:
             place = (*path, len(items))
             self._note_line(place, event, start)
             items.append(self._value(event, place, depth))
-            if start.flow_style and previous:
+            if type(event) is ScalarEvent and not event.style and _SPACED_DIGITS.fullmatch(event.value):
+                raise self._document.error(
+                    place, f"({shown(event.value)}) could be one number or several; add a comma, or remove the space"
+                )
+            if start.flow_style and previous and previous.end_mark.line == event.start_mark.line:
                 if not _touches(previous, event):
                     is_spaced = True
                 elif len(event.value) == 3 and _continues_number(previous, event):
@@ -134,6 +139,7 @@ class Builder:
         bases: dict[str, Any] = {}
         key_events: dict[str, Event] = {}
         key, previous = "", None
+        named = step_pattern if path[:1] == ("step_dtypes",) else _field_name
         while type(key_event := self._parser.get_event()) is not MappingEndEvent:
             self._value(key_event, path, depth)
             if type(key_event) is not ScalarEvent:
@@ -143,7 +149,7 @@ class Builder:
                 own[key] += f",{key_event.value}"  # YAML reads {m: 4,096} as m: 4, and a key 096 without a value
                 previous = key_event
                 continue
-            key, previous = _field_name(key_event.value), event
+            key, previous = named(key_event.value), event
             place = (*path, key)
             self._note_line(place, key_event, start)
             if first := key_events.get(key):

@@ -19,6 +19,7 @@ _TAB_INDENT = re.compile(r"^\t[ \t]*+[^\s#]", re.MULTILINE)
 _SPACE_INDENT = re.compile(r"^ [ \t]*+[^\s#]", re.MULTILINE)
 _TABBED_START = re.compile(r"^ *+(?:- *+)?\t(?:[ \t]|-(?=[ \t]))*+", re.MULTILINE)
 _LINE_START = re.compile(r"^(?=[^\n\xa0]*+\xa0)[- \xa0]*+(?:\w++:[ \xa0]++)?", re.MULTILINE)
+_SYNTAX = re.compile(r"[][{}&*]")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.IGNORECASE)
 
 
@@ -78,7 +79,19 @@ def _is_at_tab(error: yaml.MarkedYAMLError, text: str) -> bool:
     return "\t" in text and ("tab character" in str(error.problem) or "cannot start any token" in str(error.problem))
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Only double quotes keep every control character, and tell `outline` that a bracket is text."""
+        is_plain = text.isprintable() and not _SYNTAX.search(text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
 def yaml_text(fields: dict[str, Any], is_table: bool = False) -> str:
     """That `read_yaml` reads back. In a table, each innermost mapping or list takes one line."""
-    width, flow_style = (4096, None) if is_table else (120, False)
-    return yaml.safe_dump(fields, width=width, default_flow_style=flow_style, sort_keys=False, allow_unicode=True)
+    flow_style = None if is_table else False
+    return yaml.dump(
+        fields, None, _Dumper, width=4096, default_flow_style=flow_style, sort_keys=False, allow_unicode=True
+    )

@@ -8,18 +8,24 @@ from engine.workload.values import MAX_GEMMS, TOO_MANY_ROWS
 MAX_OUTLINE_KIB = 512
 
 
+_QUOTED = r"""["](?:[^"\\\n]++|\\.){0,500}+"|'[^'\n]{0,500}+'"""
+_WITHIN_A_NAME = r"""\[[^][{}&*\n]{0,40}+\]|(?<=\w)\{\w{0,40}+\}|(?<![\s,{])[&*]|[&*][\s,)]|["']"""
+_AFTER = r"[ \t\n]*+(?:(?:#|//)[^\n]*+[ \t\n]*+)*+"
+
+
 def _scalars(ends: str) -> str:
     """Text without a nest, an anchor or an alias. `x[0]` and `a*b` are names."""
-    plain = rf"[^][{{}}&*{ends}]{{0,500}}+"
-    return rf"{plain}(?:(?:\[[\w ,]{{0,40}}+\]|(?<![\s,{{])[&*]|[&*]\s){plain}){{0,8}}+"
+    plain = rf"""[^][{{}}&*"'{ends}]{{0,500}}+"""
+    return rf"{plain}(?:(?:{_QUOTED}|{_WITHIN_A_NAME}){plain}){{0,60}}+"
 
 
 _FIELD = r"""[A-Za-z_"'][-A-Za-z_"' \t]{0,40}+:(?![ \t]*+\n)""" + _scalars(r"\n")
 _BRACED = rf"\{{{_scalars('')}\}},?"
-_DASHED = rf"-[ \t\n]++(?:{_BRACED}|{_FIELD}(?:\n[ \t]++{_FIELD}){{1,20}}+(?=\n|\Z))"
-_AFTER = r"[ \t\n]*+(?:(?:#|//)[^\n]*+[ \t\n]*+)*+"
+_NEXT_FIELD = rf"\n(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]++{_FIELD}"
+_DASHED = rf"-[ \t\n]++(?:{_BRACED}|{_FIELD}(?:{_NEXT_FIELD}){{1,20}}+(?=\n|\Z))"
 _ROW = rf"(?:{_BRACED}|{_DASHED}){_AFTER}"
 _FIRST_ROW = re.compile(rf"(?:{_BRACED}|^[ \t]*+{_DASHED}){_AFTER}", re.MULTILINE)
+_LIST_KEY = re.compile("gemms", re.IGNORECASE)
 _RUNS = {count: re.compile(rf"(?:{_ROW}){{{count}}}+") for count in (100, 1)}
 
 
@@ -27,7 +33,8 @@ def outline(text: str, source: str) -> str:
     """It has the text's lines, nesting and aliases. Raises `InputError` for too many rows, or too much else."""
     kept: list[str] = []
     end, rows, room = 0, 0, MAX_OUTLINE_KIB << 10
-    while first := _FIRST_ROW.search(text, end, end + room):
+    key = _LIST_KEY.search(text, 0, room)
+    while key and (first := _FIRST_ROW.search(text, max(end, key.end()), end + room)):
         kept.append(text[end : first.end()])
         room -= first.end() - end
         end, rows = first.end(), rows + 1

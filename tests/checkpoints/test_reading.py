@@ -200,7 +200,7 @@ def test_only_what_is_needed_is_downloaded(tmp_path, monkeypatch):
 @pytest.mark.parametrize("library", ["safetensors", "tokenizers"])
 def test_a_missing_library_says_what_to_install(llama, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(engine.MachineError, match=rf"needs {library}; pip install 'gemmscope\[hf\]'"):
+    with pytest.raises(engine.MachineError, match=f"needs {library}; install the extra hf"):
         decompose(load(llama))
 
 

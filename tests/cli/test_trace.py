@@ -61,7 +61,7 @@ def test_a_traces_names_stay_text(cli, tmp_path):
         status, out, _ = cli("trace", "import", trace.saved(tmp_path), "--format", style, "--gemms", "g.csv")
         assert (status, "\x1b" in out, "[red]" in out) == (0, False, True)
     assert ",'=cmd" in out
-    assert "\n'=cmd" in Path("g.csv").read_text()
+    assert ",'=cmd" in Path("g.csv").read_text()
 
 
 def test_json_as_profilers_and_editors_leave_it(cli, tmp_path):

@@ -101,5 +101,5 @@ def test_offline_only_the_cache_serves(hub, monkeypatch):
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(engine.MachineError, match=r"gemmscope\[hf\]"):
+    with pytest.raises(engine.MachineError, match="install the extra hf"):
         engine.load("hf:org/tiny")

@@ -34,6 +34,8 @@ PAST_A_LIMIT = {
     "YAML rows": ("w.yaml", lambda: LIST + BLOCK_ROW * (MAX_GEMMS + 1), 0, LOAD, ROWS),
     "JSON rows": ("w.json", lambda: f'{{"kind": "gemm", "gemms": [{JSON_ROW * (MAX_GEMMS + 1)}]}}', 0, LOAD, ROWS),
     "CSV rows": ("w.csv", lambda: "m,n,k\n" + "1,1,1\n" * 5_000_000, 0, LOAD, ROWS),
+    "CSV rows of words": ("w.csv", lambda: "m,n,k\n" + "a,b,c\n" * 5_000_000, 0, LOAD, ROWS),
+    "rows of no GEMMs": ("w.yaml", lambda: "kind: mlp\nnotes:\n" + "- {a: b}\n" * 400_000, 0, LOAD, "limit of 512 KiB"),
     "TunableOp rows": ("w.csv", lambda: TUNABLEOP(MAX_GEMMS + 1), 0, LOAD, ROWS),
     "config values": ("c.json", lambda: f"[{'[],' * 10_000_000}]", 0, LOAD, "limit of 500,000 keys and values"),
     "config nesting": ("c.json", lambda: "[" + '"a",\n' * 490_000 + "[" * 5000, 0, LOAD, ":490001: nests"),
