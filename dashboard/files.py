@@ -45,12 +45,17 @@ def listed() -> dict[str, Path]:
     own = (path for folder in (RESULTS, SWEEPS, UPLOADS) for pattern in _PATTERNS for path in folder.glob(pattern))
     # `trace capture` leaves its report beside the result that it made of it.
     own = (path for path in own if path.suffix != ".nsys-rep" or not path.with_suffix(".json").exists())
-    files = [(label_of(path), path) for path in sorted(own, key=modified_ns, reverse=True)]
+    files = [(label_of(path), path) for path in sorted(own, key=_precedence, reverse=True)]
     if asked := given():
         same = [entry for entry in files if os.path.realpath(entry[1]) == os.path.realpath(asked[0])]
         files = (same or [(f"{printable(asked[0].name)} (given)", asked[0])]) + [e for e in files if e not in same]
     files += [(f"{name} (example)", path) for name, path in _examples().items()]
     return dict(zip(told_apart(label for label, _ in files), (path for _, path in files), strict=True))
+
+
+def _precedence(path: Path) -> tuple[bool, int]:
+    """A run's unfinished file is the newest, and goes as the run ends, so it must not be the one that opens."""
+    return ".unfinished-" not in path.name, modified_ns(path)
 
 
 def label_of(path: Path) -> str:

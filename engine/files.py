@@ -54,6 +54,11 @@ def read_text(path: Path, limit_mib: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or `/dev/stdout` whatever that is redirected to. A rename would replace the thing itself."""
+    return (path.exists() and not path.is_file()) or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
@@ -62,8 +67,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A reader sees the old file or the whole new one, whatever interrupts the write."""
-    if path.exists() and not path.is_file():
-        with path.open("wb") as file:  # a rename would replace the pipe or device itself
+    if is_stream(path):
+        with path.open("ab") as file:
             yield file
         return
     path = path.resolve()

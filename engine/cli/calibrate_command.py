@@ -129,9 +129,10 @@ def _measure(request: Request, progress: Progress) -> tuple[str, Path, Measureme
     run = run.model_copy(update={"environment": software() | {"seed": seed} | run.environment, "notes": notes})
     try:
         run.save(kept)
-    except OSError as failure:
-        raise MachineError(f"{kept}: the measurements could not be saved: {failure.strerror}") from None
-    print(*run.notes, f"Saved {kept}", sep="\n", file=sys.stderr)
+        outcome = f"Saved {kept}"
+    except OSError as failure:  # the profile is smaller, and its figures can be printed at least
+        outcome = f"Warning: {kept}: the measurements could not be saved: {failure.strerror}"
+    print(*run.notes, outcome, sep="\n", file=sys.stderr)
     return name, out, run
 
 

@@ -4,6 +4,7 @@ import os
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,8 @@ def new_path(name: str) -> Path:
 def check_writable(out: Path, inputs: Sequence[Path], option: str = "--out") -> None:
     """Before the run, which may be long."""
     try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            out.stat()  # `exists` hides a loop of links
         existing = next(path for path in (out, *out.absolute().parents) if path.exists())
     except OSError as error:
         raise InputError(f"{out}: cannot be written: {error.strerror}; choose another {option}") from None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from engine.files import is_stream
 from engine.progress import Progress, Saveable
 
 _LEAST_WAIT_S = 1.0
@@ -17,7 +18,7 @@ class Unfinished:
     """It has a file of its own, since the output may hold an earlier run that is whole."""
 
     def __init__(self, out: Path) -> None:
-        self._is_wanted = out.is_file() or not out.exists()  # a pipe or a device has nothing beside it
+        self._is_wanted = not is_stream(out)  # which has nothing beside it
         self._path = out.with_name(f"{out.stem[:50]}.unfinished-{secrets.token_hex(3)}.json")
         self._make: Callable[[], Saveable] | None = None
         self._is_saved = True

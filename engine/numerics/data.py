@@ -46,5 +46,9 @@ def draw_block(tensor: Tensor, seed: int, block: slice) -> NDArray[np.floating[A
         fill(slice(0, values.size))
     else:
         with ThreadPoolExecutor() as pool:
-            list(pool.map(fill, blocks(values.size, _CHUNK)))
+            try:
+                filling = pool.map(fill, blocks(values.size, _CHUNK))
+            except RuntimeError:
+                raise MemoryError("the host has no room for another thread") from None
+            list(filling)
     return values

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError, MachineError
-from engine.files import write_atomically
+from engine.files import is_stream, write_atomically
 from engine.stored import parse_stored, stored_text
 from engine.sweep.schema import FORMAT, Point, Sweep
 
@@ -83,7 +83,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 @contextmanager
 def open_journal(path: Path, fresh: Sweep) -> Iterator[Journal]:
     """Continues the file if it is of the same sweep, and refuses any other that has something in it."""
-    if path.exists() and not path.is_file():
+    if is_stream(path):
         raise InputError(f"{path}: is not a regular file, which a sweep needs to resume from; choose another --out")
     with ExitStack() as stack:
         with _saving(path):

@@ -20,7 +20,7 @@ _SPACE_INDENT = re.compile(r"^ [ \t]*+[^\s#]", re.MULTILINE)
 _TABBED_START = re.compile(r"^ *+(?:- *+)?\t(?:[ \t]|-(?=[ \t]))*+", re.MULTILINE)
 _LINE_START = re.compile(r"^(?=[^\n\xa0]*+\xa0)[- \xa0]*+(?:\w++:[ \xa0]++)?", re.MULTILINE)
 _SYNTAX = re.compile(r"[][{}&*]")
-_SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.IGNORECASE)
+_SURROGATE_PAIR = re.compile(r"\\\\|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.IGNORECASE)
 
 
 def read_yaml(text: str, source: str) -> Document:
@@ -58,7 +58,7 @@ def parse_value(text: str, document: Document) -> Any:
 
 def _built(text: str, document: Document) -> Any:
     if is_json_object(text):  # YAML has neither JavaScript's comments nor its way to write an emoji
-        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0].lower()}"'), strict_json(text))
+        text = _SURROGATE_PAIR.sub(_joined_pair, strict_json(text))
     if "\xa0" in text:  # text that is copied from a web page has no-break spaces
         text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
     try:
@@ -73,6 +73,11 @@ def _built(text: str, document: Document) -> Any:
         )
     # Two columns are what a dash takes, so a row's later fields line up whether a tab or spaces follow the indent.
     return Builder(_TABBED_START.sub(lambda start: start[0].expandtabs(2), text), document).build()
+
+
+def _joined_pair(found: re.Match[str]) -> str:
+    """An escaped backslash is matched only so that it starts no pair."""
+    return found[0] if len(found[0]) == 2 else str(json.loads(f'"{found[0].lower()}"'))
 
 
 def _is_at_tab(error: yaml.MarkedYAMLError, text: str) -> bool:

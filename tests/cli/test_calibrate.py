@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -54,6 +55,12 @@ def test_without_a_home_the_profile_goes_under_results(cli, gpu, monkeypatch):
     status, _, err = cli("calibrate")
     assert status == 0 and "cannot be written" in err and "--device results/profiles/my-h100.json" in err
     assert load_profile("results/profiles/my-h100.json").name == "my-h100" and "Warning: It was hot." in err
+
+
+def test_a_full_disk_still_gives_the_figures(cli, gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", Mock(side_effect=OSError(28, "No space left on device")))
+    status, out, err = cli("calibrate", "--out", "card.json")
+    assert status == 3 and "cuBLAS GEMMs" in out and err.count("No space left") == 2 and not list(tmp_path.iterdir())
 
 
 def test_the_measurements_outlive_a_fit_that_fails(cli, gpu, tmp_path, monkeypatch):

@@ -235,6 +235,7 @@ def test_a_job_gets_the_very_workload(name, monkeypatch, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_it_measures_a_workload_and_a_sweep_on_the_gpu(page):
     finished(small_mlp(page).enter({"Values": "16,4096"}).click("measure_sweep"))
     assert all(1 < time_us < 100 for time_us in page.charts["Time, measured"]["data"][0]["y"])

@@ -3,6 +3,7 @@
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -59,3 +60,22 @@ def test_a_private_file_stays_private(tmp_path):
     (path := tmp_path / "r.json").touch(0o600)
     write_atomically(path, b"new")
     assert (stat.S_IMODE(path.stat().st_mode), path.read_bytes()) == (0o600, b"new")
+
+
+def test_a_result_sent_to_stdout_does_not_replace_the_log_that_it_is_redirected_to(tmp_path):
+    (log := tmp_path / "log").write_text("earlier\n")
+    appends = "import os; os.dup2(os.open('log', os.O_WRONLY | os.O_APPEND), 1)"
+    assert finish(start(tmp_path, *QUICK, "--out", "/dev/stdout", before=appends))[0] == 0
+    assert log.read_text().startswith('earlier\n{"type":"result"') and "Steps of" in log.read_text()
+
+
+def test_a_loop_of_links_is_refused_before_the_run(cli, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    status, out, err = cli(*QUICK, "--out", "loop")
+    assert (status, out) == (2, "") and "loop: cannot be written" in err
+
+
+def test_an_error_pass_without_room_for_its_threads_keeps_the_times(monkeypatch):
+    monkeypatch.setattr("threading.Thread.start", Mock(side_effect=RuntimeError("can't start new thread")))
+    (variant,) = engine.profile("mlp", device="h100", backend="cublas").variants
+    assert variant.time_us > 0 and variant.error is None and "no room" in variant.error_coverage.description

@@ -99,6 +99,7 @@ def test_a_model_too_large_runs_in_fp8_block_by_block(measurer, supported, monke
     assert timing.summed_blocks > 1 and timing.whole.time_us > 0
 
 
+@pytest.mark.alone
 def test_an_error_budget_is_kept_and_its_plan_runs_again(run_cli, supported, tmp_path):
     supported("fp8")
     options = ("--device", "cuda", "--backend", "cublaslt", "--fusion", "full", "--format", "json")

@@ -76,7 +76,7 @@ def test_a_long_list_that_we_write_reads_back(load, monkeypatch, name):
         assert load(text) == workload
 
 
-@pytest.mark.parametrize("text", ["\xa0a", "a\x85b", "a\x7f\x92b", "a\n\xa0b\t", "😀"])
+@pytest.mark.parametrize("text", ["\xa0a", "a\x85b", "a\x7f\x92b", "a\n\xa0b\t", "😀", "a\\😀", r"\ud83d\ude00"])
 def test_a_prompt_that_we_write_reads_back(text):
     for write in (yaml_text, json.dumps):
         assert read_yaml(write({"text": text}), "").fields == {"text": text}
