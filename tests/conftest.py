@@ -1,10 +1,16 @@
 import os
+import signal
 from functools import partial
 
 import pytest
 
 from engine.errors import MachineError
 from engine.gpu import open_gpu
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the processes that the tests send it to."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

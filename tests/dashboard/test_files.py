@@ -43,6 +43,14 @@ def test_the_newest_result_opens_and_a_rewritten_one_is_read_again(dashboard, pr
     assert dashboard.page("overview").app.error
 
 
+def test_a_run_under_way_is_listed_after_the_finished_ones(dashboard, predicted):
+    names = ["old.json", "new.unfinished-a1b2c3.json"]
+    for seconds, name in enumerate(names, start=1):
+        predicted.save(dashboard.results / name)
+        os.utime(dashboard.results / name, (seconds, seconds))
+    assert dashboard.start().app.selectbox("result").options[:2] == names
+
+
 def test_a_link_opens_a_listed_file_and_no_other(dashboard, predicted, tmp_path):
     predicted.save(tmp_path / "private.json")
     assert "mlp, measured" in dashboard.start(link="mlp (example)").said("text")

@@ -63,7 +63,7 @@ def test_from_the_example_to_ones_own_model(tmp_path):
         shows(page, "Timeline, measured")
 
         upload(page, "stSidebar", "broken.json", b'{"type": "result", "for')
-        shows(page, "broken.json: is not a result file, or is cut short")
+        shows(page, "broken.json:1: is not a result file, or is cut short")
 
         browser.turn_to(page, "What if")
         browser.choose(page, "Workload", "My own file…")
