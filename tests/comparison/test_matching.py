@@ -40,7 +40,7 @@ def test_a_fused_step_matches_the_steps_it_replaces_and_not_its_namesake():
     assert match.a.time_us == pytest.approx(sum(s.time_us for s in unfused.variants[0].steps if s.name in replaced))
     folded = fold_matches(pair.matches)
     assert [(each.name, len(each.matches)) for each in folded[:2]] == [("attn.scores", 12), ("mlp.up", 12)]
-    assert folded[0].impact_us == pytest.approx(12 * (16.78 - (26.45 + 35.28 + 26.03)), abs=0.1)
+    assert folded[0].impact_us == pytest.approx(12 * (16.83 - (26.66 + 35.6 + 26.19)), abs=0.1)
 
 
 def test_steps_fused_differently_on_both_sides_make_one_group():

@@ -18,6 +18,8 @@ from tests.importers.made import RECORDED, sizes
 
 CAPTURE = bundled("traces") / "bert-capture.sqlite"
 TORCH, NODES, GRAPHS = (RECORDED / name for name in ("torch.json.gz", "nsys_nodes.sqlite", "nsys_graphs.sqlite"))
+CLOSE_RACE = ("attn.out", "attn.residual", "attn.norm")
+"""`best` gave this residual to the GEMM in the capture, and to the norm in the run."""
 
 imported = cache(import_trace)
 
@@ -111,8 +113,12 @@ def test_our_capture_has_the_steps_and_kernels_of_a_measured_run():
         fields = ("id", "backend", "fusion", "dtype", "device")
         assert [getattr(traced, field) for field in fields] == [getattr(measured, field) for field in fields]
         steps = [step for step in measured.steps if step.layer in ("layer0", "layer1")]
+        assert [op for step in traced.steps for op in step.covers] == [op for step in steps for op in step.covers]
+        assert traced.kernels == sum(step.kernels for step in steps)
+        raced = CLOSE_RACE if traced.backend == "best" else ()
+        ours, theirs = ([s for s in each if not s.name.endswith(raced)] for each in (traced.steps, steps))
         for field in ("name", "layer", "kind", "dtype", "ops", "covers", "gemm", "kernels", "flops", "bytes", "count"):
-            assert [getattr(step, field) for step in traced.steps] == [getattr(step, field) for step in steps], field
+            assert [getattr(step, field) for step in ours] == [getattr(step, field) for step in theirs], field
         traced_us, measured_us = (sum(s.time_us for s in each if s.gemm) for each in (traced.steps, steps))
         assert traced_us == pytest.approx(measured_us, rel=0.1)
         assert traced.passes == 1
