@@ -22,12 +22,12 @@ def test_the_first_page_says_where_berts_time_goes_what_fusion_saves_and_what_bf
     saved_us = sum(s.before.time_us - s.after.time_us for s in fp16.savings if s.baseline == "none")
     assert f"best/full/fp16 saves {saved_us:,.0f} µs ({saved_us / (saved_us + fp16.steps_time_us):.0%})" in said
     assert f"bf16 has {bf16.error / fp16.error:.1f} times the error" in said
-    assert f"and takes {1 - bf16.time_us / fp16.time_us:.1%} less time" in said
+    assert f"and takes {1 - bf16.time_us / fp16.time_us:.1%} less time." in said
 
 
 @pytest.mark.parametrize(("gain", "is_tie"), [(0.01, True), (0.03, False)])
 def test_a_measured_gain_within_the_noise_is_called_so(dashboard, gain, is_tie):
-    bert = example("bert").model_copy(deep=True)
+    bert = example("bert")
     fp16, bf16 = variant_of(bert, "best/full/fp16"), variant_of(bert, "best/full/bf16")
     bert.variants[bert.variants.index(bf16)] = bf16.model_copy(update={"time_us": fp16.time_us * (1 - gain)})
     said = dashboard.start(bert).said("text")
