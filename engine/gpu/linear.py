@@ -4,11 +4,13 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import cupy as cp
 
-from engine.backends.registry import BACKENDS
+from engine.backends.backend import Backend
+from engine.backends.registry import BACKENDS, members
 from engine.base.arrays import Array
 from engine.base.dtypes import BF16, FP16, FP32, DType
 from engine.base.errors import InputError, MachineError, first_line
@@ -190,26 +192,36 @@ class _Runner:
         try:
             # The caller's stream if it can be captured, since much work on a second one slows every later graph.
             with self._context.active(streams.tuning_stream):
-                return self._race(call.step(), call.backend)
+                return self._fastest(call)
         finally:
             self._context.release_cached_memory()
 
-    def _race(self, step: Step, backend: str) -> Kernel:
-        """Tune on seeded random operands, since the caller's may be zeros, which hide faults and run faster."""
-        executor, is_ours = self._executor, BACKENDS[backend].is_ours
-        candidates = (
-            executor.candidates(step) if is_ours else vendor_sequences(self._context, executor, step.ops, backend)
-        )
-        if len(candidates) == 1 and is_ours:
+    def _fastest(self, call: LinearCall) -> Kernel:
+        """Under `best`, each backend's winner enters a last race."""
+        backends = members(call.backend, call.dtype, self._context.capability)
+        steps = [replace(call, backend=backend.name).step() for backend in backends]
+        winners = [self._winner(step, backend) for step, backend in zip(steps, backends, strict=True)]
+        return winners[0] if len(winners) == 1 else self._race(steps[0], winners, is_ours=False)
+
+    def _winner(self, step: Step, backend: Backend) -> Kernel:
+        executor = self._executor
+        if not backend.is_ours:
+            return self._race(step, vendor_sequences(self._context, executor, step.ops, backend.name), is_ours=False)
+        candidates = executor.candidates(step)
+        if len(candidates) == 1:
             return candidates[0]  # an earlier process raced and checked it
-        inputs = [executor.upload(tensor, seed=0) for tensor in step.inputs]
+        winner = self._race(step, candidates, is_ours=True)
+        executor.library(backend.name).remember(step, winner.name)
+        return winner
+
+    def _race(self, step: Step, candidates: list[Kernel], is_ours: bool) -> Kernel:
+        """Tune on seeded random operands, since the caller's may be zeros, which hide faults and run faster."""
+        inputs = [self._executor.upload(tensor, seed=0) for tensor in step.inputs]
         race = Race(RotatingBuffers(self._context, step, inputs, ROTATE_L2S * self._context.l2_bytes), candidates)
         race.run()
         chosen = race.winner(is_ours)
         if failure := race.failure(chosen):
             raise MachineError(f"{candidates[chosen].name} is wrong on this shape: {failure}")
-        if is_ours:
-            executor.library(backend).remember(step, candidates[chosen].name)
         return candidates[chosen]
 
 

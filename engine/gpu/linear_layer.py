@@ -26,7 +26,8 @@ def linear(
 
     The arrays are CuPy's or any DLPack tensors on one GPU, all of one dtype: x is [..., k], w [n, k], bias [n], and
     the residual and `out` [..., n]. `activation` is relu, gelu (erf), gelu_tanh, silu or swiglu, under which w holds
-    the gate's rows and then the up projection's, and the result is n/2 wide. `backend` is hgemm, cublas or cublaslt.
+    the gate's rows and then the up projection's, and the result is n/2 wide. `backend` is hgemm, cublas, cublaslt or
+    best, the fastest of those.
 
     The call keeps its place on CuPy's current stream and, if any array is PyTorch's, on PyTorch's too. With another
     library's arrays it returns only once the GPU has finished.

@@ -66,7 +66,7 @@ def test_gelu_is_never_the_tanh_form(cp, backend):
     assert distance(y, expected(x, w, bias, "gelu")) < 0.01 < 0.05 < distance(y, expected(x, w, bias, "gelu_tanh"))
 
 
-@pytest.mark.parametrize("backend", ["cublas", "cublaslt"])
+@pytest.mark.parametrize("backend", ["cublas", "cublaslt", "best"])
 def test_fp32_is_not_tf32(cp, backend):
     x, w, bias = layer(cp, dtype="fp32")
     assert is_right(engine.linear(x, w, bias, backend=backend), expected(x, w, bias), "fp32")
