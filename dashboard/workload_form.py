@@ -24,6 +24,7 @@ from engine.tools.standing import subject
 from engine.workload.document import Document
 from engine.workload.loading import Reader, sealed_reader
 from engine.workload.overrides import parse_settings
+from engine.workload.programs.schema import Program
 from engine.workload.schema import KINDS, GemmList, Workload, with_dtype, without_real_values
 from engine.workload.transformer import Transformer
 
@@ -167,7 +168,7 @@ def _size_fields(workload: Workload) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if isinstance(workload, Transformer) and workload.causal:
         values["mode"] = url.select("Mode", "mode", _MODES, workload.mode, width=115)
-    if not isinstance(workload, GemmList):
+    if not isinstance(workload, GemmList | Program):
         values["batch"] = url.integer("Batch", "batch", workload.batch, 1, MAX_SIZE, width=80)
     if isinstance(workload, Transformer) and workload.seq_len:
         values["seq_len"] = url.integer("Seq length", "seq_len", workload.seq_len, 1, MAX_SIZE, width=90)

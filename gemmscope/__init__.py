@@ -16,6 +16,7 @@ __all__ = [
     "Sweep",
     "advise",
     "compare",
+    "from_module",
     "import_trace",
     "linear",
     "load",
@@ -30,6 +31,7 @@ _HOMES = dict.fromkeys(engine.__all__, "engine") | {
     "Sweep": "engine.api.sweeping",
     "advise": "engine.api.advising",
     "compare": "engine.api.comparing",
+    "from_module": "engine.api.recording",
     "import_trace": "engine.api.importing",
     "sweep": "engine.api.sweeping",
 }
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from engine.api.advising import advise
     from engine.api.comparing import compare
     from engine.api.importing import import_trace
+    from engine.api.recording import from_module
     from engine.api.sweeping import Sweep, sweep
     from engine.result.advice import Advice
     from engine.tools.comparison.records import Comparison

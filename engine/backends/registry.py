@@ -72,8 +72,13 @@ def members(name: str, dtype: DType, capability: int, accumulate: str = FULL_SUM
 
 def cannot_run(name: str, graph: Graph, capability: int) -> str | None:
     """Say why the backend cannot run the graph on a GPU of this compute capability, if it cannot."""
-    backend, accumulate = BACKENDS[name], graph.accumulate
-    for dtype in sorted(graph.dtypes, key=lambda dtype: not dtype.scales):  # FP8 is what the user asked for
+    backend, accumulate = BACKENDS.get(name) or ALL_BACKENDS[name], graph.accumulate
+    if name not in BACKENDS and not graph.recording:
+        return f"{backend.title} runs only a recorded program; for a config, add --set implementation=transformers"
+    dtypes = dict.fromkeys(op.dtype for op in graph.ops if not op.backend and op.dtype.name in DTYPES)
+    if graph.recording:
+        dtypes[graph.recording.dtype] = None
+    for dtype in sorted(dtypes, key=lambda dtype: not dtype.scales):  # FP8 is what the user asked for
         if reason := backend.lacks(dtype, capability):
             if dtype.scales and dtype.name not in backend.dtypes and capability >= backend.min_capability:
                 reason += f"; FP8 runs on {listed(tuple(b.name for b in BACKENDS.values() if dtype.name in b.dtypes))}"

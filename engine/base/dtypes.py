@@ -1,6 +1,7 @@
 """The number formats of tensors. A format is a row that gives its bits and how it is scaled."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -47,7 +48,8 @@ class DType:
 
     @property
     def is_index(self) -> bool:
-        return self in (INT32, INT64)
+        """Tell whether the values are integers or truths, which are exact."""
+        return self.stored_as.startswith(("int", "uint", "bool"))
 
     @property
     def activation_dtype(self) -> "DType":
@@ -71,10 +73,21 @@ FP8 = DType("fp8", "float8_e4m3fn", 8, 4, 89, 448.0, "tensor")
 FP8_ROW = DType("fp8_row", "float8_e4m3fn", 8, 4, 90, 448.0, "row")
 INT32 = DType("int32", "int32", 32, 31, 75, 2**31 - 1)
 INT64 = DType("int64", "int64", 64, 63, 75, 2**63 - 1)
+BOOL = DType("bool", "bool", 8, 1, 75, 1)
+_ONLY_IN_PROGRAMS = (
+    BOOL,
+    DType("uint8", "uint8", 8, 8, 75, 255),
+    DType("sint8", "int8", 8, 7, 75, 127),
+    DType("int16", "int16", 16, 15, 75, 2**15 - 1),
+    DType("fp64", "float64", 64, 53, 75, sys.float_info.max),
+    DType("complex64", "complex64", 64, 24, 75, FP32.largest),
+    DType("complex128", "complex128", 128, 53, 75, sys.float_info.max),
+)
 
 DTYPES = {dtype.name: dtype for dtype in (FP32, TF32, FP16, BF16, FP8, FP8_ROW)}
 """A workload can run in these dtypes."""
-TENSOR_DTYPES = DTYPES | {dtype.name: dtype for dtype in (INT32, INT64)}
+TENSOR_DTYPES = DTYPES | {dtype.name: dtype for dtype in (INT32, INT64, *_ONLY_IN_PROGRAMS)}
+"""A tensor can have these dtypes. Each one's `stored_as` is its name in PyTorch too."""
 
 FULL_SUMS = "fp32"
 ACCUMULATIONS = {FULL_SUMS: tuple(DTYPES.values()), "fp16": (FP16,), "split_k": (FP16, BF16), "fast": (FP8, FP8_ROW)}

@@ -10,17 +10,25 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
-def told_apart(wanted_names: Iterable[str], suffixes: Sequence[str] = ("",)) -> Iterator[str]:
-    """Yield the names, adding `~2`, `~3` and so on to one that is taken. Each takes its name with all the suffixes."""
-    taken: set[str] = set()
-    uses: Counter[str] = Counter()
-    for wanted in wanted_names:
+class UniqueNames:
+    """This hands out names, adding `~2`, `~3` and so on to one that is taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken, self._uses = set(taken), Counter[str]()
+
+    def of(self, wanted: str, suffixes: Sequence[str] = ("",)) -> str:
+        """The name that is returned is taken with all the suffixes."""
         name = wanted
-        while not taken.isdisjoint(names := [name + suffix for suffix in suffixes]):
-            uses[wanted] += 1
-            name = f"{wanted}~{uses[wanted] + 1}"
-        taken.update(names)
-        yield name
+        while not self._taken.isdisjoint(names := [name + suffix for suffix in suffixes]):
+            self._uses[wanted] += 1
+            name = f"{wanted}~{self._uses[wanted] + 1}"
+        self._taken.update(names)
+        return name
+
+
+def told_apart(wanted_names: Iterable[str], suffixes: Sequence[str] = ("",)) -> Iterator[str]:
+    names = UniqueNames()
+    return (names.of(wanted, suffixes) for wanted in wanted_names)
 
 
 def file_stem(name: str) -> str:

@@ -70,6 +70,6 @@ def _deliver_whole(result: Result, profile: str | None, style: str, out: Path, s
 def _save_plan(path: Path, fields: dict[str, Any], selection: Selection) -> None:
     from engine.workload.yaml_file import yaml_text
 
-    (backend, fusion), limit = selection.strategies[0], selection.error_budget
+    (backend, fusion), limit = selection.asked[0], selection.error_budget
     heading = f"# Found for an error budget of {limit:g}. Run it with --backend {backend} --fusion {fusion}.\n"
     save_beside(path, heading + yaml_text(fields), "the plan")

@@ -39,7 +39,8 @@ class FusionGroup:
     def __post_init__(self) -> None:
         """The hash has only enough to tell most groups apart, since whole ops take a call for each tensor and dtype."""
         names = [tensor.name for op in self.ops for tensor in (*op.inputs, op.output)]
-        first, last, wiring = self.ops[0].inputs, self.ops[-1].output, tuple(map(names.index, names))
+        last, wiring = self.ops[-1].output, tuple(map(names.index, names))
+        first = self.ops[0].inputs or (last,)
         vars(self).update(
             wiring=wiring,
             anchor=max(self.ops[::-1], key=attrgetter("anchor_rank")),
@@ -55,7 +56,7 @@ class FusionGroup:
         read = [tensor.name for op in ops for tensor in op.inputs]
         kept = tuple(place for place, op in enumerate(ops) if op.output.name in read and op.output.name in needed)
         group = cls(ops, kept=kept)
-        if (read[0] in needed or read.count(read[0]) > 1) and group.in_place:
+        if read and (read[0] in needed or read.count(read[0]) > 1) and group.in_place:
             return cls(ops, kept=kept, preserves_input=True)
         return group
 
@@ -104,7 +105,7 @@ class FusionGroup:
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple([op.output for op in self.stored_ops])
+        return tuple([tensor for op in self.stored_ops for tensor in op.outputs])
 
     @property
     def in_place(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from engine.base.arrays import Array
-from engine.base.dtypes import FULL_SUMS, DType
+from engine.base.dtypes import DTYPES, FULL_SUMS, DType
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 
@@ -23,6 +23,10 @@ class Deployment:
     """No op reads the token embedding. It has the name of the LM head's weight if the two are tied."""
     all_reduces: int = 0
     all_reduce_bytes: int = 0
+    parameters: int | None = None
+    """The whole model has this many parameters, with tied ones counted once."""
+    idle_bytes: int = 0
+    """A recorded module holds these bytes of parameters and buffers that the pass does not read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +47,17 @@ class Graph:
     """A source with real values has a reader here by name. Each call reads afresh, into float32 or float64."""
     precision: "Precision | None" = None
     """This is None if each GEMM is in the dtype of its activations, and sums in fp32."""
+    recording: "Recording | None" = None
+    """Only the graph of a recorded program has this."""
 
     @property
     def plain(self) -> "Graph":
         return self.precision.plain if self.precision else self
+
+    @property
+    def eager(self) -> "Graph | None":
+        """Return the graph as PyTorch runs it, if it is a recorded program's."""
+        return (self.recording.eager or self) if self.recording else None
 
     @property
     def accumulate(self) -> str:
@@ -62,12 +73,14 @@ class Graph:
     def dtype_label(self) -> str:
         if self.precision:
             return self.precision.label
+        if self.recording:
+            return self.recording.dtype.name
         return self.dtypes[0].name if len(self.dtypes) == 1 else "mixed"
 
     @cached_property
     def sources(self) -> dict[str, Tensor]:
         """Return the inputs and weights, which no op computes."""
-        computed = {op.output.name for op in self.ops}
+        computed = {tensor.name for op in self.ops for tensor in op.outputs}
         return {each.name: each.base for op in self.ops for each in op.inputs if each.name not in computed}
 
     def last_reads(self) -> dict[str, int]:
@@ -82,7 +95,8 @@ class Graph:
         tensors = [*self.sources.values(), *(tensor for op in deployment.idle_ops for tensor in op.inputs)]
         if deployment.embedding:
             tensors.append(deployment.embedding)
-        return sum({(each.name, each.dtype.stored_as): each.nbytes for each in tensors if each.is_weight}.values())
+        sizes = {(each.name, each.dtype.stored_as): each.nbytes for each in tensors if each.is_weight}
+        return sum(sizes.values()) + deployment.idle_bytes
 
     @property
     def flops(self) -> int:
@@ -91,7 +105,18 @@ class Graph:
     @cached_property
     def dtypes(self) -> tuple[DType, ...]:
         """Return the dtypes that the ops do arithmetic in."""
-        return tuple(dtype for dtype in dict.fromkeys(op.dtype for op in self.ops) if not dtype.is_index)
+        return tuple(dtype for dtype in dict.fromkeys(op.dtype for op in self.ops) if dtype.name in DTYPES)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A recording is what a graph keeps of the PyTorch program that it came from."""
+
+    dtype: DType
+    peak_bytes: int
+    """PyTorch's own pass holds at most this much beside the module's parameters and buffers."""
+    eager: Graph | None = None
+    """This graph has every call as PyTorch makes it. It is None in that graph itself."""
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Op:
     """`output_blocks` holds all of the op's operands in float64 at once."""
     untimed: ClassVar[str | None] = None
     """This is the reason why an op is listed without a launch or a time. Such an op must have an `overwritten`."""
+    backend: ClassVar[str | None] = None
+    """Only this backend can run the op, whichever one a variant has."""
 
     name: str = field(compare=False)
     layer: str = field(compare=False)
@@ -59,6 +61,10 @@ class Op:
         """Compute the op in the precision of its first input."""
         raise self._lacks("reference")
 
+    def references(self, lib: ArrayLibrary, values: Mapping[str, Array]) -> Sequence[Array]:
+        """Compute all of the op's `outputs`, given the values of its inputs' bases by name."""
+        return [self.reference(lib, *(tensor.select(lib, values[tensor.name]) for tensor in self.inputs))]
+
     def work(self, group: "FusionGroup") -> "Work":
         """Describe the group, whose anchor this op is, to the simulator."""
         raise self._lacks("work")
@@ -70,6 +76,11 @@ class Op:
     @classmethod
     def _lacks(cls, part: str) -> MachineError:
         return MachineError(f"the op {cls.__name__} has no {part}")
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """Return all that the op writes, with `output` first."""
+        return (self.output,)
 
     @property
     def label(self) -> str:
@@ -143,6 +154,6 @@ class Op:
 
 
 def evaluate(lib: ArrayLibrary, ops: Sequence[Op], values: dict[str, Array]) -> None:
-    """Add each op's output to `values`, which holds the ops' other inputs by name."""
+    """Add each op's outputs to `values`, which holds the ops' other inputs by name."""
     for op in ops:
-        values[op.output.name] = op.reference(lib, *(tensor.select(lib, values[tensor.name]) for tensor in op.inputs))
+        values.update(zip((tensor.name for tensor in op.outputs), op.references(lib, values), strict=True))

@@ -38,6 +38,12 @@ class Work(NamedTuple):
     visible: float = 1.0
     accumulate: str = FULL_SUMS
     quantises: str = ""
+    operands: int = 1
+    axes: int = 1
+    casts: int = 0
+    taps: int = 1
+    stride: int = 1
+    channels_last: int = 0
 
 
 def group_work(group: FusionGroup, kernel: str, m: int, n: int, /, **fields: Any) -> Work:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from engine.graph.graph import Graph
 from engine.workload.models import plain_graph
+from engine.workload.programs.schema import Program
 from engine.workload.schema import ConvNet, GemmList, GemmRow, Mlp, Workload
 from engine.workload.transformer import Transformer
 
@@ -31,7 +32,7 @@ class Budget:
 
     def for_workload(self, workload: Workload) -> "Budget":
         """Real weights are there to be judged at the model's output, however long it takes to reach."""
-        if isinstance(workload, GemmList) or not workload.weights:
+        if isinstance(workload, GemmList | Program) or not workload.weights:
             return self
         return replace(self, max_flops=math.inf, max_drawn=math.inf, max_weight=math.inf, head_weights=math.inf)
 
@@ -42,6 +43,8 @@ GPU_BUDGET = Budget(flops=2e12, largest_activation=1 << 27, max_flops=20e12, max
 
 def sample(workload: Workload, budget: Budget) -> Workload:
     """Return the workload with fewer sequences, tokens, experts, pixels or rows. Only attention's k can shrink."""
+    if isinstance(workload, Program):
+        return workload
     if isinstance(workload, GemmList):
         rows = tuple(_sample_row(row, budget, share=len(workload.gemms)) for row in workload.gemms)
         return workload.model_copy(update={"gemms": rows})

@@ -56,7 +56,7 @@ def _partitions(graph: Graph) -> Iterator[Partition]:
             links.append(rules)
         for stop in range(end, start, -1):
             ops = graph.ops[start:stop]
-            tensors = [tensor for op in ops for tensor in (*op.inputs, op.output)]
+            tensors = [tensor for op in ops for tensor in (*op.inputs, *op.outputs)]
             ended = frozenset(each.name for each in tensors if last_reads.get(each.name, 0) < stop)
             live = frozenset(t.name for t in tensors if t.name not in ended or t.cache or t.name in graph.sources)
             partition = Partition(ops, _in_order(ops, links[: len(ops) - 1]), live, ended)

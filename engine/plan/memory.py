@@ -72,6 +72,8 @@ def memory_use(plan: Plan) -> MemoryUse:
     graph = plan.graph
     if not graph.is_model:
         return max(map(_row_use, plan.partitions), key=lambda use: use.total)
+    if plan.is_eager and graph.recording:
+        return MemoryUse(weights=graph.weight_bytes, cache=0, activations=graph.recording.peak_bytes)
     arena, sources = lay_out(plan), graph.sources.values()
     return MemoryUse(
         weights=graph.weight_bytes,

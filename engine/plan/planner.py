@@ -5,20 +5,23 @@ from dataclasses import dataclass, replace
 from itertools import chain, product
 
 from engine.backends.backend import Backend
-from engine.backends.registry import BACKENDS, members, provider
+from engine.backends.registry import ALL_BACKENDS, BACKENDS, members, provider
 from engine.base.capabilities import HOPPER
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.graph import Graph
+from engine.ops.aten.call import TorchCall
 from engine.ops.attention import Attention
 from engine.ops.epilogue import epilogue_of
 from engine.passes.copies import with_copies
 from engine.passes.fuse import Grouping, Offer, apply_rule
-from engine.passes.fusion_rules import FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
+from engine.passes.fusion_rules import EAGER, FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
 from engine.passes.partition import Partition, partitions
 from engine.plan.steps import Plan, PlannedPartition, Rewrite, Stage, Step
 
 USUAL = ("cublaslt", "framework")
 """PyTorch runs this backend and this fusion set."""
+TORCH_EAGER = (TorchCall.backend, EAGER)
+"""This is PyTorch itself, which only a recorded program can run on."""
 
 Cost = Callable[[Sequence[Step]], Iterable[float]]
 """This gives each step's cost. It is asked once, about all of a plan's rivals, so that it can work on arrays."""
@@ -47,6 +50,8 @@ ANY_HOPPER = Target(HOPPER)
 
 def make_plan(graph: Graph, backend: str, fusion: str, target: Target = ANY_HOPPER, cost: Cost | None = None) -> Plan:
     """Under `best` a partition can run in several ways. All are among its `stages`, and `cost` picks the cheapest."""
+    if fusion == EAGER:
+        return _eager_plan(graph, backend)
     graph = with_copies(graph)
     originals = (each for each in partitions(graph) if not each.repeats)
     choices = {each: _Choices(each, backend, FUSIONS[fusion], target) for each in originals}
@@ -58,6 +63,15 @@ def make_plan(graph: Graph, backend: str, fusion: str, target: Target = ANY_HOPP
         for each in partitions(graph)
     )
     return Plan(graph, backend, fusion, tuple(in_order))
+
+
+def _eager_plan(graph: Graph, backend: str) -> Plan:
+    """Make a step of each call that PyTorch makes."""
+    eager = graph.eager
+    assert eager, "only a recorded program runs eagerly"
+    steps = [(Step((each.ops[0],), backend), each) for each in partitions(eager)]
+    planned = (PlannedPartition(each.ops, (step,), (), each.last_uses, ((step,),)) for step, each in steps)
+    return Plan(eager, backend, EAGER, tuple(planned))
 
 
 def _as_step(group: FusionGroup, backend: Backend | None, uses_pdl: bool) -> Step:
@@ -85,6 +99,8 @@ def exact_heads(ops: Ops, backend: str, capability: int = HOPPER) -> Iterator[St
 
 def _backend_for(group: FusionGroup, gemm_backend: Backend) -> Backend | None:
     """Return the backend that runs the group's kind, or None where its anchor's own kernel does."""
+    if group.anchor.backend:
+        return ALL_BACKENDS[group.anchor.backend]
     return gemm_backend if (kind := group.kind) == "gemm" else provider(kind)
 
 

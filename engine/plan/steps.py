@@ -7,8 +7,10 @@ from engine.base.dtypes import FULL_SUMS
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.graph import Graph
 from engine.graph.op import Op
+from engine.ops.aten.matmul import Matmul
 from engine.ops.epilogue import Epilogue, epilogue_of
 from engine.ops.gemm import Gemm, gemm_of
+from engine.passes.fusion_rules import EAGER
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Step(FusionGroup):
 
     @property
     def gemm(self) -> Gemm | None:
+        if isinstance(self.anchor, Matmul):
+            return self.anchor.gemm
         return gemm_of(self) if self.kind == Gemm.kind else None
 
     @property
@@ -104,6 +108,10 @@ class Plan:
     @property
     def id(self) -> str:
         return variant_id(self.graph, self.backend, self.fusion)
+
+    @property
+    def is_eager(self) -> bool:
+        return self.fusion == EAGER
 
     @property
     def listed_steps(self) -> list[Step]:

@@ -53,6 +53,8 @@ class PlanTiming:
     convolutions: Mapping[str, Timing] = field(default_factory=dict)
     """The timings of cuDNN's convolutions, by name. They are never predicted."""
     sustained: Timing | None = None
+    host_time_us: float | None = None
+    """The time that the host takes to launch an eager pass."""
     non_finite: Mapping[str, NonFinite] = field(default_factory=dict)
     """The NaNs and Infs that each step gave in a real pass at full size, by step name."""
     predictions: Mapping[Step, Prediction] = field(default_factory=dict)

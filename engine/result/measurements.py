@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from engine.base.dtypes import DTYPES
+from engine.base.dtypes import DTYPES, TENSOR_DTYPES
 from engine.base.errors import suggest
 from engine.base.values import Name, Note, shown
 from engine.graph.work import Work
 from engine.result.profile import OperandSets, Share, StreamCost, StrictRecord
-from engine.result.specs import INDEX_DTYPES, Specs
+from engine.result.specs import Specs
 from engine.result.stored import read_stored, write_readable
 
 FORMAT = 1
@@ -65,7 +65,7 @@ class Measurements(StrictRecord):
         if tuple(self.fields) != Work._fields[: len(self.fields)]:
             raise ValueError(f"fields must be {', '.join(Work._fields)}")
         for index, (*_, work) in enumerate(self.steps):
-            if work.dtype not in DTYPES and work.dtype not in INDEX_DTYPES:
+            if work.dtype not in TENSOR_DTYPES:
                 raise ValueError(f"steps.{index} has the dtype {shown(work.dtype)}; {suggest(work.dtype, DTYPES)}")
             for field, (least, most) in _RANGES.items():
                 if not least <= (value := getattr(work, field)) <= most:

@@ -259,7 +259,9 @@ class Variant(Figures, _Identity):
     sustained_time_us: Amount | None = None
     sustained_clocks: Clocks | None = None
     summed_blocks: Count | None = None
+    host_time_us: Amount | None = None
     tokens_per_s: Amount | None = None
+    parameters: Count | None = None
     memory_bytes: Count | None = None
     memory: Memory | None = None
     all_reduce: AllReduce | None = None

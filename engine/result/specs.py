@@ -11,9 +11,6 @@ from engine.base.dtypes import DTYPES
 from engine.base.fields import FieldError, Fields
 from engine.base.values import Large, Positive, Size, keyword, parse_dtype, shown
 
-INDEX_DTYPES = ("int32", "int64")
-"""The dtypes of steps that have no FLOPs, and so need no peak rate."""
-
 # Words of a GPU's name that do not tell it from the usual form of its model.
 _FILLER_WORDS = re.compile(r"nvidia|gpu|generation|edition|sxm\d*|hbm3e?|80gb")
 _EXPORT_MODELS = {"a800": "a100", "h800": "h100"}  # cut in NVLink and FP64, which no prediction uses
@@ -65,7 +62,8 @@ class Specs(Fields):
     """The dense rates with fp32 accumulation. A dtype that is left out is one that the GPU lacks."""
 
     def supports(self, dtype: str) -> bool:
-        return dtype in self.peak_tflops or dtype in INDEX_DTYPES
+        """Only the dtypes that a workload can run in need a peak rate."""
+        return dtype in self.peak_tflops or dtype not in DTYPES
 
     def has_chip_of(self, other: "Specs") -> bool:
         """Return whether the GPUs have one chip, so that the same kernels fill the same waves at a like pace.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from engine.base.dtypes import FULL_SUMS
 from engine.graph.graph import Graph
@@ -54,6 +53,8 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         sustained_clocks=timing.sustained.clocks if timing.sustained else None,
         summed_blocks=timing.summed_blocks,
         tokens_per_s=1e6 * deployment.tokens / totals["time_us"] if deployment.tokens and totals["time_us"] else None,
+        host_time_us=timing.host_time_us,
+        parameters=deployment.parameters,
         memory_bytes=memory.total_bytes,
         memory=memory,
         all_reduce=all_reduce if all_reduce.count else None,
@@ -126,11 +127,13 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
 
 
 def _layers(steps: Sequence[StepResult], parts: Sequence[Totals], timing: PlanTiming) -> Iterator[LayerResult]:
-    stop = 0
-    for name, members in groupby(step.layer for step in steps):
-        start, stop = stop, stop + len(list(members))
-        fields = {"name": name, "source": timing.source, "accumulated_error": steps[stop - 1].accumulated_error}
-        yield LayerResult.computed(fields, Totals.sum(parts[start:stop]).figures())
+    """A layer's steps need not be adjacent, since a module can run ops of its own between those of its children."""
+    members: dict[str, list[int]] = {}
+    for place, step in enumerate(steps):
+        members.setdefault(step.layer, []).append(place)
+    for name, places in members.items():
+        fields = {"name": name, "source": timing.source, "accumulated_error": steps[places[-1]].accumulated_error}
+        yield LayerResult.computed(fields, Totals.sum([parts[place] for place in places]).figures())
 
 
 def _memory(plan: Plan, timing: PlanTiming) -> Memory:

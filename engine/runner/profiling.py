@@ -14,12 +14,13 @@ from engine.base.progress import Keep, Progress, keep_nothing, silent
 from engine.base.values import choice, parse_accumulation, parse_dtype, parse_error_limit, shown
 from engine.passes.fusion_rules import FUSIONS
 from engine.passes.precision import decompose
-from engine.plan.planner import USUAL
+from engine.plan.planner import TORCH_EAGER, USUAL
 from engine.result.schema import Result, Skipped
 from engine.runner.devices import Device, open_device
 from engine.runner.result_builder import ResultBuilder
 from engine.runner.runs import Run, Strategy, timed, with_errors
 from engine.workload.loading import load
+from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList, Workload, with_dtype
 
 Names = str | Iterable[str] | None
@@ -33,6 +34,7 @@ _DEFAULT_STRATEGIES = (
     ("hgemm", "epilogues"),
     ("best", "full"),
 )
+_PROGRAM_STRATEGIES = (TORCH_EAGER, ("cublaslt", "epilogues"), ("best", "full"))
 
 
 def profile(
@@ -63,7 +65,8 @@ def profile(
 class Selection:
     """A selection has the variants that were asked for. With no dtype or accumulation, the workload's own apply."""
 
-    strategies: tuple[Strategy, ...]
+    asked: tuple[Strategy, ...]
+    """These strategies were asked for. With none, the workload's kind has its defaults."""
     dtypes: tuple[str, ...]
     accumulations: tuple[str, ...] = ()
     error_budget: float | None = None
@@ -72,7 +75,7 @@ class Selection:
     def parse(
         cls, backend: Names, fusion: Names, dtype: Names, accumulate: Names = None, error_budget: object = None
     ) -> "Selection":
-        backends = parse_names("backend", backend, choice(*BACKENDS))
+        backends = parse_names("backend", backend, choice(*BACKENDS, TORCH_EAGER[0]))
         accumulations = parse_names("accumulate", accumulate, parse_accumulation)
         try:
             limit = None if error_budget is None else parse_error_limit(error_budget)
@@ -80,13 +83,26 @@ class Selection:
             raise InputError(f"the error budget {error}") from None
         if limit is not None and not backends:
             backends = ("best",)
-        if fusions := parse_names("fusion", fusion, choice(*FUSIONS)):
-            strategies = tuple(product(backends or BACKENDS, fusions))
-        else:
-            strategies = tuple((name, BACKENDS[name].default_fusion) for name in backends) or _DEFAULT_STRATEGIES
+        strategies = _strategies(backends, parse_names("fusion", fusion, choice(*FUSIONS, TORCH_EAGER[1])))
         if limit is not None and max(len(strategies), len(accumulations)) > 1:
             raise InputError("an error budget is searched for one backend, fusion and accumulation; give one of each")
         return cls(strategies, parse_names("dtype", dtype, parse_dtype), accumulations, limit)
+
+    def strategies(self, workload: Workload) -> tuple[Strategy, ...]:
+        return self.asked or (_PROGRAM_STRATEGIES if isinstance(workload, Program) else _DEFAULT_STRATEGIES)
+
+
+def _strategies(backends: tuple[str, ...], fusions: tuple[str, ...]) -> tuple[Strategy, ...]:
+    """Combine the backends and fusion sets. `torch` and `eager` go only with each other, and either implies both."""
+    eager = (TORCH_EAGER,) if TORCH_EAGER[0] in backends or TORCH_EAGER[1] in fusions else ()
+    ours = [name for name in backends if name in BACKENDS]
+    if rule_sets := [name for name in fusions if name in FUSIONS]:
+        if backends and not ours:
+            raise InputError(f"fusion ({rule_sets[0]}) needs one of our backends, since torch runs only as eager")
+        return *eager, *product(ours or BACKENDS, rule_sets)
+    if fusions and ours:
+        raise InputError(f"backend ({ours[0]}) needs one of our fusion sets, since only torch runs as eager")
+    return *eager, *((name, BACKENDS[name].default_fusion) for name in ours)
 
 
 def parse_names(option: str, names: Names, parse: Callable[[str], str]) -> tuple[str, ...]:
@@ -108,7 +124,7 @@ def run_variants(
             from engine.runner.mixing.search import Search  # SciPy's solver is slow to import
 
             _require_few_steps(workload, len(decompose(workload).ops), len(selection.dtypes or DTYPES) + 1)
-            search = Search(summed[0], device, selection.strategies[0], selection.error_budget, progress)
+            search = Search(summed[0], device, selection.asked[0], selection.error_budget, progress)
             return search.result(selection.dtypes, keep)
         builder = ResultBuilder(workload, device, keep)
         builder.gather(time_variants(summed, device, selection, progress))
@@ -121,7 +137,7 @@ def time_variants(
     workloads: Sequence[Workload], device: Device, selection: Selection, progress: Progress
 ) -> Iterator[Run | Skipped]:
     precisions = list(product(selection.dtypes or [None], workloads))
-    variants = len(precisions) * len(selection.strategies)
+    variants = len(precisions) * len(selection.strategies(workloads[0]))
     for done, (dtype, workload) in enumerate(precisions):
         if isinstance(workload, GemmList):  # known long before its graph is
             _require_few_steps(workload, len(workload.gemms), variants)
@@ -129,7 +145,7 @@ def time_variants(
         graph = decompose(typed)
         if not done:  # FP8's few more steps must not end a run that is under way
             _require_few_steps(workload, len(graph.ops), variants)
-        for strategy in selection.strategies:
+        for strategy in selection.strategies(workload):
             yield timed(typed, graph, strategy, device, progress)
 
 

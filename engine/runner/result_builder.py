@@ -55,7 +55,7 @@ class ResultBuilder:
 
 
 def _sustained(run: Run, device: Device) -> PlanTiming:
-    is_whole = run.plan.graph.is_model and not run.timing.summed_blocks
+    is_whole = run.plan.graph.is_model and not (run.timing.summed_blocks or run.plan.is_eager)
     if not is_whole or any(run.timing.steps[step].failure for step in run.plan.steps):
         return run.timing
     try:

@@ -1,5 +1,6 @@
 """This adds up the figures of several steps, for a layer or a whole variant."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +10,7 @@ from engine.result.schema import Clocks, Roofline, Status, StepResult
 
 def floors_us(flops: int, nbytes: int, dtype: str, roofline: Roofline) -> tuple[float, float]:
     """Return the least time that the arithmetic takes, and the least that the memory traffic does."""
-    return flops / roofline.peak_tflops[dtype] / 1e6 if flops else 0.0, nbytes / roofline.bandwidth_gbs / 1e3
+    return flops / roofline.peak_tflops.get(dtype, math.inf) / 1e6, nbytes / roofline.bandwidth_gbs / 1e3
 
 
 def rates(flops: int, floor_us: float, time_us: float | None) -> dict[str, Any]:

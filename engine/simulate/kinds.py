@@ -26,6 +26,7 @@ from engine.simulate.gemm_model import (
 from engine.simulate.memory_model import MEMORY_BOUND, memory_bound_parts
 from engine.simulate.physics import Constants, Parts
 from engine.simulate.thin_model import THIN, thin_parts
+from engine.simulate.torch_model import STREAMING, streaming_parts
 from engine.simulate.work import Table
 
 _THIN_ROWS = 16
@@ -169,6 +170,26 @@ KINDS = {
         memory_bound_parts,
         MEMORY_BOUND,
     ),
+    **{
+        f"torch_{name}": Kind(f"{name} kernels of PyTorch", _kernel(f"torch_{name}"), streaming_parts, STREAMING)
+        for name in [
+            "vector",
+            "strided",
+            "cat",
+            "gather",
+            "reduction",
+            "scan",
+            "softmax",
+            "norm",
+            "group_norm",
+            "batch_norm",
+            "resample",
+            "convolution",
+            "depthwise",
+            "attention",
+            "other",
+        ]
+    },
 }
 
 

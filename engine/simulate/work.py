@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.base.dtypes import DTYPES, TENSOR_DTYPES
-from engine.graph.work import Work
+from engine.graph.work import OWN, Work
 from engine.plan.steps import Step
 
 Floats: TypeAlias = NDArray[Any]
@@ -50,8 +50,9 @@ class Table:
 
     @property
     def flops(self) -> Floats:
-        """Return the FLOPs of a GEMM, or of the unmasked part of attention's two."""
-        products = (self.kernel == "gemm") + 2.0 * (self.kernel == "attention") * self.visible
+        """Return the FLOPs of a GEMM or a convolution, or of the unmasked part of attention's two."""
+        is_attention = np.isin(self.kernel, ("attention", "torch_attention"))
+        products = np.isin(self.kernel, ("gemm", "torch_convolution")) + 2.0 * is_attention * self.visible
         return np.asarray(2 * products * self.m * self.n * self.k * self.batch)
 
     @property
@@ -73,4 +74,4 @@ def plain_gemm(dtype: str, m: int, n: int, k: int, batch: int = 1) -> Work:
 
 def work_of(step: Step) -> Work:
     work = step.anchor.work(step)
-    return work._replace(backend=step.backend) if step.backend else work
+    return work._replace(backend=step.backend) if step.backend and work.backend == OWN else work

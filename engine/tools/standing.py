@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.base.dtypes import FULL_SUMS
 from engine.base.errors import InputError
-from engine.plan.planner import USUAL
+from engine.plan.planner import TORCH_EAGER, USUAL
 from engine.result.schema import Result, Variant
 from engine.tools.comparison.compare import compare_variants
 from engine.tools.comparison.noise import noise
@@ -24,7 +24,7 @@ def subject(result: Result) -> Variant:
 
 
 def is_usual(variant: Variant) -> bool:
-    return (variant.backend, variant.fusion, _sums(variant)) == (*USUAL, FULL_SUMS)
+    return (variant.backend, variant.fusion) in (USUAL, TORCH_EAGER) and _sums(variant) == FULL_SUMS
 
 
 def _sums(variant: Variant) -> str:

@@ -20,6 +20,8 @@ from engine.workload.document import Document
 from engine.workload.formats import read_document, read_log_file
 from engine.workload.named_files import PATH_FIELDS, anchor_paths, is_set, named_files, weights_config
 from engine.workload.overrides import merged, nest_aliases, override, refuse_repeats
+from engine.workload.programs.program_file import is_program, read_program
+from engine.workload.programs.schema import Program
 from engine.workload.schema import KINDS, LAYER_TYPES, GemmList, Workload
 from engine.workload.sources import Source, locate, locate_config
 
@@ -140,9 +142,12 @@ def _parsed(source: Source) -> tuple[Document, Config | None]:
     """Parse one file alone, which is a workload or a model's config."""
     if not (document := read_log_file(source)):
         text = source.read()
-        if source.is_config(text):
+        if is_program(text):
+            document = read_program(text, source.label)
+        elif source.is_config(text):
             return Document(source.label, {"name": source.name}, files=[source.path]), parse_config(text, source.label)
-        document = read_document(text, source)
+        else:
+            document = read_document(text, source)
     nest_aliases(document)
     document.fields.setdefault("name", source.name)
     document.files.append(source.path)
@@ -167,7 +172,7 @@ def _sized_by_input(document: Document, chosen: Collection[str]) -> Workload:
     if has_input and keyword(fields.get("kind")) == "transformer" and not is_set(document, "patches"):
         fields.setdefault("seq_len", 1)  # only a valid workload can have its input read
     workload = _validate(document)
-    if not has_input or isinstance(workload, GemmList):
+    if not has_input or isinstance(workload, GemmList | Program):
         return workload
     from engine.workload.checkpoints.real_values import input_sizes
 

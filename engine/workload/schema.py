@@ -27,6 +27,7 @@ from engine.base.values import (
 )
 from engine.ops.window import Window
 from engine.workload.model_fields import REAL_VALUES, ModelFields
+from engine.workload.programs.schema import Program
 from engine.workload.transformer import LM_HEAD, Transformer
 
 
@@ -226,8 +227,14 @@ class GemmList(WorkloadFields):
     gemms: Annotated[tuple[GemmRow, ...], Field(min_length=1, max_length=MAX_GEMMS, fail_fast=True)]
 
 
-Workload = Transformer | Mlp | ConvNet | GemmList
-KINDS: dict[str, type[Workload]] = {"transformer": Transformer, "mlp": Mlp, "conv": ConvNet, "gemm": GemmList}
+Workload = Transformer | Mlp | ConvNet | GemmList | Program
+KINDS: dict[str, type[Workload]] = {
+    "transformer": Transformer,
+    "mlp": Mlp,
+    "conv": ConvNet,
+    "gemm": GemmList,
+    "program": Program,
+}
 
 
 def has_lm_head(workload: Workload) -> bool:
@@ -251,7 +258,7 @@ def with_dtype(workload: Workload, dtype: str) -> Workload:
 
 def without_real_values(workload: Workload) -> Workload:
     """Return the workload with seeded weights and a seeded input, so that it reads no file."""
-    return workload if isinstance(workload, GemmList) else workload.model_copy(update=dict.fromkeys(REAL_VALUES))
+    return workload.model_copy(update=dict.fromkeys(REAL_VALUES)) if isinstance(workload, ModelFields) else workload
 
 
 def with_precision_of(typed: Workload, sized: Workload) -> Workload:

@@ -157,7 +157,7 @@ def _stages(trials: Trials, indices: dict[str, int], error: bool) -> tuple[list[
     is_weight_bound = bool(sizes.weight_bound_cause(before))
     if before.memory and not before.memory.fits:
         trials.notes.append("It does not fit in the GPU's memory, which comes first; no other batch was tried.")
-    else:
+    elif workload.batch:
         others += (sizes.larger_batch if is_weight_bound else sizes.batch_tail)(trials, workload.batch)
     tails = () if is_weight_bound else sizes.architecture_tails(trials, padded)  # few rows fill no wave at any width
     return [*padding, *others], chain(tails, sizes.head_sizes(trials), precision.narrower(trials, error))

@@ -45,7 +45,7 @@ def checked_request(
         result, inputs = subject.narrowed(), [subject.path] if subject.path else []
         return Request(partial(advise_result, result, device), inputs, [], len(result.variants) > 1)
     selection = Selection.parse(backend or USUAL[0], fusion or (None if backend else USUAL[1]), dtype)
-    if max(len(selection.strategies), len(selection.dtypes)) > 1:
+    if max(len(selection.asked), len(selection.dtypes)) > 1:
         raise InputError("advice is for one backend, fusion and dtype; give one of each")
     reading = read(subject, parse_settings(settings)) if isinstance(subject, str) else Reading(subject, [], [])
     find = partial(advise_workload, reading.workload, device or "auto", selection)

@@ -28,7 +28,7 @@ from engine.runner.devices import Device, open_gpu
 from engine.runner.predictor import Predictor
 from engine.runner.runs import Run, timed, with_errors
 from engine.tools.sweep.grid import Task
-from engine.workload.schema import GemmList, Workload
+from engine.workload.schema import Workload
 
 _MAX_STEP_NOTES = 10
 _DATA_FIELDS = ("seed", "input_scale", "weights", "input", "text")
@@ -158,7 +158,7 @@ def _figures(variant: Variant, workload: Workload) -> dict[str, Any]:
         "low_us": interval and interval.low_us,
         "high_us": interval and interval.high_us,
         "tokens_per_s": variant.tokens_per_s,
-        "samples_per_s": 1e6 * workload.batch / time_us if time_us and not isinstance(workload, GemmList) else None,
+        "samples_per_s": 1e6 * batch / time_us if time_us and (batch := getattr(workload, "batch", None)) else None,
         "tflops": variant.tflops,
         "memory_bytes": variant.memory_bytes,
         "error": variant.error,

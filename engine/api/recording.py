@@ -1,0 +1,31 @@
+"""`gemmscope.from_module` records a PyTorch module as a workload."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from engine.base.errors import InputError
+from engine.base.pytorch import import_torch
+from engine.workload.document import Document
+from engine.workload.loading import sealed_reader
+from engine.workload.programs.schema import Program
+
+
+def from_module(module: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = None, **fields: Any) -> Program:
+    """Record `module(*args, **kwargs)` as a workload, without a GPU. Other keywords set its fields, such as `name`.
+
+    The module and its arguments may be on any device, the meta device too, and are left as they are. It is recorded in
+    evaluation mode, without gradients. Raises `InputError` for a module that cannot be recorded, and `MachineError`
+    without PyTorch.
+    """
+    torch = import_torch("recording a module")
+    from engine.workload.programs.record import recorded_fields
+
+    if not isinstance(module, torch.nn.Module):
+        raise InputError(f"module ({type(module).__name__}) must be a torch.nn.Module")
+    if not isinstance(kwargs or {}, Mapping):
+        raise InputError(f"kwargs ({type(kwargs).__name__}) must be a mapping of the module's keyword arguments")
+    name = type(module).__name__
+    document = Document(name, {"name": name} | recorded_fields(module, args, kwargs or {}, name))
+    program = sealed_reader(document)(fields).workload
+    assert isinstance(program, Program)
+    return program

@@ -1,0 +1,55 @@
+"""PyTorch's convolutions. cuDNN runs them, but for depthwise ones with the channels first."""
+
+import math
+
+from engine.base.dtypes import FP32, TF32
+from engine.graph.fusion_group import FusionGroup
+from engine.graph.work import Work
+from engine.ops.aten.call import TorchCall, is_channels_last
+
+
+class TorchConvolution(TorchCall):
+    names = ("convolution",)
+    family = "convolution"
+
+    @property
+    def groups(self) -> int:
+        return int(self["groups"])
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self.groups == self["input"].shape[1] and not self["transposed"]
+
+    @property
+    def is_channels_last(self) -> bool:
+        return is_channels_last(self["input"]) or is_channels_last(self["weight"])
+
+    @property
+    def depth(self) -> int:
+        return int(self["weight"].size // self["weight"].shape[0])
+
+    @property
+    def flops(self) -> int:
+        return int(2 * (self["input"] if self["transposed"] else self.result).size * self.depth)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The tensor cores take the channels last, so cuDNN transposes all three tensors through its workspace."""
+        taps = math.prod(self["weight"].shape[2:])
+        if self.is_channels_last or self.is_depthwise or (taps == 1 and math.prod(self["stride"]) == 1):
+            return 0
+        return int(self["input"].nbytes + self["weight"].nbytes + self.result.nbytes)
+
+    def work(self, group: FusionGroup) -> Work:
+        """Describe the implicit GEMM of each group, with the pixels as its rows."""
+        x, weight, size = self["input"], self["weight"], self.dtype.itemsize
+        walked = x if self["transposed"] else self.result
+        work = self.described(
+            group, "depthwise" if self.is_depthwise else "convolution",
+            walked.size // walked.shape[1], weight.shape[0] // self.groups, k=self.depth, batch=self.groups,
+            taps=math.prod(weight.shape[2:]), stride=math.prod(self["stride"]), axes=len(x.shape) - 2,
+            channels_last=int(self.is_channels_last), trans_w=int(self["transposed"]), bias=int(bool(self["bias"])),
+            align_x=math.gcd(16, size * weight.shape[1]), align_y=math.gcd(16, size * weight.shape[0] // self.groups),
+            align_w=math.gcd(16, size * math.prod(self.result.shape[2:])),
+        )  # fmt: skip
+        return work._replace(dtype=TF32.name) if self.dtype == FP32 else work  # as cuDNN is allowed by default

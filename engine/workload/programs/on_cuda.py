@@ -1,0 +1,121 @@
+"""Some operators launch other kernels on CUDA than the meta device suggests. These functions call what CUDA would.
+
+Each takes the operator's named arguments, and `record`, which records the operator as one call and returns its result.
+With a second argument, `record` takes that as the result. Any other op that a function calls is recorded as usual.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+
+aten = torch.ops.aten
+Arguments = dict[str, Any]
+Record = Callable[..., Any]
+
+
+def _attention(arguments: Arguments, record: Record) -> Any:
+    """The fused kernels take four axes and an additive mask. Other arguments get batched GEMMs and a softmax."""
+    query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
+    tensors = (query, key, value)
+    is_fused = all(each.dim() == 4 and each.stride(-1) == 1 and len(each) == len(query) for each in tensors)
+    is_grouped = is_fused and key.shape[1] != query.shape[1]
+    if not is_fused or query.itemsize > 4 or (is_grouped and query.itemsize == 4):
+        function = aten.scaled_dot_product_attention.default
+        named = {name: each for name, each in arguments.items() if each is not None}
+        return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, **named)
+    if mask is not None and mask.dtype == torch.bool:
+        hidden = torch.scalar_tensor(-torch.inf, dtype=query.dtype, device=query.device)
+        mask = torch.where(mask, 0.0, hidden)
+    # cuDNN lays the result out as the queries are, and the kernel for fp32 puts the heads side by side.
+    order = [0, 2, 1] if query.itemsize == 4 else sorted(range(3), key=lambda axis: -query.stride(axis))
+    shape = (*query.shape[:3], value.shape[3])
+    result = torch.empty_permuted(shape, (*order, 3), dtype=query.dtype, device=query.device)
+    return record(arguments | {"attn_mask": mask}, result)
+
+
+def _convolution(arguments: Arguments, record: Record) -> Any:
+    """cuDNN takes dense tensors that are both in one layout, and the bias is added by a kernel after it."""
+    x, weight, bias, groups = (arguments[name] for name in ("input", "weight", "bias", "groups"))
+    layouts = [suggest_memory_format(each) for each in (x, weight) if x.dim() > 3]
+    layout = next((each for each in layouts if each != torch.contiguous_format), torch.contiguous_format)
+    is_native = layout == torch.contiguous_format and 1 < groups == x.shape[1] and not arguments["transposed"]
+    dense = {"input": x.contiguous(memory_format=layout), "weight": weight.contiguous(memory_format=layout)}
+    result = torch.empty(_convolved_shape(arguments), dtype=x.dtype, device=x.device, memory_format=layout)
+    record(arguments | dense | {"bias": bias if is_native else None}, result)
+    return result if bias is None or is_native else result.add_(bias.view(1, -1, *[1] * (x.dim() - 2)))
+
+
+def _convolved_shape(arguments: Arguments) -> tuple[int, ...]:
+    with torch._C._DisableTorchDispatch():
+        return tuple(aten.convolution.default(*arguments.values()).shape)
+
+
+def _on_dense_input(arguments: Arguments, record: Record) -> Any:
+    name, x = next(iter(arguments.items()))
+    return record(arguments | {name: x.contiguous()})
+
+
+def _in_own_layout(arguments: Arguments, record: Record) -> Any:
+    """The kernel has a form for images with the channels last, and its result is then so too."""
+    name, x = next(iter(arguments.items()))
+    return record(arguments | {name: x.contiguous(memory_format=suggest_memory_format(x))})
+
+
+def _batch_norm(arguments: Arguments, record: Record) -> Any:
+    return record(arguments, torch.empty_like(arguments["input"]))
+
+
+def _roll(arguments: Arguments, record: Record) -> Any:
+    """The kernel rolls one axis of a contiguous tensor."""
+    x, shifts, dims = arguments["self"], arguments["shifts"], arguments["dims"]
+    for place in range(max(1, len(dims))):
+        x = x.contiguous()
+        one = {"self": x, "shifts": shifts[place : place + 1], "dims": dims[place : place + 1]}
+        x = record(one, torch.empty_like(x))
+    return x
+
+
+def _cat(arguments: Arguments, record: Record) -> Any:
+    """Empty tensors are skipped, as is the one that a KV cache starts as."""
+    tensors = arguments["tensors"]
+    return record(arguments | {"tensors": [each for each in tensors if each.numel()] or tensors})
+
+
+def _stack(arguments: Arguments, record: Record) -> Any:
+    return torch.cat([each.unsqueeze(arguments["dim"]) for each in arguments["tensors"]], arguments["dim"])
+
+
+def _as_parts(func: Any, arguments: Arguments, record: Record) -> Any:
+    return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments.values())
+
+
+def _whole(arguments: Arguments, record: Record) -> Any:
+    return record(arguments)
+
+
+_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_OF_PARTS = (aten.constant_pad_nd.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.repeat.default)
+_ROW_WISE = (aten.native_layer_norm, aten._softmax, aten._safe_softmax, aten._log_softmax)
+_POOLS = (aten.max_pool2d_with_indices, aten.avg_pool2d, aten._adaptive_avg_pool2d)
+
+COMPOSITES: dict[Any, Callable[[Arguments, Record], Any]] = {
+    aten.scaled_dot_product_attention.default: _attention,
+    aten.rms_norm.default: _on_dense_input,
+    aten.batch_norm.default: _batch_norm,
+    **dict.fromkeys(_RECURRENT, _whole),
+}
+"""These choose their kernels by the device, before a dispatch mode would see them."""
+
+ON_CUDA: dict[Any, Callable[[Arguments, Record], Any]] = {
+    **COMPOSITES,
+    aten.convolution.default: _convolution,
+    aten.roll.default: _roll,
+    aten.cat.default: _cat,
+    aten.stack.default: _stack,
+    **{packet.default: _on_dense_input for packet in _ROW_WISE},
+    **{packet.default: _in_own_layout for packet in _POOLS},
+    **{func: partial(_as_parts, func) for func in _OF_PARTS},
+}

@@ -1,0 +1,42 @@
+"""A program's file is JSON, with a line for each storage, tensor and call."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from engine.base.errors import InputError
+from engine.base.files import write_atomically
+from engine.base.json_nesting import MAX_NESTING, Nesting
+from engine.workload.document import Document
+
+_KIND = re.compile(r'"kind"\s*:\s*"program"')
+_PIECE = 1 << 16
+
+
+def is_program(text: str) -> bool:
+    """A result holds its workload's fields too, and is told apart by its `format`."""
+    return text.lstrip().startswith("{") and bool(_KIND.search(text)) and '"format":' not in text
+
+
+def read_program(text: str, source: str) -> Document:
+    nesting = Nesting()
+    for start in range(0, len(text), _PIECE):
+        if max(nesting.depths(text[start : start + _PIECE].encode())) > MAX_NESTING:
+            raise InputError(f"{source}: nests deeper than the limit of {MAX_NESTING}; record the program again")
+    try:
+        return Document(source, json.loads(text))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{source}:{error.lineno}: is not valid JSON, or is cut short: {error.msg}") from None
+    except ValueError:
+        raise InputError(f"{source}: holds a number with too many digits; record the program again") from None
+
+
+def write_program(path: Path, fields: dict[str, Any]) -> None:
+    def laid_out(value: Any) -> str:
+        if isinstance(value, list) and value and isinstance(value[0], list | dict):
+            return "[\n" + ",\n".join(json.dumps(row, separators=(",", ":")) for row in value) + "\n]"
+        return json.dumps(value)
+
+    lines = (f"{json.dumps(name)}: {laid_out(value)}" for name, value in fields.items())
+    write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())

@@ -1,0 +1,151 @@
+"""The recorder watches a module run on the meta device, which stands in for the GPU, and keeps its ATen calls.
+
+Ops on the CPU's tensors really run, as they would on the host, and are not recorded.
+"""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from engine.workload.programs.known_values import KnownValues, call_with, tensors_in
+from engine.workload.programs.on_cuda import COMPOSITES, ON_CUDA, aten
+from engine.workload.programs.schema import MAX_CALLS
+from engine.workload.programs.tape import Tape, UnrecordableError, named_arguments
+from engine.workload.programs.twins import Twins
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ALLOCATIONS = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
+_NOT_THE_MODULE = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_MOST_NOTES = 3
+
+
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self.known = KnownValues(self.tape)
+        self.twins = Twins(self.tape, self.known)
+        self.modules: list[str] = []
+        """The paths of the modules that are running, the innermost last."""
+        self.notes: dict[str, None] = {}
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1] if self.modules else ""
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), self:
+            for func, on_cuda in COMPOSITES.items():
+                library.impl(func, partial(self._composite, func, on_cuda), "AutogradMeta")
+            yield
+
+    def _composite(self, func: Any, on_cuda: Any, *args: Any, **kwargs: Any) -> Any:
+        return on_cuda(named_arguments(func, args, kwargs), partial(self._record, func))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
+        if is_composite and func not in COMPOSITES:  # only under inference mode are these not taken apart already
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        tensors, device = tensors_in((args, kwargs)), kwargs.get("device")
+        if all(each.is_cpu for each in tensors) and (device is None or device.type == "cpu"):
+            return func(*args, **kwargs)
+        if func.namespace != "aten":
+            raise UnrecordableError(
+                f"calls the custom op {func.name()}, whose kernels are unknown; write it in PyTorch's own ops"
+            )
+        if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+            raise UnrecordableError("runs under autocast, which is not recorded; convert the module with .to(dtype)")
+        arguments = named_arguments(func, args, kwargs)
+        if self._is_download(func, arguments):
+            return self._from_values(func, arguments)
+        if func is aten._to_copy.default and not args[0].is_meta and device is not None:
+            return self.twins.constant(call_with(func, arguments | {"device": "cpu"}), self.module)
+        if not all(each.is_meta for each in tensors):
+            arguments = tree_map_only(torch.Tensor, partial(self.twins.constant, module=self.module), arguments)
+        if func in ON_CUDA:
+            with self:
+                return ON_CUDA[func](arguments, partial(self._record, func))
+        return self._record(func, arguments)
+
+    def _is_download(self, func: Any, arguments: dict[str, Any]) -> bool:
+        if func is aten.copy_.default:
+            return bool(arguments["self"].is_cpu)
+        is_to_cpu = func is aten._to_copy.default and arguments["device"] == torch.device("cpu")
+        return is_to_cpu or func in (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
+
+    def _record(self, func: Any, arguments: dict[str, Any], result: Any = None) -> Any:
+        with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowAutograd():
+            tape, inputs = self.tape, tensors_in(arguments)
+            storages = set(map(tape.storage, inputs))
+            returned = self._on_meta(func, arguments) if result is None else result
+            written = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
+            outputs = tensors_in(returned) or tensors_in([arguments[name] for name in written])
+            is_view = not written and all(tape.storage(each) in storages for each in outputs)
+            if is_view or torch.Tag.inplace_view in func.tags:
+                tape.views += 1
+            elif func._schema.name.partition("::")[2] not in _ALLOCATIONS and any(each.numel() for each in outputs):
+                if len(tape.calls) == MAX_CALLS:
+                    raise UnrecordableError(f"makes over {MAX_CALLS:,} calls, the limit; record a smaller example")
+                tape.add_call(func, arguments, outputs, self.module)
+                self.known.follow(func, arguments, outputs)
+            return returned
+
+    def _on_meta(self, func: Any, arguments: dict[str, Any]) -> Any:
+        """Return the op's result. Where its shape depends on values, those must be known."""
+        is_dynamic = torch.Tag.dynamic_output_shape in func.tags
+        if is_dynamic and func is aten.index.Tensor:
+            masks = [each for each in tensors_in(arguments["indices"]) if each.dtype in (torch.bool, torch.uint8)]
+            if not masks:
+                return call_with(func, arguments)
+            values = [
+                self._value(each) if any(each is mask for mask in masks) else each for each in arguments["indices"]
+            ]
+            places = [part for each in values for part in _as_places(each)]
+            return aten.index.Tensor(arguments["self"], places)
+        if is_dynamic and arguments.get("output_size") is None:
+            return tree_map_only(torch.Tensor, _like_on_meta, self._from_values(func, arguments))
+        return call_with(func, arguments)
+
+    def _value(self, tensor: Any) -> Any:
+        return self._from_values(aten.clone.default, {"self": tensor, "memory_format": None})
+
+    def _from_values(self, func: Any, arguments: dict[str, Any]) -> Any:
+        if func is aten.copy_.default:
+            return arguments["self"].copy_(self._value(arguments["src"]))
+        tensors = tensors_in(arguments)
+        if not self.known.knows(tensors):
+            raise UnrecordableError(
+                "reads a tensor's values on the host, as control flow on data does, and a program is one fixed list of "
+                "calls; remove that, or record the part before or after it"
+            )
+        if self.known.depends_on_example(tensors) and len(self.notes) < _MOST_NOTES:
+            where = place_of(self.module, traceback.extract_stack())
+            self.notes[f"The program follows the example's own values, which {where} reads on the host."] = None
+        return self.known.on_cpu(func, arguments)
+
+
+def _like_on_meta(tensor: Any) -> Any:
+    return torch.empty_like(tensor, device="meta")
+
+
+def _as_places(index: Any) -> list[Any]:
+    """A mask stands for the places of its true elements, along as many axes as it has."""
+    return [index] if index is None or index.is_meta else list(map(_like_on_meta, index.nonzero(as_tuple=True)))
+
+
+def place_of(module: str, frames: Sequence[traceback.FrameSummary]) -> str:
+    """Name the module, and the innermost line that is neither PyTorch's nor ours."""
+    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, _NOT_THE_MODULE))]
+    own = [frame for frame in own if Path(frame.filename).name != "contextlib.py"]
+    line = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+    return f"the module {module}{line}" if module else f"the top module{line}"

@@ -1,0 +1,180 @@
+"""The fields of a workload of the kind `program`. docs/programs.md describes each."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, StrictInt, model_validator
+
+from engine.base.arguments import path_text
+from engine.base.dtypes import TENSOR_DTYPES
+from engine.base.fields import FieldError, Fields, WorkloadFields
+from engine.base.values import DTypeName, Note, choice, shown
+from engine.workload.programs.program_file import write_program
+
+MAX_CALLS = 200_000
+_MAX_ELEMENTS = 1 << 44
+_MAX_AXES = 25  # as in PyTorch's CUDA kernels
+_MAX_TEXT = 200
+
+_Count = Annotated[StrictInt, Field(ge=0, le=_MAX_ELEMENTS)]
+_Number = Annotated[float, Field(allow_inf_nan=False, ge=-1e30, le=1e30)]
+_TensorDType = Annotated[
+    str, BeforeValidator(choice(*(name for name, each in TENSOR_DTYPES.items() if not each.scales and name != "tf32")))
+]
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable() or len(text) > _MAX_TEXT:
+        raise ValueError(f"({shown(text)}) must be printable text of at most {_MAX_TEXT} characters")
+    return text
+
+
+_Path = Annotated[str, AfterValidator(_printable)]
+
+
+class Storage(NamedTuple):
+    dtype: _TensorDType
+    elements: _Count
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * TENSOR_DTYPES[self.dtype].itemsize
+
+
+class StridedTensor(NamedTuple):
+    """A tensor is a view of a storage, as in PyTorch. Its strides and offset count elements of its own dtype."""
+
+    storage: _Count
+    dtype: _TensorDType
+    shape: Annotated[tuple[_Count, ...], Field(max_length=_MAX_AXES)]
+    strides: tuple[_Count, ...]
+    offset: _Count
+
+    @property
+    def end_bytes(self) -> int:
+        """Return the size of the smallest storage that holds the tensor."""
+        if not math.prod(self.shape):
+            return 0
+        last = self.offset + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * TENSOR_DTYPES[self.dtype].itemsize
+
+
+class Held(Fields):
+    """A storage that exists before the pass. Its values are not kept, but only what is needed to draw like ones."""
+
+    storage: _Count
+    name: _Path
+    role: Literal["parameter", "buffer", "input", "constant"]
+    mean: _Number = 0.0
+    std: Annotated[_Number, Field(ge=0)] = 1.0
+    bounds: tuple[_Number, _Number] | None = None
+    """The least and the greatest of its integers, if they were known."""
+
+
+class TensorId(NamedTuple):
+    """An argument that is a tensor has its place in the program's `tensors`."""
+
+    place: int
+
+
+Argument = bool | int | float | str | TensorId | tuple["Argument", ...] | None
+Arguments = tuple[tuple[str, Argument], ...]
+
+
+def _argument(value: Any, is_nested: bool = False) -> Argument:
+    if isinstance(value, dict) and value.keys() == {"tensor"} and type(value["tensor"]) is int:
+        return TensorId(value["tensor"])
+    if isinstance(value, list | tuple) and not is_nested:
+        return tuple(_argument(item, is_nested=True) for item in value)
+    if isinstance(value, str):
+        return _printable(value)
+    if value is None or (isinstance(value, int | float) and abs(value) < 1e309):
+        return value
+    raise ValueError(f'({shown(value)}) must be a finite number, a word, {{"tensor": N}}, or a list of those')
+
+
+def _arguments(mapping: Any) -> Arguments:
+    if not isinstance(mapping, dict):
+        raise ValueError(f"({shown(mapping)}) must map the names of the op's arguments to their values")
+    return tuple((_printable(str(name)), _argument(value)) for name, value in mapping.items())
+
+
+def _as_json(value: Argument) -> Any:
+    if isinstance(value, TensorId):
+        return {"tensor": value.place}
+    return list(map(_as_json, value)) if isinstance(value, tuple) else value
+
+
+class Call(Fields):
+    op: Annotated[str, Field(pattern=r"^\w{1,80}\.\w{1,80}$")]
+    """The ATen op and its overload, as in `addmm.default`."""
+    module: _Path = ""
+    args: Annotated[
+        Any,  # `Arguments`, since a workload must be hashable
+        BeforeValidator(_arguments),
+        PlainSerializer(lambda pairs: {name: _as_json(value) for name, value in pairs}),
+    ] = ()
+    outputs: Annotated[tuple[_Count, ...], Field(min_length=1)]
+    frees: tuple[_Count, ...] = ()
+    """The module lets go of these storages between this call and the next."""
+    views: _Count = 0
+    modules: _Count = 0
+    """The host makes so many views, and calls so many modules, between the call before and this one."""
+
+    def tensors_read(self) -> Iterator[int]:
+        for _, value in self.args:
+            items = (value,) if isinstance(value, TensorId) or not isinstance(value, tuple) else value
+            yield from (item.place for item in items if isinstance(item, TensorId))
+
+
+class Program(WorkloadFields):
+    kind: Literal["program"]
+    recorded_dtype: DTypeName
+    """The tensors that were recorded in this dtype run in the workload's."""
+    recorded_with: Note | None = None
+    parameters: _Count = 0
+    storages: tuple[Storage, ...]
+    held: tuple[Held, ...] = ()
+    tensors: tuple[StridedTensor, ...]
+    calls: Annotated[tuple[Call, ...], Field(min_length=1, max_length=MAX_CALLS, fail_fast=True)]
+    outputs: tuple[_Count, ...] = ()
+
+    @property
+    def batch(self) -> int | None:
+        """Return the first size of the first input, if the pass reads one."""
+        inputs = [each.storage for each in self.held if each.role == "input"][:1]
+        return next((each.shape[0] for each in self.tensors if each.storage in inputs and each.shape), None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program as a workload file, which opens without PyTorch."""
+        fields = {"kind": self.kind} | self.model_dump(mode="json", exclude_defaults=True) | {"dtype": self.dtype}
+        write_program(Path(path_text("path", path)), fields)
+
+    @model_validator(mode="after")
+    def _refers_to_own_parts(self) -> Self:
+        for index, held in enumerate(self.held):
+            self._require_among("storages", [held.storage], "held", index, "storage")
+            if held.bounds and held.bounds[0] > held.bounds[1]:
+                raise FieldError(f"({shown(list(held.bounds))}) must have the least first", "held", index, "bounds")
+        for index, tensor in enumerate(self.tensors):
+            self._require_among("storages", [tensor.storage], "tensors", index)
+            if len(tensor.shape) != len(tensor.strides) or math.prod(tensor.shape) > _MAX_ELEMENTS:
+                raise FieldError(
+                    "must have a stride for each size, and a size that memory could hold", "tensors", index
+                )
+            if tensor.end_bytes > self.storages[tensor.storage].nbytes:
+                raise FieldError(f"reaches past the end of storage {tensor.storage}", "tensors", index)
+        for index, call in enumerate(self.calls):
+            self._require_among("tensors", [*call.tensors_read(), *call.outputs], "calls", index)
+            self._require_among("storages", list(call.frees), "calls", index, "frees")
+        self._require_among("tensors", list(self.outputs), "outputs")
+        return self
+
+    def _require_among(self, table: str, places: list[int], *path: str | int) -> None:
+        count = len(getattr(self, table))
+        if lacked := [place for place in places if not 0 <= place < count]:
+            message = f"refers to number {shown(lacked[0])} of {count:,} {table}; record the program again"
+            raise FieldError(message, *path)
