@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from ctypes import Array, c_float, c_int, c_longlong, c_uint
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from engine.base.arrays import Layout
 
@@ -102,6 +102,12 @@ class Kernel:
 
     name: str
     launch: Callable[[Pointers], None]
+    launch_anywhere: Callable[[Pointers], Sequence[Any]] | None = None
+    """A library that allocates its own outputs must copy them in `launch`. This returns them where it left them."""
+
+    def launch_to_time(self, pointers: Pointers) -> None:
+        """Launch only what a forward pass would, for a caller that does not read the outputs."""
+        (self.launch_anywhere or self.launch)(pointers)
 
 
 class LaunchRefusedError(RuntimeError):

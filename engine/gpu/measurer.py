@@ -24,11 +24,13 @@ from engine.gpu.forward import ForwardPass
 from engine.gpu.step_timer import SCRATCH_BYTES, StepTimer
 from engine.gpu.timer import RIVAL_MODELS, WHOLE_MODEL, CapturedGraph, time_bursts, time_sustained
 from engine.graph.graph import Graph
+from engine.passes.fusion_rules import EAGER
 from engine.plan.blocks import Block, distinct_blocks
-from engine.plan.memory import lay_out, measuring_footprint
+from engine.plan.memory import lay_out, measuring_footprint, memory_use
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
+from engine.result.schema import Roofline
 from engine.result.specs import short_name
 
 _STAYS_WARM_S = 0.25
@@ -63,6 +65,8 @@ class Measurer:
         return warnings + compiler_warnings() if self.capability == HOPPER else warnings
 
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
+        if fusion == EAGER:
+            return make_plan(graph, backend, fusion)
         with self.context.active():
             self._blocks(make_plan(graph, backend, fusion, Target(self.capability)))  # before a library is asked
             plan = make_plan(graph, backend, fusion, self.target)
@@ -84,6 +88,8 @@ class Measurer:
         with self.context.active():
             with nvtx.annotate("roofline ceilings"):
                 roofline = self.ceilings.roofline(plan.graph.dtypes)
+            if plan.is_eager:
+                return self._time_eager(plan, roofline)
             blocks, passes = self._blocks(plan), []
             for block in blocks:
                 with nvtx.annotate(f"steps alone: {plan.id}"):
@@ -107,6 +113,29 @@ class Measurer:
             summed_blocks=None if blocks[0].plan is plan else len(blocks),
             convolutions=convolutions,
             non_finite=non_finite,
+        )
+
+    def _time_eager(self, plan: Plan, roofline: Roofline) -> PlanTiming:
+        from engine.gpu.eager_timer import time_eager
+
+        self._resident = None
+        if (needed := memory_use(plan).total) > (free := self.context.free_bytes()):
+            raise MachineError(
+                f"PyTorch needs {size_text(needed)} of GPU memory for it, and {self.context.name} has "
+                f"{size_text(free)} free; record a smaller example, or predict it with --device h100"
+            )
+        with nvtx.annotate(f"eager passes: {plan.id}"):
+            found = time_eager(plan, self.sources(plan.graph))
+        return PlanTiming(
+            source="measured",
+            device=short_name(self.context.name),
+            memory_bytes=self.context.memory_bytes,
+            roofline=roofline,
+            steps=found.steps,
+            whole=found.whole,
+            host_time_us=found.host_us,
+            non_finite=found.non_finite,
+            notes=found.notes,
         )
 
     def sustain(self, plan: Plan) -> Timing:

@@ -51,7 +51,7 @@ class Race:
 
     def failure(self, index: int) -> str | None:
         """Say how the candidate's output is wrong, if it is."""
-        if index not in self._checked and index not in self.failures:
+        if self._buffers.step.anchor.is_checked and index not in self._checked and index not in self.failures:
             self._checked.add(index)
             buffers = self._buffers
             outputs = buffers.fresh_outputs(self.candidates[index])

@@ -69,7 +69,7 @@ class RotatingBuffers:
         return self._outputs
 
     def once(self, kernel: Kernel) -> CapturedGraph:
-        return CapturedGraph(self.context, lambda: kernel.launch(self._pointers))
+        return CapturedGraph(self.context, lambda: kernel.launch_to_time(self._pointers))
 
     def _rotate_weights(self, kernel: Kernel) -> None:
         probe = self.once(kernel)
@@ -92,6 +92,6 @@ class RotatingBuffers:
 
         def enqueue() -> None:
             for call in self._calls:
-                kernel.launch(call)
+                kernel.launch_to_time(call)
 
         return CapturedGraph(self.context, enqueue, len(self._calls))

@@ -89,6 +89,10 @@ class StepTimer:
                     found[step.name] = non_finite(CUPY, [widened(values[tensor.name]) for tensor in step.outputs])
             for name in partition.last_uses:
                 values.pop(name, None)  # a fused step's inner results never existed
+        if plan.graph.recording:  # a program's masks hold infinities on purpose, and those never reach its outputs
+            outputs = {tensor.name for tensor in plan.graph.outputs}
+            last = (step for step in plan.steps if any(tensor.name in outputs for tensor in step.outputs))
+            return found if any(any(found[step.name]) for step in last) else {}
         return found
 
     def time_convolution(self, op: Op, seed: int) -> Timing:

@@ -39,6 +39,8 @@ class Op:
     can_store_input: ClassVar[bool] = False
     """Once fused with its producer, the op's kernel can still store what that produced."""
     reads_strided: ClassVar[bool] = False
+    is_checked: ClassVar[bool] = True
+    """An op is not checked against its reference only if the library that runs it is also what defines it."""
     is_checked_whole: ClassVar[bool] = True
     """`output_blocks` holds all of the op's operands in float64 at once."""
     untimed: ClassVar[str | None] = None

@@ -14,7 +14,7 @@ class TorchBackend(Backend):
     def open(self, context: "GpuContext") -> Library:
         from engine.backends.torch.library import Torch
 
-        return Torch(context)
+        return Torch()
 
 
 BACKEND = TorchBackend(

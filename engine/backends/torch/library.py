@@ -1,19 +1,48 @@
-"""PyTorch as a library, for the calls that stay its own among our ops."""
+"""PyTorch as a library, for the calls that stay its own among our ops. It is imported only once one is launched."""
 
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Sequence
 
 from engine.backends.backend import Library
-from engine.base.errors import MachineError
-from engine.cuda.launch import Kernel
+from engine.base.arrays import Array
+from engine.cuda.launch import Kernel, Pointers
 from engine.graph.fusion_group import FusionGroup
-
-if TYPE_CHECKING:
-    from engine.cuda.context import GpuContext
+from engine.ops.aten.call import TorchCall
 
 
 class Torch(Library):
-    def __init__(self, context: "GpuContext") -> None:
-        self._context = context
+    def __init__(self) -> None:
+        self._is_used = False
 
     def candidates(self, group: FusionGroup) -> list[Kernel]:
-        raise MachineError(f"{group.name} stays PyTorch's, and is measured only under torch/eager; predict the others")
+        from engine.backends.torch.bridge import as_array, current_device, on_current_stream, storage_at
+        from engine.ops.aten.invoke import BoundCall
+
+        op, device, self._is_used = group.anchor, current_device(), True
+        assert isinstance(op, TorchCall)
+        call, reads = BoundCall(op, device), len(group.inputs)
+
+        def results(pointers: Pointers) -> dict[str, Array]:
+            addresses = dict(zip((tensor.name for tensor in (*group.inputs, *group.outputs)), pointers, strict=True))
+            if op.overwritten is not None:  # the output starts as a copy of that input, or is that input
+                addresses[op.inputs[op.overwritten].name] = pointers[reads]
+            storages = [storage_at(addresses[tensor.name], tensor, device) for tensor in group.inputs]
+            return dict(zip((tensor.name for tensor in op.results), call.run(storages), strict=True))
+
+        def launch_anywhere(pointers: Pointers) -> Sequence[Array]:
+            with on_current_stream(op.dtype):
+                found = results(pointers)
+            return [as_array(found[tensor.name], tensor) for tensor in group.outputs]
+
+        def launch(pointers: Pointers) -> None:
+            with on_current_stream(op.dtype):
+                found = results(pointers)
+                for tensor, address in zip(group.outputs, pointers[reads:], strict=True):
+                    if found[tensor.name].data_ptr() != address:
+                        storage_at(address, tensor, device).copy_(found[tensor.name])
+
+        return [Kernel(op.target, launch, launch_anywhere)]
+
+    def close(self) -> None:
+        if self._is_used:
+            sys.modules["torch"].cuda.empty_cache()

@@ -30,6 +30,7 @@ class TorchCall(Op):
     kind = "torch"
     backend: ClassVar[str] = "torch"
     reads_strided = True
+    is_checked = is_checked_whole = False
     names: ClassVar[tuple[str, ...]] = ()
     family: ClassVar[str] = "other"
     """A step of this op has this kind."""

@@ -1,6 +1,7 @@
 """This makes a recorded call in PyTorch. It needs the extra `torch`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -34,6 +35,10 @@ class BoundCall:
 
     def __init__(self, op: TorchCall, device: Any, floats: Any = None) -> None:
         self.op, self._floats = op, floats
+        self.host_us = 0.0
+        """The host spent this long in the operator the last time."""
+        self.has_copied = False
+        """PyTorch laid a result out otherwise than was recorded, so it was copied."""
         self.function = _operator(op.target)
         types = {argument.name: str(argument.real_type) for argument in self.function._schema.arguments}
         if unknown := [name for name, _ in op.arguments if name not in types]:
@@ -58,18 +63,27 @@ class BoundCall:
         """Make the call, and return the flat storage of each result, laid out as it was recorded."""
         op = self.op
         tensors = [view_of(storage, tensor) for storage, tensor in zip(storages, op.inputs, strict=True)]
-        returned = self.explained(lambda: self.function(**self.arguments(tensors)))
-        values = [each for each in _flattened(returned) if each is not None]
+        arguments, started = self.arguments(tensors), time.perf_counter()
+        try:
+            returned = self.function(**arguments)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise MachineError(f"PyTorch cannot run {op.name} ({op.target}): {first_line(error)}") from None
+        self.host_us, values = 1e6 * (time.perf_counter() - started), _flattened(returned)
+        if None in op.updates and len(values) != len(op.results):
+            raise MachineError(f"{op.name} gave {len(values)} tensors, and was recorded with {len(op.results)}")
         return [
-            _storage_of(values[place], result, op) if updated is None else storages[updated]
+            self._storage_of(values[place], result) if updated is None else storages[updated]
             for place, (result, updated) in enumerate(zip(op.results, op.updates, strict=True))
         ]
 
-    def explained(self, call: Callable[[], Any]) -> Any:
-        try:
-            return call()
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            raise MachineError(f"PyTorch cannot run {self.op.name} ({self.op.target}): {first_line(error)}") from None
+    def _storage_of(self, value: Any, result: Tensor) -> Any:
+        if (shape := tuple(value.shape)) != result.shape:
+            raise MachineError(f"the shape of {self.op.name} depends on data: it is {shape}, and was {result.shape}")
+        if _is_laid_out_as(value, result):
+            return value.as_strided((result.base.size,), (1,), 0)
+        storage, self.has_copied = value.new_empty(result.base.size), True
+        view_of(storage, result).copy_(value)
+        return storage
 
     def _decoded(self, name: str, kind: str, value: Any) -> Any:
         if not isinstance(value, str):
@@ -118,23 +132,11 @@ def _reinterpreted(storage: Any, tensor: Tensor) -> Any:
     return storage.dtype.to_complex() if dtype.is_complex else dtype
 
 
-def is_laid_out_as(value: Any, result: Tensor) -> bool:
+def _is_laid_out_as(value: Any, result: Tensor) -> bool:
     axes = zip(result.shape, result.strides, value.stride(), strict=True)
     is_large_enough = value.untyped_storage().nbytes() >= result.base.size * value.itemsize
     is_placed = value.storage_offset() == result.offset
     return is_large_enough and is_placed and all(size == 1 or wanted == found for size, wanted, found in axes)
-
-
-def _storage_of(value: Any, result: Tensor, op: TorchCall) -> Any:
-    if tuple(value.shape) != result.shape:
-        raise MachineError(
-            f"{op.name} gave the shape {tuple(value.shape)}, and was recorded with {result.shape}; it depends on data"
-        )
-    if is_laid_out_as(value, result):
-        return value.as_strided((result.base.size,), (1,), 0)
-    storage = value.new_zeros(result.base.size)
-    view_of(storage, result).copy_(value)
-    return storage
 
 
 def on_arrays(op: TorchCall, lib: ArrayLibrary, values: Mapping[str, Array]) -> list[Array]:

@@ -45,6 +45,11 @@ class KnownValues:
             self._from_example[self._tape.storage(twin)] = is_example
             self._given[self._tape.storage(twin)] = real
 
+    def allocate(self, tensor: Any) -> None:
+        """A new storage holds nothing of the data, so it stays known for as long as what is written to it is."""
+        if tensor.untyped_storage().nbytes() <= _MOST_BYTES:
+            self._from_example[self._tape.storage(tensor)] = False
+
     def knows(self, tensors: Sequence[Any]) -> bool:
         return all(self._tape.storage(each) in self._from_example for each in tensors)
 

@@ -93,7 +93,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             is_view = not written and all(tape.storage(each) in storages for each in outputs)
             if is_view or torch.Tag.inplace_view in func.tags:
                 tape.views += 1
-            elif func._schema.name.partition("::")[2] not in _ALLOCATIONS and any(each.numel() for each in outputs):
+            elif func._schema.name.partition("::")[2] in _ALLOCATIONS:
+                self.known.allocate(returned)
+            elif any(each.numel() for each in outputs):
                 if len(tape.calls) == MAX_CALLS:
                     raise UnrecordableError(f"makes over {MAX_CALLS:,} calls, the limit; record a smaller example")
                 tape.add_call(func, arguments, outputs, self.module)

@@ -12,6 +12,7 @@ from engine.workload.programs.tape import Tape, UnrecordableError
 _SAMPLE = 1 << 12
 _SMALL_STD = 0.02
 _ARRAY_MAKERS = (torch.tensor, torch.as_tensor, torch.asarray)
+_INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 
 
 class Twins:
@@ -70,11 +71,19 @@ class CudaAsMeta(TorchFunctionMode):  # type: ignore[misc]
             return args[0].to("meta")
         if func is torch.Tensor.to and len(args) > 1 and is_gpu(args[1]):
             args = (args[0], "meta", *args[2:])
+        if func in _INDEXING and isinstance(args[1], tuple):
+            args = (args[0], tuple(map(_on_host, args[1])), *args[2:])
         if is_gpu(kwargs.get("device")):
             kwargs["device"] = "meta"
             if func in _ARRAY_MAKERS and not isinstance(args[0], torch.Tensor):  # on meta they drop their values
                 return func(*args, **kwargs | {"device": "cpu"}).to("meta")
         return func(*args, **kwargs)
+
+
+def _on_host(index: Any) -> Any:
+    """PyTorch would make a list of indices into a meta tensor, without its values."""
+    is_list = isinstance(index, list) and index and all(type(each) is int for each in index)
+    return torch.tensor(index, device="cpu") if is_list else index
 
 
 def is_gpu(device: Any) -> bool:

@@ -1,0 +1,122 @@
+"""Set the prediction of `torch/eager` beside PyTorch's real pass, for the models of `torch_models.py`.
+
+`python -m benchmarks.eager --measure` runs each module on a GPU, and keeps its figures and its program.
+`python -m benchmarks.eager` predicts the kept programs, and prints the table of docs/pytorch.md. That needs no PyTorch.
+"""
+
+import gc
+import json
+import lzma
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gemmscope
+from engine.result.schema import Variant
+from engine.workload.programs.schema import Program
+
+FOLDER = Path(__file__).parent
+FIGURES, PROGRAMS = FOLDER / "h100_eager.json", FOLDER / "h100_eager_programs.json.xz"
+_PASSES = 5
+
+
+class RealModel:
+    """This builds a model on the GPU, runs it until it is warm, and notes its peak memory."""
+
+    def __init__(self, build: Any) -> None:
+        import torch
+
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # so that every model's peak has them, as in a process of its own
+        before = torch.cuda.memory_allocated()
+        with torch.device("cuda"):
+            self._module, self._arguments = build()
+        self._module.eval()
+        self._run()
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        self._run()
+        self._peak_bytes = torch.cuda.max_memory_allocated() - before
+
+    def program(self) -> Program:
+        return gemmscope.from_module(self._module, kwargs=self._arguments)
+
+    def figures(self) -> dict[str, Any]:
+        passes = [self.launched() for _ in range(_PASSES)]
+        return {
+            "time_us": round(statistics.median(sum(each.time_us for each in one) for one in passes), 1),
+            "kernels": len(passes[-1]),
+            "memory_bytes": self._peak_bytes,
+            "wall_us": round(statistics.median(self._run() for _ in range(_PASSES)), 1),
+        }
+
+    def launched(self) -> list[Any]:
+        """Return the kernels, memsets and copies of one pass, after a rest."""
+        from engine.backends.torch.activity import activities
+
+        def work(mark: Any) -> None:
+            self._run()
+            mark()
+
+        time.sleep(0.05)
+        return activities(work)[0]
+
+    def _run(self) -> float:
+        import torch
+
+        started = time.perf_counter()
+        with torch.no_grad():
+            self._module(**self._arguments)
+        torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - started)
+
+
+def measure() -> None:
+    import torch
+
+    from benchmarks.torch_models import MODELS
+
+    figures, programs = {}, {}
+    for name, model in MODELS.items():
+        real = RealModel(model.build)
+        figures[name] = {"kind": model.kind, "description": model.description, **real.figures()}
+        programs[name] = real.program().model_dump(mode="json", exclude_defaults=True)
+        del real
+    save({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "models": figures}, programs)
+
+
+def save(figures: dict[str, Any], programs: dict[str, Any]) -> None:
+    FIGURES.write_text(json.dumps(figures, indent=1) + "\n")
+    PROGRAMS.write_bytes(lzma.compress(json.dumps(programs, separators=(",", ":")).encode()))
+
+
+def predictions() -> Iterator[tuple[str, dict[str, Any], Variant]]:
+    programs = json.loads(lzma.decompress(PROGRAMS.read_bytes()))
+    for name, measured in json.loads(FIGURES.read_text())["models"].items():
+        program = Program.model_validate(programs[name])
+        yield name, measured, gemmscope.profile(program, device="h100", backend="torch", error=False).variants[0]
+
+
+def table() -> str:
+    lines = [
+        "| Model | Input | Measured | Predicted | Kernels | Predicted | Peak memory | Predicted |",
+        "|---|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for name, measured, variant in predictions():
+        time_us, kernels, nbytes = (measured[field] for field in ("time_us", "kernels", "memory_bytes"))
+        misses = [
+            f"{getattr(variant, field) / measured[field] - 1:+.1%}" for field in ("time_us", "kernels", "memory_bytes")
+        ]
+        figures = (f"{time_us / 1e3:.2f} ms", f"{kernels:,}", f"{nbytes / 2**20:,.0f} MiB")
+        cells = (name, measured["description"], *(cell for pair in zip(figures, misses, strict=True) for cell in pair))
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--measure"]:
+        measure()
+    print(table())

@@ -1,0 +1,103 @@
+"""Models of different kinds, with random weights, as people run them. Each builder needs the library that it names."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+Built = tuple[Any, dict[str, Any]]
+"""This is a module and the keyword arguments of a pass."""
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+class Model(NamedTuple):
+    kind: str
+    description: str
+    build: Callable[[], Built]
+
+
+def _transformers(class_name: str, dtype: Any, **fields: Any) -> Any:
+    import transformers
+
+    model_class = getattr(transformers, class_name)
+    return model_class._from_config(model_class.config_class(**fields), dtype=dtype)
+
+
+def _tokens(batch: int, length: int) -> Any:
+    return torch.randint(1000, 20_000, (batch, length))
+
+
+def decoder(class_name: str, dtype: Any, batch: int, length: int, **fields: Any) -> Built:
+    arguments = {"input_ids": _tokens(batch, length), "use_cache": False, "logits_to_keep": 1}
+    return _transformers(class_name, dtype, **fields), arguments
+
+
+def encoder(class_name: str, dtype: Any, batch: int, length: int, **fields: Any) -> Built:
+    return _transformers(class_name, dtype, **fields), {"input_ids": _tokens(batch, length)}
+
+
+def t5(batch: int, length: int, **fields: Any) -> Built:
+    arguments = {"input_ids": _tokens(batch, length), "decoder_input_ids": _tokens(batch, 128), "use_cache": False}
+    return _transformers("T5ForConditionalGeneration", BF16, **fields), arguments
+
+
+def whisper(batch: int, width: int, layers: int) -> Built:
+    sizes = {"layers": layers, "attention_heads": width // 64, "ffn_dim": 4 * width}
+    fields = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    arguments = {"input_features": torch.randn(batch, 80, 3000, dtype=FP16), "decoder_input_ids": _tokens(batch, 64)}
+    module = _transformers("WhisperForConditionalGeneration", FP16, d_model=width, **fields)
+    return module, arguments | {"use_cache": False}
+
+
+def image_model(name: str, dtype: Any, batch: int, side: int = 224, is_channels_last: bool = False) -> Built:
+    import timm
+
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
+    images = torch.randn(batch, 3, side, side, dtype=dtype).contiguous(memory_format=layout)
+    return timm.create_model(name).to(dtype=dtype, memory_format=layout), {"x": images}
+
+
+def unet(batch: int, side: int, **fields: Any) -> Built:
+    from diffusers import UNet2DConditionModel
+
+    module = UNet2DConditionModel(sample_size=side, cross_attention_dim=768, **fields).to(FP16)
+    return module, {
+        "sample": torch.randn(batch, 4, side, side, dtype=FP16),
+        "timestep": torch.full((batch,), 500),
+        "encoder_hidden_states": torch.randn(batch, 77, 768, dtype=FP16),
+    }
+
+
+def _widths(hidden: int, layers: int, heads: int, ffn: int, **others: Any) -> dict[str, Any]:
+    names = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+    return dict(zip(names, (hidden, layers, heads, ffn), strict=True)) | others
+
+
+_QWEN = _widths(1536, 28, 12, 8960, num_key_value_heads=2, tie_word_embeddings=True)
+_MIXTRAL = _widths(2048, 8, 16, 5632, num_key_value_heads=4, experts_implementation="grouped_mm")
+_T5 = {"d_model": 768, "d_ff": 3072, "num_layers": 12, "num_heads": 12}
+
+MODELS = {
+    "qwen2.5-1.5b": Model(
+        "transformer", "2 x 1024, bf16", partial(decoder, "Qwen2ForCausalLM", BF16, 2, 1024, **_QWEN)
+    ),
+    "gemma-2-2b": Model("transformer", "1 x 2048, bf16", partial(decoder, "Gemma2ForCausalLM", BF16, 1, 2048)),
+    "gpt2": Model("transformer", "16 x 512, fp16", partial(decoder, "GPT2LMHeadModel", FP16, 16, 512)),
+    "small-mixtral": Model(
+        "transformer", "4 x 1024, bf16", partial(decoder, "MixtralForCausalLM", BF16, 4, 1024, **_MIXTRAL)
+    ),
+    "roberta-base": Model("transformer", "64 x 128, fp16", partial(encoder, "RobertaModel", FP16, 64, 128)),
+    "t5-base": Model("transformer", "8 x 512 and 128, bf16", partial(t5, 8, 512, **_T5)),
+    "whisper-small": Model("transformer", "4 x 30 s and 64, fp16", partial(whisper, 4, 768, 12)),
+    "vit-large": Model("transformer", "32 images, bf16", partial(image_model, "vit_large_patch16_224", BF16, 32)),
+    "resnet101": Model("image", "64 images, fp16", partial(image_model, "resnet101", FP16, 64)),
+    "efficientnet-b2": Model("image", "48 images, bf16", partial(image_model, "efficientnet_b2", BF16, 48, 288)),
+    "mobilenet-v3": Model(
+        "image", "128 images, fp16, channels last", partial(image_model, "mobilenetv3_large_100", FP16, 128, 224, True)
+    ),
+    "convnext-base": Model("image", "32 images, bf16", partial(image_model, "convnext_base", BF16, 32)),
+    "swin-base": Model("image", "32 images, bf16", partial(image_model, "swin_base_patch4_window7_224", BF16, 32)),
+    "sd-1.5-unet": Model("image", "2 latents of 64 x 64, fp16", partial(unet, 2, 64)),
+}

@@ -1,0 +1,86 @@
+"""This times `torch/eager`. A step's time is that of its kernels within the real pass, as PyTorch's profiler has it."""
+
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import cupy as cp
+import numpy as np
+
+from engine.backends.torch.activity import Activity
+from engine.backends.torch.bridge import as_array, current_device, on_current_stream, storage_at
+from engine.backends.torch.eager import EagerPass
+from engine.base.arrays import Array, NonFinite, non_finite
+from engine.cuda.context import CUPY
+from engine.gpu.timer import REST_FACTOR
+from engine.ops.aten.call import TorchCall
+from engine.ops.aten.invoke import torch
+from engine.plan.steps import Plan, Step
+from engine.plan.timing import Timing
+
+_PASSES = 5
+
+
+class EagerTimes(NamedTuple):
+    steps: dict[Step, Timing]
+    whole: Timing
+    host_us: float
+    non_finite: dict[str, NonFinite]
+    notes: tuple[str, ...]
+
+
+def eager_pass(plan: Plan, sources: Mapping[str, Array]) -> EagerPass:
+    device, bases = current_device(), plan.graph.sources
+    storages = {name: storage_at(array.data.ptr, bases[name], device) for name, array in sources.items()}
+    return EagerPass([op for op in plan.graph.ops if isinstance(op, TorchCall)], storages, device)
+
+
+def time_eager(plan: Plan, sources: Mapping[str, Array]) -> EagerTimes:
+    assert plan.graph.recording
+    try:
+        with on_current_stream(plan.graph.recording.dtype):
+            forward = eager_pass(plan, sources)
+            found = _non_finite_outputs(plan, forward.run())
+            host_us = statistics.median(forward.host_us() for _ in range(_PASSES))
+            passes = [_rested(forward) for _ in range(_PASSES)]
+    finally:
+        cp.cuda.get_current_stream().synchronize()
+        torch.cuda.empty_cache()
+    times_us = np.array([[sum(each.time_us for each in call) for call in one] for one in passes])
+    places = defaultdict(list)
+    for place, step in enumerate(plan.steps):
+        places[step].append(place)
+    steps = {step: _timing(times_us[:, own].mean(axis=1), passes[-1][own[0]]) for step, own in places.items()}
+    whole = _timing(times_us.sum(axis=1), [each for call in passes[-1] for each in call])
+    return EagerTimes(steps, whole, host_us, found, tuple(_relaid_notes(forward.relaid)))
+
+
+def _rested(forward: EagerPass) -> list[list[Activity]]:
+    found = forward.profiled()
+    time.sleep(REST_FACTOR * sum(each.time_us for call in found for each in call) / 1e6)
+    return found
+
+
+def _timing(samples_us: Array, launched: Sequence[Activity]) -> Timing:
+    low, median, high = np.percentile(samples_us, [25, 50, 75])
+    names = tuple(each.name for each in launched)
+    return Timing(float(median), len(names), float(high - low), kernel_names=names)
+
+
+def _non_finite_outputs(plan: Plan, storages: Mapping[str, Array]) -> dict[str, NonFinite]:
+    """Look only at the pass's outputs, since a mask on the way holds infinities on purpose."""
+    steps = {tensor.name: step.name for step in plan.steps for tensor in step.outputs}
+    bases = (tensor.base for tensor in plan.graph.outputs if tensor.name in storages and tensor.dtype.bits <= 32)
+    return {steps[base.name]: non_finite(CUPY, [as_array(storages[base.name], base)]) for base in bases}
+
+
+def _relaid_notes(names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
+    more = f" and {len(names) - 1:,} more" if names[1:] else ""
+    return [
+        f"This PyTorch lays out the result of {names[0]}{more} otherwise than was recorded, so the times include a "
+        "copy that the module does not make."
+    ]
