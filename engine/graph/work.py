@@ -38,9 +38,11 @@ class Work(NamedTuple):
     visible: float = 1.0
     accumulate: str = FULL_SUMS
     quantises: str = ""
+    eager: int = 0
     operands: int = 1
     axes: int = 1
     casts: int = 0
+    images: int = 1
     taps: int = 1
     stride: int = 1
     channels_last: int = 0

@@ -10,11 +10,11 @@ from engine.base.dtypes import DTYPES, TENSOR_DTYPES
 from engine.base.errors import suggest
 from engine.base.values import Name, Note, shown
 from engine.graph.work import Work
-from engine.result.profile import OperandSets, Share, StreamCost, StrictRecord
+from engine.result.profile import HostCosts, OperandSets, Share, StreamCost, StrictRecord
 from engine.result.specs import Specs
 from engine.result.stored import read_stored, write_readable
 
-FORMAT = 1
+FORMAT = 2
 
 Time = Annotated[float, Field(ge=1e-3, le=1e12)]
 _StepCount = Annotated[int, Field(ge=0, le=10**9)]
@@ -23,6 +23,9 @@ _RANGES = {
     **dict.fromkeys(("m", "n", "k", "batch", "group", "align_x", "align_w", "align_y"), (1, 2**40)),
     **dict.fromkeys(("cold_bytes", "warm_bytes"), (0, 10**30)),
     **dict.fromkeys(("trans_x", "trans_w", "rectified", "bias", "residual", "in_place", "early", "visible"), (0, 1)),
+    **dict.fromkeys(("eager", "channels_last"), (0, 1)),
+    **dict.fromkeys(("operands", "axes", "casts"), (0, 2**20)),
+    **dict.fromkeys(("images", "taps", "stride"), (1, 2**40)),
     "written_bytes": (1, 10**30),
     "strided": (0, 3),
 }
@@ -55,6 +58,7 @@ class Measurements(StrictRecord):
     operand_sets: OperandSets = 0
     sustained_share: Share | None = None
     second_stream: StreamCost | None = None
+    host: HostCosts | None = None
     passes: list[PassSample] = Field(default_factory=list)
     fields: Sequence[str] = Work._fields
     """The fields of each step's work. Those that a file lacks at the end have their defaults."""

@@ -9,7 +9,7 @@ from engine.base.values import Name, Note
 from engine.result.specs import Specs
 from engine.result.stored import write_readable
 
-FORMAT = 1
+FORMAT = 2
 HEADLINE = "cuBLAS GEMMs"
 """The cases that stand for a profile's accuracy."""
 _WIDEST = 100.0
@@ -94,6 +94,15 @@ class StreamCost(StrictRecord):
     """The cost for a kernel with programmatic dependent launch, if that was measured apart."""
 
 
+class HostCosts(StrictRecord):
+    """The time that the host takes for each part of an eager pass."""
+
+    call_us: dict[str, Cost]
+    """The cost of a call, by the `kernel` of its work."""
+    view_us: Cost
+    module_us: Cost
+
+
 class Score(StrictRecord):
     """The absolute errors, as shares of the measured time, on measurements that the fit never saw."""
 
@@ -123,6 +132,7 @@ class Profile(StrictRecord):
     sustained_share: Share | None = None
     """A large GEMM's rate under continuous load, as a share of its burst rate."""
     second_stream: StreamCost | None = None
+    host: HostCosts | None = None
     passes: PassFit | None = None
     fits: dict[str, Fit] = Field(default_factory=dict)
     """The fit of each kind of kernel. Kinds and constants that this version does not know are kept, and not used."""

@@ -49,6 +49,7 @@ class Predictor:
             roofline=simulator.roofline,
             steps={step: Timing(found.time_us, found.kernels) for step, found in predictions.items()},
             whole=Timing(whole.time_us, whole.kernels) if plan.graph.is_model else None,
+            host_time_us=simulator.host_us(plan) if plan.is_eager else None,
             predictions=predictions,
             prediction=whole,
             notes=(*self._notes, *beyond_calibration(plan, predictions, whole, profile)),

@@ -28,6 +28,7 @@ def prompt_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     keys = np.minimum(np.ceil(work.n / _TILE) * _TILE, np.where(is_masked, work.n * work.visible + _TILE / 2, np.inf))
     flops = 4 * np.ceil(work.k / 64) * 64
     score_us = flops / sm_flops_per_us(work, gpu, c) + c["score_clocks"] * (1 + work.bias) / gpu.clock_mhz
+    score_us = score_us + c.get("bias_clocks", 0.0) * work.bias / gpu.clock_mhz
     waves = np.ceil(tiles / gpu.sms)
     rounds = np.maximum(1, waves - (waves - tiles / gpu.sms) * (1 - c["tail_share"]))
     sm_us = rounds * (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from engine.base.capabilities import DATACENTRE_BLACKWELL, HOPPER
 from engine.plan.steps import Plan
-from engine.result.profile import Fit, Interval, PassFit, Profile
+from engine.result.profile import Fit, HostCosts, Interval, PassFit, Profile
 from engine.result.specs import Specs
 from engine.simulate.catalogue import shipped
 from engine.simulate.kinds import KINDS, kinds_of, lineage
@@ -135,6 +135,12 @@ def pass_fit(profile: Profile) -> PassFit:
     fit = profile.passes or shipped("h100").passes
     assert fit
     return fit
+
+
+def host_costs(profile: Profile) -> HostCosts:
+    costs = profile.host or shipped("h100").host
+    assert costs
+    return costs
 
 
 def sustained_share(profile: Profile) -> float:

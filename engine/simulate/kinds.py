@@ -26,7 +26,17 @@ from engine.simulate.gemm_model import (
 from engine.simulate.memory_model import MEMORY_BOUND, memory_bound_parts
 from engine.simulate.physics import Constants, Parts
 from engine.simulate.thin_model import THIN, thin_parts
-from engine.simulate.torch_model import STREAMING, streaming_parts
+from engine.simulate.torch_model import (
+    CONVOLUTION,
+    ELEMENTWISE,
+    INDEXING,
+    ROW_WISE,
+    WINDOWED,
+    convolution_parts,
+    elementwise_parts,
+    row_wise_parts,
+    windowed_parts,
+)
 from engine.simulate.work import Table
 
 _THIN_ROWS = 16
@@ -83,8 +93,13 @@ def _is_thin(work: Table) -> Mask:
     return np.asarray(_is_misaligned(work) & (np.minimum(work.m, work.n) <= _THIN_ROWS))
 
 
+def _is_eager(work: Table) -> Mask:
+    return np.asarray(work.eager > 0)
+
+
 _OLDER = GEMM | MISALIGNED | {"tflops_per_w": 3.0, "k_step_clocks": 120.0, "tile_clocks": 200.0, "tail_share": 0.5}
 _NARROW = _OLDER | {"launch_us": 2.4, "load_bytes_per_clock": 20.0, "split_us": 1.5}
+_FP32 = _NARROW | {"sm_flops_per_clock": 220.0}
 _TF32 = _OLDER | {"sm_flops_per_clock": 2000.0, "tflops_per_w": 0.65}
 _OWN = {"launch_us": 1.4, "operand_us": 0.1, "k_step_clocks": 60.0, "tile_clocks": 150.0, "epilogue_share": 1.0}
 _FP8 = GEMM | {"sm_flops_per_clock": 7600.0, "tflops_per_w": 2.2}
@@ -105,9 +120,7 @@ KINDS = {
         THIN,
     ),
     "tf32": Kind("tf32 GEMMs", _vendor(dtype="tf32"), LEGACY_TILES.parts, _TF32, dtype="tf32"),
-    "fp32": Kind(
-        "fp32 GEMMs", _vendor(dtype="fp32"), LEGACY_TILES.parts, _NARROW | {"sm_flops_per_clock": 220.0}, dtype="fp32"
-    ),
+    "fp32": Kind("fp32 GEMMs", _vendor(dtype="fp32"), LEGACY_TILES.parts, _FP32, dtype="fp32"),
     "hgemm": Kind(
         "hgemm GEMMs",
         lambda work: (work.kernel == "gemm") & (work.backend == "hgemm"),
@@ -170,26 +183,67 @@ KINDS = {
         memory_bound_parts,
         MEMORY_BOUND,
     ),
+    "torch_gemm": Kind("GEMMs that PyTorch launches", _is_eager, vendor_parts, GEMM, True, split_from="vendor"),
+    "torch_gemm_fp32": Kind(
+        "fp32 GEMMs that PyTorch launches", _is_eager, LEGACY_TILES.parts, _FP32, dtype="fp32", split_from="fp32"
+    ),
+    "torch_cudnn_prompt": Kind(
+        "cuDNN attention steps that PyTorch launches",
+        _is_eager,
+        prompt_parts,
+        PROMPT | {"bias_clocks": 0.1},
+        split_from="cudnn_prompt",
+    ),
+    "torch_attention": Kind(
+        "memory-efficient attention steps",
+        _kernel("torch_attention"),
+        prompt_parts,
+        PROMPT | {"sm_flops_per_clock": 250.0},
+    ),
+    "torch_grouped": Kind("grouped GEMMs", _kernel("torch_grouped"), vendor_parts, GEMM | {"launch_us": 6.0}),
     **{
-        f"torch_{name}": Kind(f"{name} kernels of PyTorch", _kernel(f"torch_{name}"), streaming_parts, STREAMING)
-        for name in [
-            "vector",
-            "strided",
-            "cat",
-            "gather",
-            "reduction",
-            "scan",
-            "softmax",
-            "norm",
-            "group_norm",
-            "batch_norm",
-            "resample",
-            "convolution",
-            "depthwise",
-            "attention",
-            "other",
-        ]
+        f"torch_{name}": Kind(f"{title} of PyTorch's", _kernel(f"torch_{name}"), parts, start)
+        for name, title, parts, start in (
+            ("vector", "dense elementwise kernels", elementwise_parts, ELEMENTWISE),
+            ("strided", "strided elementwise kernels", elementwise_parts, ELEMENTWISE),
+            ("cat", "concatenations", elementwise_parts, ELEMENTWISE),
+            ("gather", "indexing kernels", elementwise_parts, INDEXING),
+            ("reduction", "reductions", row_wise_parts, ROW_WISE | {"walk_clocks": 0.02}),
+            ("scan", "scans and sorts", row_wise_parts, ROW_WISE | {"launch_us": 4.0, "compare_clocks": 3.0}),
+            ("softmax", "softmax kernels", row_wise_parts, ROW_WISE),
+            ("norm", "layer and RMS norms", row_wise_parts, ROW_WISE),
+            ("group_norm", "group norms", row_wise_parts, ROW_WISE | {"launch_us": 6.0}),
+            ("batch_norm", "batch norms", windowed_parts, WINDOWED | {"launch_us": 4.0}),
+            ("resample", "pools and resampling kernels", windowed_parts, WINDOWED),
+            ("depthwise", "depthwise convolutions", windowed_parts, WINDOWED),
+            ("convolution", "convolutions", convolution_parts, CONVOLUTION),
+        )
     },
+    "torch_depthwise_last": Kind(
+        "depthwise convolutions with the channels last",
+        lambda work: (work.kernel == "torch_depthwise") & (work.channels_last > 0),
+        windowed_parts,
+        WINDOWED,
+    ),
+    "torch_convolution_1x1": Kind(
+        "1x1 convolutions",
+        lambda work: (work.kernel == "torch_convolution") & (work.taps * work.stride == 1),
+        convolution_parts,
+        CONVOLUTION,
+    ),
+    "torch_convolution_narrow": Kind(
+        "convolutions of a few channels, as in a stem",
+        lambda work: (work.kernel == "torch_convolution") & (work.k < 8 * work.taps),
+        convolution_parts,
+        CONVOLUTION,
+    ),
+    "torch_convolution_grouped": Kind(
+        "grouped convolutions",
+        lambda work: (work.kernel == "torch_convolution") & (work.batch > 1),
+        convolution_parts,
+        CONVOLUTION,
+    ),
+    "torch_other": Kind("ops that gemmscope does not know", _kernel("torch_other"), elementwise_parts, ELEMENTWISE),
 }
 
 

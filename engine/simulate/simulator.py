@@ -1,5 +1,6 @@
 """One profile's predictions for steps and plans."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,17 +10,20 @@ from typing import Any
 from engine.base.errors import MachineError
 from engine.graph.graph import Graph
 from engine.graph.work import Work
+from engine.ops.aten.call import TorchCall
 from engine.plan.steps import Plan, Step
 from engine.result.profile import Interval, Profile
 from engine.result.schema import PassPrediction, Prediction, Roofline
-from engine.simulate.borrowing import bases, pass_fit, sustained_share
-from engine.simulate.model import Estimates, estimate
+from engine.simulate.borrowing import bases, host_costs, pass_fit, sustained_share
+from engine.simulate.model import Basis, Estimates, estimate
 from engine.simulate.passes import Boundaries, combined_interval, combined_margin, pass_us, sustained_us
 from engine.simulate.work import Table, plain_gemm, work_of
 
 _RESIDENT_SHARE = 0.6  # of L2: a model this small keeps its weights there
 _LARGE_GEMMS = ((8192, 8192, 4096), (4096, 4096, 4096), (4096, 4096, 2048))
 _COPY_BYTES = 512 << 20
+_IN_A_REAL_PASS = Interval(low=0.97, high=1.03)
+"""A pass's kernels sum to within this much of what they take alone, since L2 and the clocks are otherwise."""
 
 _Estimate = tuple[Any, ...]
 """One row of `Estimates`."""
@@ -31,8 +35,9 @@ class Simulator:
 
     def __init__(self, profile: Profile, has_one_stream: bool = False) -> None:
         self.profile, self._bases, self._passes = profile, bases(profile), pass_fit(profile)
+        self._without_gaps = {kind: replace(basis, second_stream=None) for kind, basis in self._bases.items()}
         if has_one_stream:
-            self._bases = {kind: replace(basis, second_stream=None) for kind, basis in self._bases.items()}
+            self._bases = self._without_gaps
         self._borrowed = {basis.borrowed for basis in self._bases.values()} - {None}
         self._graph: Graph | None = None
         self._known: dict[Step, _Estimate] = {}
@@ -47,7 +52,7 @@ class Simulator:
         return [found[0] for found in self._of_steps(steps, graph)]
 
     def rows(self, rows: Sequence[Work], operand_sets: int = 0) -> list[Prediction]:
-        return list(map(_prediction, self._of_rows(rows, operand_sets)))
+        return list(map(_prediction, self._of_rows(rows, operand_sets, self._bases)))
 
     def estimates(self, rows: Sequence[Work], operand_sets: int = 0) -> Estimates:
         return estimate(Table.of(rows, operand_sets), self.profile.specs, self._bases)
@@ -72,9 +77,12 @@ class Simulator:
         below = combined_margin((count * (s.time_us - s.low_us), s.outside in self._borrowed) for count, s in terms)
         above = combined_margin((count * (s.high_us - s.time_us), s.outside in self._borrowed) for count, s in terms)
         interval = Interval.clipped(low=1 - below / steps_us, high=1 + above / steps_us)
-        if plan.graph.is_model:
+        if plan.is_eager:  # its time is that of its kernels alone, and they are calibrated one by one
+            interval = combined_interval(interval, _IN_A_REAL_PASS)
+        elif plan.graph.is_model:
             time_us = pass_us(steps_us, Boundaries.of(plan.steps, self.profile.specs.capability), self._passes)
             interval = combined_interval(interval, self._passes.interval)
+        cost = self._bases["vendor"].second_stream
         return PassPrediction(
             profile=self.profile.name,
             profile_source=self.profile.source,
@@ -82,9 +90,17 @@ class Simulator:
             low_us=max(time_us * interval.low, sum(count * least_us[step] for step, count in calls.items())),
             high_us=time_us * interval.high,
             kernels=sum(count * step.kernels for count, step in terms),
-            second_stream_us=cost.late_us if (cost := self._bases["vendor"].second_stream) else None,
+            second_stream_us=cost.late_us if cost and not plan.is_eager else None,
             outside_share=sum(count * step.time_us for count, step in terms if step.outside) / steps_us,
         )
+
+    def host_us(self, plan: Plan) -> float:
+        """Predict the host's time to launch an eager pass, for a host like the one that was calibrated."""
+        costs, calls = host_costs(self.profile), [op for op in plan.graph.ops if isinstance(op, TorchCall)]
+        usual_us = statistics.median(costs.call_us.values())
+        steps = Counter(plan.steps)
+        calls_us = sum(count * costs.call_us.get(work_of(step).kernel, usual_us) for step, count in steps.items())
+        return calls_us + sum(op.views * costs.view_us + op.modules * costs.module_us for op in calls)
 
     def sustained_us(self, plan: Plan, burst_us: float) -> float:
         peaks = self.roofline.peak_tflops
@@ -112,11 +128,12 @@ class Simulator:
             if self._fits_l2(graph):
                 rows = [row._replace(cold_bytes=0, warm_bytes=row.cold_bytes + row.warm_bytes) for row in rows]
             operand_sets = 0 if graph.is_model else self.profile.operand_sets
-            self._known.update(zip(new, self._of_rows(rows, operand_sets), strict=True))
+            found = self._of_rows(rows, operand_sets, self._without_gaps if graph.eager is graph else self._bases)
+            self._known.update(zip(new, found, strict=True))
         return [self._known[step] for step in steps]
 
-    def _of_rows(self, rows: Sequence[Work], operand_sets: int) -> Iterable[_Estimate]:
-        found = self.estimates(rows, operand_sets)
+    def _of_rows(self, rows: Sequence[Work], operand_sets: int, fits: Mapping[str, Basis]) -> Iterable[_Estimate]:
+        found = estimate(Table.of(rows, operand_sets), self.profile.specs, fits)
         return zip(*(column.tolist() for column in found._replace(kernels=found.kernels.astype(int))), strict=True)
 
     def _fits_l2(self, graph: Graph) -> bool:

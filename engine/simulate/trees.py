@@ -1,12 +1,15 @@
 """The small decision trees that a profile lays over the physics, and the features that they may ask about."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from engine.result.profile import Tree
 from engine.simulate.physics import Parts, is_costly
+from engine.simulate.torch_model import FUNCTIONS
 from engine.simulate.work import Floats, Table
 
 _FEW_ROWS = 64  # up to here, walking each row down a tree is faster than NumPy's calls at every node
@@ -20,6 +23,10 @@ def _multiple(sizes: Floats) -> Floats:
 
 def _field(name: str) -> Callable[[Table, Parts], Floats]:
     return lambda work, parts: getattr(work, name)
+
+
+def _if_eager(feature: Callable[[Table], Any], work: Table) -> Any:
+    return work.eager * feature(work) if work.eager.any() else work.eager
 
 
 _FEATURES: dict[str, Callable[[Table, Parts], Any]] = {
@@ -52,10 +59,25 @@ _FEATURES: dict[str, Callable[[Table, Parts], Any]] = {
     "tile_area": lambda work, parts: parts.tile_area,
 }
 _COMMON_TILES = {f"fill_{m}x{n}": (m, n) for m, n in ((128, 128), (128, 256), (256, 128))}
-FP8_FEATURES: dict[str, Callable[[Table], Any]] = {
-    "quantises": lambda work: 1.0 * (work.quantises != "") + (work.quantises == "fp8_row"),
+_OF_PYTORCH: dict[str, Callable[[Table], Any]] = {
+    **{
+        name: attrgetter(name)
+        for name in ("operands", "axes", "casts", "images", "taps", "stride", "channels_last", "in_place")
+    },
+    "function_class": lambda work: sum(rank * (work.function == name) for rank, name in enumerate(FUNCTIONS, start=1)),
+    "channels": lambda work: work.k / work.taps,
+    "channels_multiple": lambda work: _multiple(np.maximum(work.k / work.taps, work.batch)),
+    "pixels": lambda work: work.m / work.images,
+    "padding": lambda work: 2 ** np.ceil(np.log2(work.n)) / work.n,
+    "channel_padding": lambda work: np.ceil((channels := np.maximum(work.k / work.taps, work.batch)) / 64) / channels,
+    "half": lambda work: work.dtype == "fp16",
 }
-FEATURES = (*_FEATURES, *_COMMON_TILES, *FP8_FEATURES)
+RARE_FEATURES: dict[str, Callable[[Table], Any]] = {
+    "quantises": lambda work: 1.0 * (work.quantises != "") + (work.quantises == "fp8_row"),
+    **{name: partial(_if_eager, feature) for name, feature in _OF_PYTORCH.items()},
+}
+"""These are zero for most kinds of kernel, whose trees are grown without them."""
+FEATURES = (*_FEATURES, *_COMMON_TILES, *RARE_FEATURES)
 
 
 def features(work: Table, parts: Parts, sms: int) -> dict[str, Floats]:
@@ -63,7 +85,7 @@ def features(work: Table, parts: Parts, sms: int) -> dict[str, Floats]:
     for name, (m, n) in _COMMON_TILES.items():
         waves = np.ceil(np.ceil(work.m / m) * np.ceil(work.n / n) * work.batch / sms)
         columns[name] = columns["outputs"] / (waves * sms * m * n)
-    return columns | {name: np.asarray(feature(work), float) for name, feature in FP8_FEATURES.items()}
+    return columns | {name: np.asarray(feature(work), float) for name, feature in RARE_FEATURES.items()}
 
 
 def evaluate(tree: Tree, columns: Mapping[str, Floats]) -> Any:

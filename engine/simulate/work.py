@@ -52,7 +52,9 @@ class Table:
     def flops(self) -> Floats:
         """Return the FLOPs of a GEMM or a convolution, or of the unmasked part of attention's two."""
         is_attention = np.isin(self.kernel, ("attention", "torch_attention"))
-        products = np.isin(self.kernel, ("gemm", "torch_convolution")) + 2.0 * is_attention * self.visible
+        products = (
+            np.isin(self.kernel, ("gemm", "torch_grouped", "torch_convolution")) + 2.0 * is_attention * self.visible
+        )
         return np.asarray(2 * products * self.m * self.n * self.k * self.batch)
 
     @property

@@ -7,8 +7,9 @@ from torch import nn
 import gemmscope
 from engine.base.progress import silent
 from engine.passes.precision import decompose
+from engine.result.measurements import Measurements
 from engine.runner.assemble import assemble
-from tests.helpers import distance, float64_values
+from tests.helpers import ROOT, distance, float64_values
 
 pytestmark = pytest.mark.gpu
 
@@ -78,3 +79,21 @@ def test_a_captured_pass_with_pytorchs_calls_among_ours(measurer, executor, grap
         captured.replay()
     (output,), (tensor,) = forward.outputs(), graph.outputs
     assert distance(output.get().ravel(), float64_values(graph)[tensor.name].ravel()) < 3e-3
+
+
+def test_a_calibration_gains_pytorchs_kernels(measurer, executor, module):
+    from engine.tools.calibration.torch_calibrator import with_torch_calls
+
+    before = Measurements.load(ROOT / "calibration" / "h100-5.measurements.json")
+    run = with_torch_calls(before, seconds=0, seed=0, progress=silent)
+    added = run.steps[len(before.steps) :]
+    assert len(added) > 30 and all(step.work.eager and step.kernels for step in added) and run.notes == before.notes
+    assert 1 < run.host.call_us["torch_convolution"] < 1000 and run.environment["torch"] in torch.__version__
+
+
+def test_a_whole_run_has_every_variant_with_its_error(module):
+    result = gemmscope.profile(gemmscope.from_module(*module), device="cuda")
+    assert result.variants[0].id == "torch/eager/fp16" and len(result.variants) > 1 and not result.skipped
+    for variant in result.variants:
+        assert variant.source == "measured" and variant.status == "ok" and 0 < variant.error < 3e-3
+        assert variant.time_us > 0 and variant.prediction.time_us > 0

@@ -1,5 +1,7 @@
 """PyTorch's fused attention. It runs cuDNN's kernel where that suits, and else its own memory-efficient one."""
 
+import math
+
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.work import Work, group_work
 from engine.ops.aten.call import TorchCall
@@ -37,8 +39,10 @@ class TorchAttention(TorchCall):
 
     def work(self, group: FusionGroup) -> Work:
         (sequences, heads, queries, width), (_, kv_heads, keys, value_width) = self["query"].shape, self["value"].shape
+        mask = self["attn_mask"]
         fields = {"k": (width + value_width) // 2, "batch": sequences * heads, "group": heads // kv_heads}
-        fields |= {"bias": int(self["attn_mask"] is not None), "visible": self.visible_share}
+        fields |= {"bias": int(mask is not None), "visible": self.visible_share}
+        fields |= {"align_w": math.gcd(16, keys * self.dtype.itemsize)} if mask else {}
         if self.dtype.bits == 16 and max(width, value_width) <= _WIDEST_HEAD and not (width % 8 or value_width % 8):
-            return group_work(group, "attention", queries, keys, **fields)._replace(backend="cudnn")
+            return group_work(group, "attention", queries, keys, **fields)._replace(backend="cudnn", eager=1)
         return self.described(group, "attention", queries, keys, **fields)

@@ -106,7 +106,7 @@ class TorchCall(Op):
         return self.described(group, "other", 1, max(each.size for each in self.results))
 
     def described(self, group: FusionGroup, kernel: str, m: int, n: int, /, **fields: Any) -> Work:
-        fields.setdefault("in_place", int(self.overwritten is not None))
+        fields |= {"in_place": int(self.overwritten is not None), "eager": 1}
         return group_work(group, f"torch_{kernel}", max(1, m), max(1, n), **fields)
 
 

@@ -47,7 +47,8 @@ class TorchConvolution(TorchCall):
         work = self.described(
             group, "depthwise" if self.is_depthwise else "convolution",
             walked.size // walked.shape[1], weight.shape[0] // self.groups, k=self.depth, batch=self.groups,
-            taps=math.prod(weight.shape[2:]), stride=math.prod(self["stride"]), axes=len(x.shape) - 2,
+            images=x.shape[0], axes=len(x.shape) - 2, taps=math.prod(weight.shape[2:]),
+            stride=math.prod(self["stride"]),
             channels_last=int(self.is_channels_last), trans_w=int(self["transposed"]), bias=int(bool(self["bias"])),
             align_x=math.gcd(16, size * weight.shape[1]), align_y=math.gcd(16, size * weight.shape[0] // self.groups),
             align_w=math.gcd(16, size * math.prod(self.result.shape[2:])),

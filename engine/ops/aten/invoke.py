@@ -43,7 +43,7 @@ class BoundCall:
         types = {argument.name: str(argument.real_type) for argument in self.function._schema.arguments}
         if unknown := [name for name, _ in op.arguments if name not in types]:
             raise MachineError(f"{op.name}: {op.target} has no argument {shown(unknown[0])} in this PyTorch")
-        self._fixed = {name: None for name, kind in types.items() if kind.startswith("Optional")}
+        self._fixed: dict[str, Any] = {name: None for name, kind in types.items() if kind.startswith("Optional")}
         self._fixed |= {name: self._decoded(name, types[name], value) for name, value in op.arguments}
         if "device" in types:
             self._fixed["device"] = device
@@ -57,7 +57,10 @@ class BoundCall:
                 return tensors[value.place]
             return [filled(item) for item in value] if isinstance(value, tuple) else value
 
-        return self._fixed | {name: filled(value) for name, value in self._with_tensors}
+        arguments = self._fixed | {name: filled(value) for name, value in self._with_tensors}
+        if self.op.operator == "cat":
+            arguments["tensors"] = [tensors[0].new_empty(0) if each is None else each for each in arguments["tensors"]]
+        return arguments
 
     def run(self, storages: Storages) -> list[Any]:
         """Make the call, and return the flat storage of each result, laid out as it was recorded."""

@@ -67,9 +67,9 @@ class Matmul(TorchCall):
     def work(self, group: FusionGroup) -> Work:
         addend = self.addend
         is_bias = bool(addend and distinct_elements(addend) <= self.gemm.n)
-        return self.gemm.work(group)._replace(
-            backend="cublas", bias=int(is_bias), residual=int(bool(addend) and not is_bias)
-        )
+        work = self.gemm.work(group)._replace(eager=1, bias=int(is_bias), residual=int(bool(addend) and not is_bias))
+        is_grouped = self.operator == "_grouped_mm"  # which has a kernel of PyTorch's own
+        return work._replace(kernel="torch_grouped", backend="torch") if is_grouped else work._replace(backend="cublas")
 
 
 def matrix_layout(tensor: Tensor) -> tuple[Layout, bool]:

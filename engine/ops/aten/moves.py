@@ -19,7 +19,7 @@ class Concatenate(TorchCall):
         run = max(1, result.strides[axis] * result.shape[axis] // len(self.inputs)) if axis in order else result.size
         is_dense = all(_is_dense_in(order, each.shape, each.strides) for each in self.inputs)
         return self.described(
-            group, "cat", result.size // run, run, operands=len(self.inputs), axes=len(result.shape),
+            group, "cat", result.size // run, run, operands=len(self["tensors"]), axes=len(result.shape),
             strided=int(not is_dense), align_x=alignment(*self.inputs),
             casts=int(any(each.dtype != result.dtype for each in self.inputs)),
         )  # fmt: skip
@@ -113,5 +113,6 @@ class Resample(TorchCall):
         return self.described(
             group, "resample", self.result.size // pixels, pixels, taps=self.taps,
             channels_last=int(is_channels_last(self.inputs[0])), trans_w=int("upsample" in self.operator),
-            function="compare" if "max" in self.operator else "",
+            function="compare" if "max" in self.operator else "divide" if "adaptive" in self.operator else "",
+            images=self.result.size // math.prod(self.result.shape[-3:]),
         )  # fmt: skip

@@ -48,7 +48,7 @@ class Reduction(_AlongAxes):
 
 
 class Scan(_AlongAxes):
-    names = ("cumprod", "cumsum", "sort", "topk")
+    names = ("cumprod", "cumsum", "histc", "sort", "topk")
     family, kernel = "reduction", "scan"
 
     @property
@@ -101,6 +101,6 @@ class BatchNorm(TorchCall):
         x = self["input"]
         pixels = math.prod(x.shape[2:])
         return self.described(
-            group, "batch_norm", x.size // pixels, pixels, k=x.shape[1],
+            group, "batch_norm", x.size // pixels, pixels, k=x.shape[1], images=x.shape[0],
             channels_last=int(is_channels_last(x) or pixels == 1), function="divide" if self["training"] else "",
         )  # fmt: skip

@@ -62,6 +62,21 @@ def scores(samples: Sequence[Sample], found: Estimates) -> Iterator[Score]:
 def _groups(samples: Sequence[Sample]) -> Iterator[tuple[str, NDArray[Any]]]:
     """Yield the name of each group that is scored, with every step's weight in it."""
     work, family = Table.of([sample.work for sample in samples]), np.array([sample.family for sample in samples])
+    is_eager = work.eager > 0
+    for cases, weights in _groups_of_ours(work[~is_eager], family[~is_eager]):
+        spread = np.zeros(len(work))
+        spread[~is_eager] = weights
+        yield cases, spread
+    is_attention = np.isin(work.kernel, ("attention", "torch_attention"))
+    is_convolution = np.isin(work.kernel, ("torch_convolution", "torch_depthwise"))
+    is_gemm = np.isin(work.kernel, ("gemm", "torch_grouped"))
+    yield "PyTorch's GEMMs", is_eager & is_gemm
+    yield "PyTorch's attention", is_eager & is_attention
+    yield "PyTorch's convolutions", is_convolution
+    yield "PyTorch's other kernels", is_eager & ~(is_gemm | is_attention | is_convolution)
+
+
+def _groups_of_ours(work: Table, family: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
     is_gemm = work.kernel == "gemm"
     is_narrow = is_gemm & (work.itemsize == 2) & (work.accumulate == FULL_SUMS)
     is_cublas, is_usual = is_narrow & (work.backend == "cublas"), ~np.isin(family, ("model", "other"))

@@ -34,7 +34,8 @@ _LIMITS = {
 
 _ROWS_PER_TREE, _LEAST_TREES, _LEAVES = 12, 12, (8, 48)
 _LEAST_TREE_ROWS = 60
-_KERNEL_LEAVES = 20
+_DETAILED_TREES, _DETAILED_RATE = 100, 0.15
+_KERNEL_LEAVES, _DETAILED_KERNEL_LEAVES = 20, 150
 _LEAST_PASSES, _DISTURBED = 10, 2.0
 
 
@@ -75,25 +76,32 @@ def _varied(work: Table) -> NDArray[Any]:
     return np.random.default_rng(0).choice(len(work), min(len(work), _PHYSICS_ROWS), False, chances / chances.sum())
 
 
-def fit_correction(columns: dict[str, Floats], misses: Floats) -> list[Tree]:
-    """Fit as many boosted trees as the rows support. Errors are shares of the measured time, hence the weights."""
+def fit_correction(columns: dict[str, Floats], misses: Floats, is_detailed: bool = False) -> list[Tree]:
+    """Fit as many boosted trees as the rows support. Errors are shares of the measured time, hence the weights.
+
+    A kind `is_detailed` if its physics leaves much to the trees, and its times are to be summed without a bias.
+    """
     if len(misses) < _LEAST_TREE_ROWS:
         return []
     root = len(misses) ** 0.5
     count = int(np.clip(len(misses) // _ROWS_PER_TREE, _LEAST_TREES, max(60, root)))
     leaves, rate = int(np.clip(root / 2.8, *_LEAVES)), min(0.3, max(0.11, 12 / count))
+    weights, alpha, least = np.exp(-np.clip(misses, -1, 1)), 0.55, 5
+    if is_detailed:
+        count, rate, weights, alpha, least = _DETAILED_TREES, _DETAILED_RATE, np.ones(len(misses)), 0.95, 3
     booster = GradientBoostingRegressor(
-        loss="huber", alpha=0.55, init="zero", n_estimators=count, learning_rate=rate, max_leaf_nodes=leaves,
-        max_depth=14, min_samples_leaf=5, max_features=0.25, random_state=0,
-    ).fit(_matrix(columns), misses, np.exp(-np.clip(misses, -1, 1)))  # fmt: skip
+        loss="huber", alpha=alpha, init="zero", n_estimators=count, learning_rate=rate, max_leaf_nodes=leaves,
+        max_depth=14, min_samples_leaf=least, max_features=0.25, random_state=0,
+    ).fit(_matrix(columns), misses, weights)  # fmt: skip
     return [
         _exported(tree.tree_, list(columns), lambda value: round(rate * float(value[0]), 3))
         for (tree,) in booster.estimators_
     ]
 
 
-def fit_kernels(columns: dict[str, Floats], kernels: Floats) -> Tree:
-    classifier = DecisionTreeClassifier(max_leaf_nodes=_KERNEL_LEAVES, min_samples_leaf=4, random_state=0)
+def fit_kernels(columns: dict[str, Floats], kernels: Floats, is_detailed: bool = False) -> Tree:
+    leaves = _DETAILED_KERNEL_LEAVES if is_detailed else _KERNEL_LEAVES
+    classifier = DecisionTreeClassifier(max_leaf_nodes=leaves, min_samples_leaf=4, random_state=0)
     classifier.fit(_matrix(columns), kernels)
     return _exported(classifier.tree_, list(columns), lambda shares: int(classifier.classes_[np.argmax(shares)]))
 

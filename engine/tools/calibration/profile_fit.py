@@ -19,12 +19,12 @@ from engine.simulate.floors import floor_us
 from engine.simulate.kinds import KINDS, kinds_of
 from engine.simulate.model import Basis, Estimates, corrected_us, estimate, regimes
 from engine.simulate.physics import Constants
-from engine.simulate.trees import FP8_FEATURES, features
+from engine.simulate.trees import RARE_FEATURES, features
 from engine.simulate.work import Floats, Table
 from engine.tools.calibration.accuracy import FOLDS, LEAST_FOR_INTERVAL, digest, interval_of, scores
 from engine.tools.calibration.fit import fit_constants, fit_correction, fit_kernels, fit_passes, rounded
 
-_LEAST_ROWS = 8
+_LEAST_ROWS, _LEAST_EAGER_ROWS = 8, 60  # PyTorch's kinds rely on their trees, and are better borrowed than left without
 _MOST_OFF = 8.0
 _LEAST_FOR_OWN_INTERVAL = 60
 _STREAMING, _LEAST_FOR_OFFSET = 0.7, 30
@@ -82,6 +82,7 @@ def fit_profile(
         operand_sets=last.operand_sets,
         sustained_share=round(float(np.mean(shares)), 3) if shares else None,
         second_stream=_second_stream(runs),
+        host=next((run.host for run in reversed(runs) if run.host), None),
         passes=passes,
         fits={
             kind: final[kind].model_copy(update=_intervals(kind, fit, steps.only(held), gpu))
@@ -112,7 +113,7 @@ def _fit_kinds(
     for done, kind in enumerate(KINDS):
         progress("Fitting", done, len(KINDS))
         seen = steps.only((steps.kinds == kind) & ~is_held)
-        if len(seen.work) >= _LEAST_ROWS:
+        if len(seen.work) >= (_LEAST_EAGER_ROWS if seen.work.eager.any() else _LEAST_ROWS):
             constants = fit_constants(KINDS[kind], seen.work, seen.times_us, gpu)
             if kind == "vendor":  # the first
                 offsets = _bandwidth_offsets(seen, own_runs, constants, gpu)
@@ -189,16 +190,17 @@ def _fit(kind: str, constants: Constants, steps: _Steps, offsets: Mapping[int, f
     work = steps.work
     parts = KINDS[kind].parts(work, gpu, constants)
     every = features(work, parts, gpu.sms).items()
-    columns = {name: column for name, column in every if name not in FP8_FEATURES or column.any()}
+    columns = {name: column for name, column in every if name not in RARE_FEATURES or column.any()}
     levelling = np.array([offsets.get(run, 0.0) for run in steps.runs]) * (parts.memory_us / parts.time_us) ** 2
     sizes = ("m", "n", "k", "batch", "nbytes", "flops") if work.flops.any() else ("nbytes",)
+    is_eager = bool(work.eager.all())
     return Fit.model_validate({
         "constants": constants,
         "interval": _UNSURE,
         "ranges": {size: [rounded(end(getattr(work, size)), 3) for end in (np.min, np.max)] for size in sizes},
         "seen": {label: np.unique(getattr(work, label)).tolist() for label in ("backend", "dtype")},
-        "kernels": fit_kernels(columns, steps.kernels) if steps.kernels.all() else None,
-        "correction": fit_correction(columns, np.log(steps.times_us / parts.time_us) - levelling),
+        "kernels": fit_kernels(columns, steps.kernels, is_eager) if steps.kernels.all() else None,
+        "correction": fit_correction(columns, np.log(steps.times_us / parts.time_us) - levelling, is_eager),
     })  # fmt: skip
 
 

@@ -15,6 +15,8 @@ from engine.workload.programs.recorder import Recorder
 from engine.workload.programs.schema import Program
 
 MOST_BYTES = 288 << 20
+GROUP_ENDS = "group_ends"
+"""An input of this name has the rising offsets of a grouped GEMM."""
 _MOST_ELEMENTS = 1 << 26
 _MOST_FLOPS = {16: 4e11, 32: 6e10}
 _LINES_AT_ONCE = 60
@@ -83,7 +85,7 @@ class _Lines:
     def heads(self) -> None:
         x = self._heads()
         angles, half = self._tensor(1, 1, *x.shape[2:]), x.shape[3] // 2
-        match self._random.randrange(4):
+        match self._random.randrange(5):
             case 0 | 1:
                 x * angles + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * angles
             case 2:
@@ -91,7 +93,11 @@ class _Lines:
                 self._choice((torch.Tensor.contiguous, lambda each: each * 0.5))(x.transpose(2, 3))
             case 3:
                 x[:, : -(-x.shape[1] // 4), None].expand(-1, -1, 4, -1, -1).contiguous()
-                torch.cat(self._choice(([x], [x.contiguous(), x[:, :, :1]])), dim=2)
+                torch.cat(self._choice(([x.new_empty(0), x], [x.contiguous(), x[:, :, :1]])), dim=2)
+            case 4:
+                part = x.shape[3] // self._choice((2, 4))
+                torch.cat((x[..., :part] * angles[..., :part], x[..., part:]), dim=-1)
+                torch.cat((x[:, :1, 0], x[:, :, 0]), dim=1)
 
     def scores(self) -> None:
         heads, keys = self._choice((3, 4, 8, 12, 16, 32)), self._length()
@@ -128,7 +134,14 @@ class _Lines:
         rows = self._tensor(tokens, width)[order]
         rows.view(tokens, top, width).sum(1)
         self._tensor(tokens, width).index_add_(0, order, rows)
+        scores.cumsum(-1)
         scores.gather(1, self._indices(scores.shape[1], tokens, top))
+
+    def experts(self) -> None:
+        self._dtype, count = torch.bfloat16, self._choice((4, 8, 8, 16, 32, 64, 128))
+        rows, k, n = self._size(8, 65536, 8), self._size(256, 4096, 128), self._size(256, 8192, 128)
+        ends = self._indices(rows + 1, count, name=GROUP_ENDS, dtype=torch.int32)
+        torch._grouped_mm(self._tensor(rows, k), self._weight(count, n, k).transpose(1, 2), ends)
 
     def lookup(self) -> None:
         width = self._choice((self._width(), self._width(), self._size(3, 32)))
@@ -154,8 +167,8 @@ class _Lines:
         x = self._image()
         x.add_(self._weight(x.shape[1], 1, 1))
         x * x.mean((2, 3), keepdim=True)
-        other = x.contiguous(memory_format=torch.channels_last) if x.is_contiguous() else x.contiguous()
-        x + other
+        if self._chance(0.5):
+            x + (x.contiguous(memory_format=torch.channels_last) if x.is_contiguous() else x.contiguous())
         if self._chance(0.15):
             x.mean(1, keepdim=True)
 
@@ -193,21 +206,28 @@ class _Lines:
         factor = self._choice((1, 1, 1, 2, 0.5, 4, 0.25, 6, 1 / 6) if side == 1 else (1, 1, 1, 1, 2, 0.5))
         out = self._channels() if self._chance(0.2) else max(8, int(channels * factor) // 8 * 8)
         stride = 2 if side == 2 or self._chance(0.15) else 1
-        groups = math.gcd(channels, out, self._choice((2, 4, 8, 32))) if side == 3 and self._chance(0.2) else 1
-        self._convolve(x, out, side, stride, groups)
+        self._convolve(x, out, side, stride)
+
+    def grouped_convolution(self) -> None:
+        width = self._choice((4, 8, 8, 16, 16, 24, 32, 48, 64))
+        groups = self._choice((32, max(2, self._channels() // width)))
+        self._convolve(self._image(width * groups), width * groups, 3, self._choice((1, 1, 1, 2)), groups)
+
+    def stem(self) -> None:
+        side, stride = self._choice(((7, 2), (7, 2), (3, 2), (3, 2), (3, 1), (4, 4), (4, 4), (16, 16), (14, 14)))
+        pixels = self._choice((224, 224, 256, 288, 384, self._size(32, 512)))
+        x = self._image(self._choice((3, 3, 3, 3, 4)), pixels)
+        out = self._size(384, 1280, 64) if side > 7 else self._choice((16, 32, 64, 96, 128, self._size(16, 320, 8)))
+        self._convolve(x, out, side, stride)
 
     def rare_convolution(self) -> None:
-        match self._random.randrange(8):
+        match self._random.randrange(6):
             case 0 | 1:
-                side, stride = self._choice(((7, 2), (3, 2), (3, 2), (3, 1), (4, 4), (4, 4), (16, 16), (14, 14)))
-                x = self._image(self._choice((3, 3, 3, 4)), self._size(64, 512))
-                self._convolve(x, self._size(384, 1280, 64) if side > 7 else self._size(16, 320, 8), side, stride)
-            case 2 | 3:
                 x = self._tensor(self._size(1, 256), self._channels(), 1, 1)
                 self._convolve(x, self._choice((self._channels(), self._size(4, 128))), 1, 1)
-            case 4:
+            case 2:
                 self._convolve(self._image(), self._choice((3, 4, self._size(2, 200))), self._choice((1, 3)), 1)
-            case 5:
+            case 3:
                 x, side = self._image(), self._choice((2, 4))
                 functional.conv_transpose2d(x, self._weight(x.shape[1], self._channels(), side, side), stride=2)
             case _:
@@ -223,14 +243,17 @@ class _Lines:
         self._convolve(x, x.shape[1], self._choice((3, 3, 5, 7)), self._choice((1, 1, 1, 2)), x.shape[1])
 
     def attention(self) -> None:
-        """Draw fp32 more often. cuDNN runs the others, and takes up to a second to prepare each."""
-        self._dtype = self._dtype if self._chance(0.3) else torch.float32
-        query = self._heads()
+        query = self._heads() if self._chance(0.95) else self._tensor(self._size(1, 8), 1, self._length(), 512)
         (sequences, heads, queries, width), keys = query.shape, self._choice((query.shape[2],) * 4 + (self._length(),))
-        key, value = (self._tensor(sequences, keys, heads, width).transpose(1, 2) for _ in range(2))
+        kv_heads = (
+            heads if self._dtype.itemsize == 4 or width > 256 else self._choice((heads, heads, math.gcd(heads, 2)))
+        )
+        key, value = (self._tensor(sequences, keys, kv_heads, width).transpose(1, 2) for _ in range(2))
         mask_shape = self._choice((None, None, None, (sequences, 1, queries, keys), (1, heads, queries, keys)))
-        mask, is_causal = mask_shape and self._tensor(*mask_shape), not mask_shape and self._chance(0.4)
-        functional.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal and keys == queries)
+        mask, is_causal = self._tensor(*mask_shape) if mask_shape else None, not mask_shape and self._chance(0.5)
+        functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal and keys == queries, enable_gqa=kv_heads < heads
+        )
 
     def linear(self) -> None:
         k = self._width()
@@ -300,32 +323,35 @@ class _Lines:
         self._tape.held.append({"storage": self._tape.storage(weight), "name": "weight", "role": "parameter"})
         return weight
 
-    def _indices(self, limit: int, *shape: int) -> Any:
-        indices = self._tensor(*shape, dtype=torch.int64)
-        fields = {"name": "indices", "role": "input", "bounds": (0, limit - 1)}
+    def _indices(self, limit: int, *shape: int, name: str = "indices", dtype: Any = torch.int64) -> Any:
+        indices = self._tensor(*shape, dtype=dtype)
+        fields = {"name": name, "role": "input", "bounds": (0, limit - 1)}
         self._tape.held.append({"storage": self._tape.storage(indices), **fields})
         return indices
 
 
 _SHARES: dict[Callable[[_Lines], None], float] = {
     _Lines.pointwise: 3,
-    _Lines.broadcast: 1.5,
-    _Lines.halves: 0.6,
-    _Lines.heads: 2,
-    _Lines.scores: 1.5,
-    _Lines.positions: 0.15,
-    _Lines.reductions: 2,
+    _Lines.broadcast: 1,
+    _Lines.halves: 0.4,
+    _Lines.heads: 1.6,
+    _Lines.scores: 1.2,
+    _Lines.positions: 0.1,
+    _Lines.reductions: 2.5,
     _Lines.routing: 0.4,
-    _Lines.lookup: 0.6,
+    _Lines.experts: 1.2,
+    _Lines.lookup: 0.5,
     _Lines.norms: 3,
-    _Lines.image_norms: 3,
-    _Lines.image_pointwise: 1.5,
-    _Lines.image_moves: 2,
-    _Lines.resampling: 2,
-    _Lines.convolution: 18,
-    _Lines.rare_convolution: 5,
-    _Lines.depthwise: 8,
-    _Lines.attention: 2.5,
-    _Lines.linear: 10,
-    _Lines.products: 1.5,
+    _Lines.image_norms: 4,
+    _Lines.image_pointwise: 1.2,
+    _Lines.image_moves: 1.6,
+    _Lines.resampling: 3,
+    _Lines.convolution: 28,
+    _Lines.grouped_convolution: 4,
+    _Lines.stem: 4,
+    _Lines.rare_convolution: 3,
+    _Lines.depthwise: 10,
+    _Lines.attention: 4,
+    _Lines.linear: 15,
+    _Lines.products: 1.2,
 }

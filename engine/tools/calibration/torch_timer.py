@@ -1,17 +1,18 @@
 """This times single calls of PyTorch's as they run in a model: on warm activations, and on weights from memory."""
 
-import statistics
 from collections.abc import Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 from engine.backends.torch.activity import Activity, Mark, activities
+from engine.base.arrays import blocks
 from engine.graph.tensor import Tensor
 from engine.ops.aten.call import TorchCall
 from engine.ops.aten.invoke import BoundCall, torch, torch_dtype
-from engine.tools.calibration.torch_cases import MOST_BYTES
+from engine.tools.calibration.torch_cases import GROUP_ENDS, MOST_BYTES
 from engine.workload.programs.graph import IntegersWithin
 
-_TIMED_CALLS = 3
+_TIMED_CALLS, _TURNS = 3, 12
 _POOL_BYTES = 2 * MOST_BYTES
 _ALIGNED = 256  # elements
 
@@ -35,32 +36,35 @@ class TorchTimer:
         return call
 
     def times(self, calls: Sequence[BoundCall]) -> list[CallTime]:
-        host_us: list[float] = []
+        """The calls take turns in groups, as a layer's do. One that is repeated at once finds its code in the cache."""
+        order = [place for group in blocks(len(calls), _TURNS) for place in [*range(len(calls))[group]] * _TIMED_CALLS]
+        host_us: list[list[float]] = [[] for _ in calls]
+        launched: list[list[list[Activity]]] = [[] for _ in calls]
 
         def work(mark: Mark) -> None:
-            for call in calls:
-                self._repeat(call, mark)
-                host_us.append(call.host_us)
+            for place in order:
+                bases = {tensor.name: tensor.base for tensor in calls[place].op.inputs}
+                storages = {name: self._storage(base) for name, base in bases.items()}
+                mark()
+                calls[place].run([storages[tensor.name] for tensor in calls[place].op.inputs])
+                mark()
+                host_us[place].append(calls[place].host_us)
 
-        groups, count = activities(work), 1 + _TIMED_CALLS
+        for place, group in zip(order, activities(work)[1::2], strict=True):
+            launched[place].append(group)
         return [
-            CallTime(statistics.median(sum(each.time_us for each in one) for one in timed), timed[-1], spent_us)
-            for place, spent_us in enumerate(host_us)
-            for timed in [groups[place * count + 1 : (place + 1) * count]]
+            CallTime(median(sum(each.time_us for each in one) for one in own), own[-1], median(spent_us))
+            for own, spent_us in zip(launched, host_us, strict=True)
         ]
 
-    def _repeat(self, call: BoundCall, mark: Mark) -> None:
-        """The first group of activities is not timed. It fills the operands, and leaves them in L2 if they fit."""
-        bases = [tensor.base for tensor in call.op.inputs]
-        warm = {base.name: self._storage(base) for base in bases if not base.is_weight}
-        for _ in range(1 + _TIMED_CALLS):
-            call.run([warm[base.name] if base.name in warm else self._storage(base) for base in bases])
-            mark()
-
     def _storage(self, base: Tensor) -> Any:
+        """An activation is written afresh, as by the kernel before. A weight is the next part of a large pool."""
         dtype = torch_dtype(base.dtype)
         if base.dtype.is_index:
             table = base.table if isinstance(base.table, IntegersWithin) else IntegersWithin(0, 1)
+            if base.name.startswith(GROUP_ENDS):
+                ends = (0.5 + torch.rand(base.size, device=self._device)).cumsum(0)
+                return (ends * (table.greatest / ends[-1])).to(dtype)
             return torch.randint(table.least, table.greatest + 1, (base.size,), dtype=dtype, device=self._device)
         if dtype not in self._pools:
             self._pools[dtype] = torch.randn(_POOL_BYTES // dtype.itemsize, dtype=dtype, device=self._device)

@@ -79,6 +79,8 @@ class KnownValues:
 
     def _called(self, func: Any, arguments: dict[str, Any]) -> Any:
         real = tree_map_only(_View, self._real, arguments) | ({"device": "cpu"} if "device" in arguments else {})
+        if func is torch.ops.aten.cat.default:  # its empty tensors are recorded as None
+            real["tensors"] = [each for each in real["tensors"] if each is not None]
         return call_with(func, real)
 
     def _frozen(self, tree: Any) -> Any:

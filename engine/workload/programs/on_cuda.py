@@ -21,6 +21,7 @@ def _attention(arguments: Arguments, record: Record) -> Any:
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
     tensors = (query, key, value)
     is_fused = all(each.dim() == 4 and each.stride(-1) == 1 and len(each) == len(query) for each in tensors)
+    is_fused = is_fused and (mask is None or mask.dtype == torch.bool or mask.stride(-1) == 1)
     is_grouped = is_fused and key.shape[1] != query.shape[1]
     if not is_fused or query.itemsize > 4 or (is_grouped and query.itemsize == 4):
         function = aten.scaled_dot_product_attention.default
@@ -79,9 +80,34 @@ def _roll(arguments: Arguments, record: Record) -> Any:
 
 
 def _cat(arguments: Arguments, record: Record) -> Any:
-    """Empty tensors are skipped, as is the one that a KV cache starts as."""
+    """A lone tensor is copied. An empty one, such as a KV cache starts as, counts but is recorded as None."""
     tensors = arguments["tensors"]
-    return record(arguments | {"tensors": [each for each in tensors if each.numel()] or tensors})
+    if len(tensors) == 1:
+        return tensors[0].clone(memory_format=suggest_memory_format(tensors[0]))
+    with torch._C._DisableTorchDispatch():
+        result = torch.cat(tensors, arguments["dim"])
+    return record(arguments | {"tensors": [each if each.numel() else None for each in tensors]}, result)
+
+
+def _arithmetic(arguments: Arguments, record: Record) -> Any:
+    """A single image with a scalar keeps its strides, where the meta device would round them to a named layout.
+
+    Those strides decide whether a later convolution takes the channels to be last.
+    """
+    x, other = arguments["self"], arguments["other"]
+    is_single = isinstance(x, torch.Tensor) and x.dim() == 4 and len(x) == 1 and not isinstance(other, torch.Tensor)
+    if is_single and x.is_floating_point() and x.is_contiguous(memory_format=torch.channels_last):
+        order = sorted(range(4), key=lambda axis: (-x.stride(axis), -x.shape[axis]))
+        return record(arguments, torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device))
+    return record(arguments)
+
+
+def with_host_scalars(func: Any, arguments: Arguments) -> Arguments:
+    """Arithmetic takes a scalar tensor on the host as a number, and passes it to its kernel as one."""
+    if func not in _ARITHMETIC:
+        return arguments
+    scalars = (name for name, each in arguments.items() if isinstance(each, torch.Tensor) and each.is_cpu)
+    return arguments | {name: arguments[name].item() for name in scalars if not arguments[name].dim()}
 
 
 def _stack(arguments: Arguments, record: Record) -> Any:
@@ -96,6 +122,7 @@ def _whole(arguments: Arguments, record: Record) -> Any:
     return record(arguments)
 
 
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _OF_PARTS = (aten.constant_pad_nd.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.repeat.default)
 _ROW_WISE = (aten.native_layer_norm, aten._softmax, aten._safe_softmax, aten._log_softmax)
@@ -117,5 +144,6 @@ ON_CUDA: dict[Any, Callable[[Arguments, Record], Any]] = {
     aten.stack.default: _stack,
     **{packet.default: _on_dense_input for packet in _ROW_WISE},
     **{packet.default: _in_own_layout for packet in _POOLS},
+    **dict.fromkeys(_ARITHMETIC, _arithmetic),
     **{func: partial(_as_parts, func) for func in _OF_PARTS},
 }

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from engine.workload.programs.known_values import KnownValues, call_with, tensors_in
-from engine.workload.programs.on_cuda import COMPOSITES, ON_CUDA, aten
+from engine.workload.programs.on_cuda import COMPOSITES, ON_CUDA, aten, with_host_scalars
 from engine.workload.programs.schema import MAX_CALLS
 from engine.workload.programs.tape import Tape, UnrecordableError, named_arguments
 from engine.workload.programs.twins import Twins
@@ -71,6 +71,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if func is aten._to_copy.default and not args[0].is_meta and device is not None:
             return self.twins.constant(call_with(func, arguments | {"device": "cpu"}), self.module)
         if not all(each.is_meta for each in tensors):
+            arguments = with_host_scalars(func, arguments)
             arguments = tree_map_only(torch.Tensor, partial(self.twins.constant, module=self.module), arguments)
         if func in ON_CUDA:
             with self:
