@@ -16,6 +16,11 @@ def roundoff(dtype: DType) -> float:
     return 2.0**-dtype.operand_bits
 
 
+def rounding_error(dtype: DType) -> float:
+    """Return the usual relative L2 error of rounding a tensor to the dtype."""
+    return _USUAL_SHARE * roundoff(dtype)
+
+
 def _depth(group: FusionGroup) -> int:
     return sum(op.depth for op in group.ops)
 
@@ -24,7 +29,7 @@ def expected_error(group: FusionGroup) -> float:
     """Return the error on normal data, from rounding the operands and the result, and from the sums."""
     depth, stored = _depth(group), FP32 if group.activation_dtype == TF32 else group.activation_dtype
     rounded = [group.dtype, group.dtype] if depth else [stored]
-    terms = [_USUAL_SHARE * roundoff(dtype) for dtype in (*rounded, FP8 if group.quantised else stored)]
+    terms = [rounding_error(dtype) for dtype in (*rounded, FP8 if group.quantised else stored)]
     return math.hypot(*terms, _usual_sums(group.anchor.accumulation, depth))
 
 

@@ -12,6 +12,7 @@ from engine.graph.op import evaluate
 from engine.numerics.products import product
 from engine.numerics.rounding import stored_as
 from engine.ops.activation import gelu_argument
+from engine.ops.aten.call import TorchCall
 from engine.ops.gemm import Gemm
 from engine.plan.steps import Step
 from engine.result.schema import Source
@@ -50,7 +51,11 @@ class Emulator:
     def run(self, step: Step, inputs: Sequence[Array]) -> list[Array]:
         values = {tensor.name: array for tensor, array in zip(step.inputs, inputs, strict=True)}
         for op in step.ops:
-            if op is step.gemm:
+            if isinstance(op, TorchCall):
+                from engine.numerics.programs.emulated_calls import emulated_call  # it loads PyTorch
+
+                values.update(zip((each.name for each in op.outputs), emulated_call(op, values), strict=True))
+            elif op is step.gemm:
                 values[op.output.name] = self._product(
                     op, *(each.select(NUMPY, values[each.name]) for each in op.inputs)
                 )

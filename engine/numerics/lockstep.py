@@ -99,8 +99,10 @@ class Lockstep:
     """Only one partition's weights are held at a time. Without `has_steps`, only the output's error is found."""
 
     def __init__(self, plain: Graph, plans: Sequence[Plan], executor: Executor, has_steps: bool = True) -> None:
-        plain = with_copies(plain)  # as the plans have it, so that their partitions line up
-        self._graph, self._executor, self._has_steps = plain, executor, has_steps
+        if not plans[0].is_eager:
+            plain = with_copies(plain)  # as the plans have it, so that their partitions line up
+        self.is_model = plain.is_model
+        self._graph, self._executor, self.has_steps = plain, executor, has_steps
         self.partitions = [partition.ops for partition in partitions(plain)]
         self._last_uses = [partition.last_uses for partition in partitions(plain)]
         names = {op.name for op in plain.ops}
@@ -113,12 +115,10 @@ class Lockstep:
 
     def advance(self, index: int, run: Tasks = in_turn) -> list[PartitionErrors]:
         """Advance through one partition, which each variant has fused in its own way."""
-        lib, reference = self._executor.lib, self._reference
+        reference = self._reference
         for tensor in (tensor.base for op in self.partitions[index] for tensor in op.inputs):
             if tensor.name not in reference and tensor.name in self._graph.sources:
-                values = lib.xp.asarray(source_values(self._graph, tensor))
-                is_exact = tensor.is_weight or tensor.dtype.is_index  # an op widens a weight as it reads it
-                reference[tensor.name] = values if is_exact else values.astype(lib.xp.float64)
+                reference[tensor.name] = self._source_values(tensor)
 
         errors = []
         for dtypes, variants in groupby(self.passes, lambda variant: variant.input_dtypes(index)):
@@ -133,6 +133,12 @@ class Lockstep:
             del reference[name]
         self._rounded, self._alone, self._stages, self._peaks = {}, {}, {}, {}
         return errors
+
+    def _source_values(self, tensor: Tensor) -> Array:
+        xp = self._executor.lib.xp
+        values = xp.asarray(source_values(self._graph, tensor))
+        is_exact = tensor.is_weight or tensor.dtype.is_index  # an op widens a weight as it reads it
+        return values if is_exact else values.astype(xp.float64)
 
     def _advance(self, index: int, variants: list[VariantPass], run: Tasks) -> list[PartitionErrors]:
         """Advance variants that read the same dtypes. Those with the very same steps and arrays run only once."""
@@ -173,8 +179,8 @@ class Lockstep:
     def _from_reference(self, index: int, variants: list[VariantPass]) -> list[list[RuleErrors]]:
         """Advance the reference, and find the errors of steps and rules on its input. Return those of the rules."""
         if self.partitions[index][-1].output.name not in self._reference:
-            evaluate(self._executor.lib, self.partitions[index], self._reference)
-        for variant in variants if self._has_steps else ():
+            self._evaluate(self.partitions[index])
+        for variant in variants if self.has_steps else ():
             for step in variant.steps(index):
                 # On sources alone, the variant's own run gives this error too.
                 has_history = any(tensor.name not in self._graph.sources for tensor in step.inputs)
@@ -182,18 +188,36 @@ class Lockstep:
                     self._alone[key] = self._distance(variant, step, self._run_stage(variant, [step], {}))
         return [[self._rule_errors(variant, each) for each in variant.partitions[index]] for variant in variants]
 
+    def _evaluate(self, ops: Ops) -> None:
+        evaluate(self._executor.lib, ops, self._reference)
+
     def _finish(self, variant: VariantPass) -> None:
-        lib, outputs = self._executor.lib, self._graph.outputs
-        found, wanted = (
-            [each.select(lib, arrays[each.name]) for each in outputs] for arrays in (variant.live, self._reference)
-        )
+        outputs = self._outputs()
+        found, wanted = ([self._selected(t, arrays) for t in outputs] for arrays in (variant.live, self._reference))
         variant.error = distance(found, wanted).relative
-        if self._has_steps and self._graph.ops[-1].layer == "head" and outputs[-1].shape[-1] > 1:
-            variant.head = head_agreement(lib, found[-1], wanted[-1])
+        if self.has_steps and self._has_logits() and outputs[-1].shape[-1] > 1:
+            variant.head = head_agreement(self._executor.lib, found[-1], wanted[-1])
+
+    def _outputs(self) -> Sequence[Tensor]:
+        return self._graph.outputs
+
+    def _has_logits(self) -> bool:
+        return self._graph.ops[-1].layer == "head"
+
+    def _selected(self, tensor: Tensor, arrays: Mapping[str, Array]) -> Array:
+        return tensor.select(self._executor.lib, arrays[tensor.name])
+
+    def _judged(self, step: Step) -> Sequence[Tensor]:
+        """Return the outputs that the step's figures are of."""
+        return step.outputs
+
+    def _comparable(self, name: str, array: Array) -> Array:
+        """Return a tensor's values, a variant's or the reference's, in the form in which they are compared."""
+        return array
 
     def _rule_errors(self, variant: VariantPass, partition: PlannedPartition) -> RuleErrors:
         """Only the first of a model's equal partitions gets these, since all would double the pass's time."""
-        if not self._has_steps or (self._graph.is_model and partition.ops in variant.compared):
+        if not self.has_steps or (self._graph.is_model and partition.ops in variant.compared):
             return []
         variant.compared.add(partition.ops)
         return [
@@ -210,17 +234,19 @@ class Lockstep:
 
     def _compare(self, index: int, variant: VariantPass, stored: Mapping[str, Array]) -> list[StepError]:
         steps = variant.steps(index)
-        return [self._step_error(variant, step, stored) if self._has_steps else StepError() for step in steps]
+        return [self._step_error(variant, step, stored) if self.has_steps else StepError() for step in steps]
 
     def _step_error(self, variant: VariantPass, step: Step, stored: Mapping[str, Array]) -> StepError:
         key, accumulated, found = self._key(step), self._distance(variant, step, stored), NonFinite()
         if accumulated.relative is None:
-            found = non_finite(self._executor.lib, [self._executor.widened(stored[t.name]) for t in step.outputs])
+            arrays = [self._comparable(t.name, self._executor.widened(stored[t.name])) for t in self._judged(step)]
+            found = non_finite(self._executor.lib, arrays)
         if key not in self._peaks:
             # A step answers for the range of the model's input too, which no step computes.
             fed = (t for t in step.inputs if t.name in self._graph.sources and not (t.is_cold or t.table))
-            expected = _written(step, [self._exact(variant, tensor) for tensor in step.outputs])
-            self._peaks[key] = max(map(magnitude, [*expected, *(self._reference[tensor.name] for tensor in fed)]))
+            expected = [self._written(step, tensor, self._exact(variant, tensor)) for tensor in self._judged(step)]
+            given = [self._comparable(tensor.name, self._reference[tensor.name]) for tensor in fed]
+            self._peaks[key] = max(map(magnitude, [*expected, *given]))
         alone, peak = self._alone.get(key, accumulated), self._peaks[key]
         return StepError(
             alone.relative,
@@ -251,11 +277,11 @@ class Lockstep:
 
     def _distance(self, variant: VariantPass, step: Step, stored: Mapping[str, Array]) -> Distance:
         """Compare only the quantised output if there is one, since a larger one beside it would hide its error."""
-        outputs = step.outputs[-1:] if step.quantised else step.outputs
-        found = [self._executor.widened(stored[tensor.name]) for tensor in outputs]
-        return distance(_written(step, found), _written(step, [self._exact(variant, tensor) for tensor in outputs]))
+        outputs = step.outputs[-1:] if step.quantised else self._judged(step)
+        found = [self._written(step, tensor, self._executor.widened(stored[tensor.name])) for tensor in outputs]
+        return distance(found, [self._written(step, tensor, self._exact(variant, tensor)) for tensor in outputs])
 
-
-def _written(step: Step, outputs: Sequence[Array]) -> Sequence[Array]:
-    """Return what the step writes. In a KV cache, the rounding of the old positions would hide the new ones' error."""
-    return [op.written(array).ravel() for op, array in zip(step.stored_ops[-len(outputs) :], outputs, strict=True)]
+    def _written(self, step: Step, tensor: Tensor, array: Array) -> Array:
+        """Return what the step writes. In a KV cache, the old positions' rounding would hide the new ones' error."""
+        writer = next(op for op in step.stored_ops if any(each.name == tensor.name for each in op.outputs))
+        return writer.written(self._comparable(tensor.name, array)).ravel()

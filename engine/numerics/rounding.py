@@ -18,6 +18,8 @@ def stored_as(values: Array, dtype: DType, calibrated_in: DType = FP32) -> Array
         return _quantised(values, fp8.peaks(NUMPY, seen, dtype, CACHED_ELEMENTS))
     if dtype.is_index:
         return values
+    if dtype.bits > 32:
+        return values.astype(dtype.storage, copy=False)
     if dtype == FP16:
         return rounded(values, round_to_fp16)
     return values if values.dtype == dtype.storage else rounded(values, lambda part: part.astype(dtype.storage))

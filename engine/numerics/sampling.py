@@ -53,7 +53,7 @@ def sample(workload: Workload, budget: Budget) -> Workload:
         and workload.task_head == "lm"
         and (workload.vocab or 0) * workload.hidden > budget.head_weights
     ):
-        workload = workload.model_copy(update={"vocab": _aligned(int(budget.head_weights) // workload.hidden)})
+        workload = workload.model_copy(update={"vocab": aligned(int(budget.head_weights) // workload.hidden)})
     while isinstance(workload, Transformer) and workload.experts and workload.experts.count > 1:
         graph = plain_graph(workload)
         if weight_count(graph) <= budget.max_drawn and max(t.size for t in graph.sources.values()) <= budget.max_weight:
@@ -66,7 +66,7 @@ def sample(workload: Workload, budget: Budget) -> Workload:
     return workload
 
 
-def _aligned(columns: int) -> int:
+def aligned(columns: int) -> int:
     """Round the columns down, so that a GEMM that can run in FP8 has a sample that can too."""
     return max(_MIN_SIDE, columns - columns % _MIN_SIDE)
 
@@ -127,7 +127,7 @@ def _sample_row(row: GemmRow, budget: Budget, share: int) -> GemmRow:
         elif m >= n:
             m = max(_MIN_SIDE, m // 2)
         else:
-            n = _aligned(n // 2)
+            n = aligned(n // 2)
     n += n % 2 if row.activation == "swiglu" else 0
     return row.model_copy(update={"m": m, "n": n, "batch": batch})
 

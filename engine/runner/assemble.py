@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from engine.base.dtypes import FULL_SUMS
 from engine.graph.graph import Graph
-from engine.numerics.error_pass import PlanErrors
+from engine.numerics.findings import PlanErrors
 from engine.numerics.lockstep import StepError
 from engine.numerics.products import may_skip_tf32
 from engine.ops.convolution import Convolution
@@ -34,6 +34,8 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
     if plan.graph.is_model:
         output = steps[-1]
         totals |= {"error": output.accumulated_error, "nan_count": output.nan_count, "inf_count": output.inf_count}
+    if plan.graph.recording:  # a module's last call need not give what it returns
+        totals["error"] = errors.error if errors else None
     if whole := timing.whole:
         totals |= rates(summed.useful_flops, summed.floor_us, whole.time_us)
         totals |= {"kernels": whole.kernels, "spread_us": whole.spread_us, "clocks": whole.clocks}

@@ -9,7 +9,7 @@ from engine.base.progress import Progress
 from engine.cuda import require_cuda
 from engine.cuda.libraries import timed_versions
 from engine.graph.graph import Graph
-from engine.numerics.error_pass import PlanErrors
+from engine.numerics.findings import PlanErrors
 from engine.plan.steps import Plan
 from engine.plan.timing import PlanTiming, Timing
 from engine.result.profile import Profile

@@ -11,7 +11,8 @@ from engine.base.progress import Progress
 from engine.cuda.libraries import timed_versions
 from engine.gpu.measurer import Measurer
 from engine.gpu.specs import specs_of
-from engine.numerics.error_pass import PlanErrors, error_pass
+from engine.numerics.error_pass import error_pass
+from engine.numerics.findings import PlanErrors
 from engine.numerics.sampling import GPU_BUDGET
 from engine.plan.steps import Plan
 from engine.plan.timing import PlanTiming

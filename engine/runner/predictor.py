@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 from engine.base.progress import Progress, silent
 from engine.graph.graph import Graph
 from engine.numerics.emulation import Emulator
-from engine.numerics.error_pass import PlanErrors, error_pass
+from engine.numerics.error_pass import error_pass
+from engine.numerics.findings import PlanErrors
 from engine.numerics.sampling import CPU_BUDGET
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan
@@ -62,7 +63,8 @@ class Predictor:
     def errors(
         self, runs: Sequence[tuple[Workload, Plan]], progress: Progress, has_steps: bool = True
     ) -> list[PlanErrors]:
-        return error_pass(runs, Emulator(runs[0][1].graph), CPU_BUDGET, progress, has_steps)
+        full = min((plan for _, plan in runs), key=lambda plan: plan.is_eager).graph  # our ops, if a plan has them
+        return error_pass(runs, Emulator(full), CPU_BUDGET, progress, has_steps)
 
     def close(self) -> None:
         """A predictor holds nothing to release."""

@@ -13,7 +13,7 @@ from engine.backends.registry import cannot_run
 from engine.base.errors import MachineError, first_line
 from engine.base.progress import Progress
 from engine.graph.graph import Graph
-from engine.numerics.error_pass import PlanErrors
+from engine.numerics.findings import PlanErrors
 from engine.plan.steps import Plan, variant_id
 from engine.plan.timing import PlanTiming
 from engine.result.schema import ErrorCoverage, Skipped

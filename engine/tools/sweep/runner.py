@@ -18,7 +18,7 @@ from engine.analysis.context import step_notes, warning_lines
 from engine.backends.registry import cannot_run
 from engine.base.errors import InputError, MachineError, first_line
 from engine.base.progress import silent
-from engine.numerics.error_pass import PlanErrors
+from engine.numerics.findings import PlanErrors
 from engine.passes.precision import decompose
 from engine.result.profile import Profile
 from engine.result.schema import Skipped, Variant

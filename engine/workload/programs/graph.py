@@ -95,7 +95,8 @@ class _GraphOfCalls:
         """Return a view of the storage as it is now. One that nothing has written is left as PyTorch allocated it."""
         view = self._program.tensors[place]
         if view.storage not in self.latest:
-            self.latest[view.storage] = self._storage(view.storage, self._names.of("empty"))
+            empty = self._storage(view.storage, self._names.of("empty"))
+            self.latest[view.storage] = replace(empty, table=IntegersWithin(0, 0)) if empty.dtype.is_index else empty
         base, dtype = self.latest[view.storage], self._retyped(view.dtype)
         if dtype != base.dtype:
             elements = self._program.storages[view.storage].nbytes // TENSOR_DTYPES[view.dtype].itemsize

@@ -100,7 +100,9 @@ def _input_twin(recorder: Recorder, path: Any, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     name = keystr(path[1:]).replace("'", "").replace("][", ".").strip("[]")
-    return recorder.twins.of(value, f"input.{name}", "input")
+    twin = recorder.twins.of(value, f"input.{name}", "input")
+    recorder.tape.place(twin)  # so that an input's first view has the shape that the module was given
+    return twin
 
 
 def _main_dtype(recorder: Recorder, source: str) -> str:

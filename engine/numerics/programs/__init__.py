@@ -1,0 +1,1 @@
+"""The parts of the error pass that only a recorded PyTorch program needs."""
