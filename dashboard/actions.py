@@ -13,7 +13,7 @@ from engine.tools.sweep.axes import parse_axis, typed
 
 MAX_SWEPT = 200
 
-_NOT_SIZES = ("name", "seed")
+_NOT_SIZES = ("name", "seed", "parameters")
 
 
 def _run_button(label: str, key: str, needs_gpu: bool = False, about: str | None = None) -> bool:
@@ -64,6 +64,8 @@ def draw_sweep(scenario: Scenario, result: Result, variant: Variant) -> None:
     }
     if scenario.workload.kind == "gemm":
         sizes = {f"gemms.0.{side}": result.workload["gemms"][0][side] for side in "mnk"}
+    if not sizes:  # a program's are fixed when it is recorded
+        return
     with st.container(horizontal=True, vertical_alignment="bottom"):
         field = url.select("Sweep", "over", list(sizes), resets=["values"], width=150)
         suggested = f"{max(1, sizes[field] // 8)}:{sizes[field] * 8}:x2"

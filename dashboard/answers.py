@@ -15,7 +15,7 @@ from engine.result.figures import SAME_WITHIN
 from engine.result.schema import Result, Variant
 from engine.tools.standing import DTypeCost, Standing, dtype_costs, is_usual, subject
 
-BASELINE_NAMES = {"framework": "PyTorch's fusions", "none": "no fusion"}
+BASELINE_NAMES = {"eager": "PyTorch itself", "framework": "PyTorch's fusions", "none": "no fusion"}
 FULL_BASELINE_NAMES = BASELINE_NAMES | {"framework": BASELINES["framework"]}
 _MOST_TIES = 2
 
@@ -31,7 +31,7 @@ def winner(standing: Standing, result: Result) -> str:
     start += f" {duration(best.time_us)}"
     if baseline is None:
         return f"{start}."
-    which = FULL_BASELINE_NAMES["framework"] if is_usual(baseline) else "the slowest"
+    which = FULL_BASELINE_NAMES[str(baseline.fusion)] if is_usual(baseline) else "the slowest"
     sentences = [f"{start}: {speedup_text(best.time_us, baseline.time_us, baseline.id)} ({which})."]
     if is_usual(baseline) and baseline.time_us:
         sentences.append(im2col_caveat(baseline, best.time_us, baseline.time_us))
@@ -83,7 +83,7 @@ def _named(row: "pd.Series[str]", layers: pd.DataFrame) -> str:
 def most_fused(result: Result) -> Variant | None:
     """Return the variant that fuses most beyond the framework, preferring the dtype that the other answers use."""
     fused, dtype = (variant for variant in result.variants if baselines(variant)), subject(result).dtype
-    return max(fused, key=lambda v: ("framework" in baselines(v), v.fusion == "full", v.dtype == dtype), default=None)
+    return max(fused, key=lambda v: (baselines(v) != ["none"], v.fusion == "full", v.dtype == dtype), default=None)
 
 
 def what_fusion_saves(variant: Variant, against: Iterable[str]) -> str:

@@ -29,6 +29,7 @@ from engine.analysis.folded_savings import baselines
 from engine.analysis.layers import layer_table
 from engine.analysis.savings import baseline_us
 from engine.analysis.trace_summary import brief, judged_lines
+from engine.result.programs import count_text, host_text
 from engine.result.schema import Result, Variant
 
 
@@ -48,6 +49,8 @@ def time_by_layer(opened: OpenResult, variant: Variant) -> Card:
     top = opened.cached(folded_step_table, variant, MAX_ROWS).table.iloc[0]
     if is_model and top["share"] > 0:
         line += f" Costliest step: {brief(top['step'])} ({top['share']:.0%})."
+    if variant.parameters:
+        line += f" It has {count_text(variant.parameters)} parameters."
     if variant.all_reduce and not variant.all_reduce.timed:
         line += " All-reduces are not timed."
     if is_model and (variant.source != "traced" or variant.passes) and MAX_BARS < len(layers) <= MAX_LAYERS:
@@ -67,6 +70,7 @@ def kernel_counts(opened: OpenResult, variant: Variant) -> Card:
     figure = number(variant.kernels, "{:,} launches" if variant.kernels != 1 else "1 launch")
     mean_us = variant.time_us / variant.kernels if variant.time_us and variant.kernels else None
     line = f"A kernel of {variant.id} averages {duration(mean_us)}." if mean_us else "Their time is unknown."
+    line = host_text(variant) or line
     rivals = [v for v in opened.result.variants if v.dtype == variant.dtype and v.backend and v.kernels]
     if rivals[1:]:
         fewest = min(rivals, key=lambda each: (each.kernels, each is not variant))
@@ -94,7 +98,7 @@ def fusion_savings(variant: Variant) -> Card:
     marker = saved_marker([0] * len(levels) + [nearest_us - (own_us or 0)])
     marker["color"] = [*[OTHER_COLOUR] * len(levels), *marker["color"][-1:]]
     times = [*levels.values(), own_us]
-    title = "All steps, on the same backend"
+    title = "All steps" if "eager" in against else "All steps, on the same backend"
     chart = few_bars([*levels, variant.id], times, list(map(duration, times)), marker, title, variant.source)
     return Card(speedup_text(own_us, nearest_us, name), answers.what_fusion_saves(variant, against), chart)
 

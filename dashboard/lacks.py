@@ -1,6 +1,7 @@
 """What the result pages show in place of figures that a result lacks."""
 
 from dashboard import missing, widgets
+from engine.result.programs import is_program
 from engine.result.schema import Result, Variant
 
 
@@ -12,4 +13,5 @@ def errors(result: Result, variant: Variant) -> None:
 
 
 def savings(result: Result) -> None:
-    missing.in_result("This result has no fused variant.", "Try fusion", result, "--fusion=full")
+    fusions = "eager,full" if is_program(result) else "full"
+    missing.in_result("This result has no fused variant.", "Try fusion", result, f"--fusion={fusions}")

@@ -24,6 +24,7 @@ from engine.backends.registry import BACKENDS
 from engine.base.dtypes import DTYPES
 from engine.base.errors import InputError
 from engine.passes.fusion_rules import FUSIONS
+from engine.result.programs import EAGER, TORCH
 from engine.result.schema import Result
 from engine.simulate.catalogue import profile_names
 from engine.tools.standing import subject
@@ -75,7 +76,7 @@ def _same_variants(result: Result, options: Sequence[str]) -> Iterator[str]:
         yield f"--dtype={','.join(dtypes)}"
     ways = {(variant.backend, variant.fusion) for variant in result.variants}
     is_chosen = ways == set(product(backends, fusions))  # which the usual variants are not
-    are_known = set(backends) <= set(BACKENDS) and set(fusions) <= set(FUSIONS)
+    are_known = set(backends) <= {*BACKENDS, TORCH} and set(fusions) <= {*FUSIONS, EAGER}
     if is_chosen and are_known and not asked & {"--backend", "--fusion"}:
         yield from (f"--backend={','.join(backends)}", f"--fusion={','.join(fusions)}")
 

@@ -15,7 +15,13 @@ from engine.base.units import time_text
 OTHER_COLOUR = "#999999"
 # Backends take Okabe and Ito's colours and kinds of step Paul Tol's muted ones; both suit colour-blind readers.
 # Attention's indigo is lighter than his, to show on the dark theme.
-BACKEND_COLOURS = {"cublas": "#E69F00", "cublaslt": "#0072B2", "hgemm": "#009E73", "best": "#CC79A7"}
+BACKEND_COLOURS = {
+    "cublas": "#E69F00",
+    "cublaslt": "#0072B2",
+    "hgemm": "#009E73",
+    "best": "#CC79A7",
+    "torch": "#56B4E9",
+}
 KIND_COLOURS = {
     "gemm": "#88CCEE",
     "pointwise": "#CC6677",
@@ -28,7 +34,9 @@ KIND_COLOURS = {
     "copy": "#C9A27E",
     "routing": "#882255",
     "quantise": "#EE8866",
-    # Only traces have these, so they can share the colours of kinds that only workloads have.
+    "embedding": "#FFAABB",
+    "reduction": "#BBCC33",
+    # Only traces and programs have these, so they can share the colours of kinds that only our own models have.
     "convolution": "#AA4499",
     "communication": "#117733",
 }

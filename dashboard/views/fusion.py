@@ -18,18 +18,22 @@ from engine.result.schema import Variant
 from engine.tools.standing import subject
 
 MAX_SITES = 30
+HELP = (
+    "Both sides run on this variant's backend, tuned alike. `framework` fuses what eager PyTorch does, bias and "
+    "attention, but it is not PyTorch. Under `none` every op is a launch. Each rule counts what it adds to those "
+    "before it."
+)
+EAGER_HELP = (
+    "Each site is some of PyTorch's calls beside the steps that they became, so its saving includes any from a faster "
+    "kernel. `packing` makes sibling projections one GEMM, and `other kernel` replaces a kernel without fusing it."
+)
 RULE_NAMES = {PDL: "dependent launch (PDL)"}
 
 
 def draw_totals(opened: OpenResult, variant: Variant, baseline: str) -> None:
     name, total = answers.BASELINE_NAMES[baseline], opened.cached(total_saved, variant, baseline)
     before_us, kernels, traffic = opened.cached(baseline_us, variant, baseline), total["kernels"], total["bytes"]
-    widgets.heading(
-        f"Against {answers.FULL_BASELINE_NAMES[baseline]}",
-        "Both sides run on this variant's backend, tuned alike. `framework` fuses what eager PyTorch does, bias and "
-        "attention, but it is not PyTorch. Under `none` every op is a launch. Each rule counts what it adds to those "
-        "before it.",
-    )
+    widgets.heading(f"Against {answers.FULL_BASELINE_NAMES[baseline]}", EAGER_HELP if baseline == "eager" else HELP)
     widgets.metrics(
         {
             f"Speed, {variant.source}": speedup_text(variant.steps_time_us, before_us),

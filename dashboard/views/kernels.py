@@ -12,6 +12,7 @@ from engine.analysis.launches import HOST_US
 from engine.analysis.layers import dtypes_by_name
 from engine.analysis.trace_summary import gap_lines
 from engine.base.units import with_human_times
+from engine.result.programs import host_text
 from engine.result.schema import Variant
 from engine.tools.standing import subject
 
@@ -30,16 +31,23 @@ def draw_overhead(variants: list[Variant], variant: Variant, costs: pd.DataFrame
         fixed: share(own["fixed_us"], variant.steps_time_us),
     }
     idle = "GPU idle, traced" if is_traced else "Eager wait, predicted"
+    if variant.host_time_us is not None:
+        figures[f"Host's time, {variant.source}"] = duration(variant.host_time_us)
+    own_idle = idle.replace("predicted", own["idle_source"])
     if pd.notna(own["idle_us"]):
-        figures[idle] = share(own["idle_us"], variant.span_us if is_traced else None)
+        figures[own_idle] = share(own["idle_us"], variant.span_us if is_traced else None)
     fixed_help = (
         f"Part of the kernels' time: {duration(own['empty_kernel_us'])} for each, which is what an empty one takes in "
         "a CUDA graph. Programmatic dependent launch hides some of it."
     )
-    widgets.metrics(figures, {fixed: fixed_help, idle: idle_help(variant)})
+    widgets.metrics(figures, {fixed: fixed_help, own_idle: idle_help(variant)})
+    if verdict := host_text(variant):
+        widgets.text(verdict)
     if lines := list(gap_lines(variant, "us")):
         with st.expander("Where the GPU waits"):
             widgets.lines(list(map(with_human_times, lines)))
+    if (costs["idle_source"] == "measured").any():
+        idle = "Eager wait, measured for torch/eager and else predicted"
     parts = {"work_us": "work", "fixed_us": fixed, "idle_us": idle}
     typed = costs.assign(dtype=[str(each.dtype) for each in variants])
     widgets.chart(launch_bars(typed, parts, "Launch overhead beside each variant's work"), "overhead")
@@ -53,6 +61,8 @@ def idle_help(variant: Variant) -> str:
         return "This is a capture of gemmscope's, which leaves gaps between its steps on purpose."
     if variant.source == "traced":
         return "The idle time between launches, without long pauses and copies. Its share is of the trace's span."
+    if variant.host_time_us is not None:
+        return "How much longer the host takes to launch the pass than the GPU takes to run it."
     return (
         "How long the GPU would wait in eager mode, where Python launches each step in about "
         f"{duration(HOST_US)}. The other times are in a CUDA graph, which waits for nothing."

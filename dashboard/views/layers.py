@@ -10,11 +10,13 @@ from dashboard.style import duration, saved_text, with_dtypes
 from dashboard.tables import TIME
 from engine.analysis.breakdown import Largest, convolution_table, folded_step_table, layer_totals, totals
 from engine.analysis.convolutions import CONVOLUTION_NOTE, convolution_lines, fold_convolutions, saved_by_cudnn_us
-from engine.analysis.layers import dtypes_by_name, layer_table, layer_tree
+from engine.analysis.folding import is_block
+from engine.analysis.layers import dtypes_by_name, layer_table, layer_tree, with_blocks_folded
 from engine.analysis.slices import description
 from engine.analysis.summary import borrows_backends
 from engine.analysis.timeline import timeline_table, window
 from engine.base.units import with_human_times
+from engine.result.programs import kept_text, unknown_text
 from engine.result.schema import Variant
 from engine.tools.standing import subject
 
@@ -50,6 +52,8 @@ def draw_table(opened: OpenResult, variant: Variant) -> None:
         "error": (f"error added{other}", "%.2e"),
         "accumulated_error": ("accumulated", "%.2e"),
     }
+    if any(is_block(layer.name) for layer in variant.layers):
+        layers = opened.cached(with_blocks_folded, layers.whole, widgets.MAX_ROWS)
     tables.table("layers", layers, columns, variant=variant.id, error_source=error_source)
 
 
@@ -96,6 +100,8 @@ def draw_steps(opened: OpenResult, variant: Variant, folded: Largest) -> None:
         "A step is one op, or several that are fused. Steps that do the same work in different layers share a row. "
         + ("" if variant.source == "traced" else widgets.ROOFLINE_NOTE),
     )
+    if lines := list(filter(None, (kept_text(variant), unknown_text(variant)))):
+        widgets.lines(lines)
     tables.table(
         "steps",
         folded,

@@ -17,6 +17,7 @@ from engine.analysis.precision import known_errors
 from engine.analysis.summary import has_wrong_kernel
 from engine.base.units import with_human_times
 from engine.result.benchmark import Bench
+from engine.result.programs import main_program_lines
 from engine.result.schema import Result, Variant
 from engine.result.sweep import Sweep
 from engine.tools.standing import standing, subject
@@ -32,7 +33,8 @@ STYLE = """<style>
 VARIANTS_HELP = (
     "A variant is named backend/fusion/dtype. `hgemm` is gemmscope's own GEMM, and `best` the fastest backend for each "
     "step. Under `none` every op is a launch. `framework` is PyTorch's fusions on our kernels, not PyTorch itself. "
-    "`epilogues` fuses only into GEMMs, and `full` by every rule."
+    "`epilogues` fuses only into GEMMs, and `full` by every rule. `torch/eager` is PyTorch itself, which runs a "
+    "recorded program as it is."
 )
 CARDS = {
     "ranking": (
@@ -45,8 +47,9 @@ CARDS = {
     "fusion": (
         "Fusion savings",
         "fusion",
-        "All bars are on one backend, so they differ in fusion alone. The cuDNN bar puts its measured convolutions in "
-        "place of im2col and the GEMMs. In a trace, fusing a kernel saves at most its own time.",
+        "All bars but PyTorch's own are on one backend, so they differ in fusion alone. The cuDNN bar puts its "
+        "measured convolutions in place of im2col and the GEMMs. In a trace, fusing a kernel saves at most its own "
+        "time.",
     ),
     "error": (
         "Precision error",
@@ -127,6 +130,8 @@ def draw_variants(opened: OpenResult) -> None:
         timing = "The time is that of a short burst, and `sustained` is under continuous load."
         widgets.heading("Each variant", f"{VARIANTS_HELP}\n\n{timing} {widgets.ROOFLINE_NOTE}")
     widgets.lines(budget_lines(result) if opened.cached(standing, result) else [])
+    if lines := opened.cached(main_program_lines, result):
+        widgets.lines(lines)
     has_errors = bool(variants["error_source"].notna().any())
     left, right = st.columns(2, gap="medium") if has_errors else (st.container(), st.container())
     with left:
@@ -141,6 +146,7 @@ def draw_variants(opened: OpenResult) -> None:
         **({"status": "status"} if (variants["status"] != "ok").any() else {}),
         "time_us": (f"time, {result.variants[0].source}", TIME),
         **({"source": "source"} if variants["source"].nunique() > 1 else {}),
+        "host_time_us": ("host's time", TIME),
         "idle_us": ("idle", TIME),
         "span_us": ("span", TIME),
         **tables.prediction_columns(result.variants[0]),

@@ -7,7 +7,7 @@ from dashboard.charts.precision import error_by_depth, speed_against_error
 from dashboard.library import OpenResult
 from dashboard.style import looks
 from engine.analysis.breakdown import Largest
-from engine.analysis.error_summary import NOT_ACCURACY, budget_lines, head_text
+from engine.analysis.error_summary import NOT_ACCURACY, budget_lines, coverages, head_text
 from engine.analysis.layers import layer_table
 from engine.analysis.precision import error_table, first_failures, known_errors, step_figures, summary_table
 from engine.base.dtypes import DTYPES
@@ -73,7 +73,7 @@ def draw_tables(opened: OpenResult, variant: Variant) -> None:
     variants = opened.result.variants
     if (summary := opened.cached(summary_table, variants)).empty:
         return
-    source = variants[0].error_coverage.source
+    source = coverages(variants)[0].source
     head = head_text(variants)
     widgets.heading(
         f"What stands out, {source}",

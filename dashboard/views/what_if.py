@@ -13,6 +13,7 @@ from engine.analysis.breakdown import totals, variant_table
 from engine.analysis.context import headline, note_lines
 from engine.base.errors import InputError, MachineError
 from engine.base.units import size_text
+from engine.result.programs import program_lines
 from engine.result.schema import Result, Variant
 from engine.runner.profiling import profile
 from engine.tools.standing import fastest, subject
@@ -75,6 +76,8 @@ def draw_prediction(scenario: Scenario, opened: OpenResult, variant: Variant) ->
     result = opened.result
     draw_figures(variant, unchanged(scenario, variant))
     widgets.warn_of_size(result.variants)
+    if lines := list(program_lines([variant])):
+        widgets.lines(lines)
     variants = variant_table(result.variants)
     left, right = st.columns(2, gap="medium")
     with left:

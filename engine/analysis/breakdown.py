@@ -14,7 +14,7 @@ from engine.result.schema import PassPrediction, Prediction, Variant
 _VARIANT_LABELS = ("backend", "fusion", "dtype", "source", "status")
 _VARIANT_FIGURES = (
     "time_us", "spread_us", "steps_time_us", "sustained_time_us", "kernels", "tflops", "roofline_share", "error",
-    "tokens_per_s", "summed_blocks", "idle_us", "span_us",
+    "tokens_per_s", "summed_blocks", "idle_us", "span_us", "host_time_us",
 )  # fmt: skip
 _STEP_LABELS = ("kind", "dtype", "backend", "bound", "source")
 _STEP_FIGURES = ("time_us", "spread_us", "kernels", "bytes", "intensity", "roofline_share")

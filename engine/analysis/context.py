@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from engine.result.programs import is_program
 from engine.result.schema import Result, Variant
 
 
@@ -34,6 +35,8 @@ def workload_fields(result: Result) -> dict[str, str]:
     fields: dict[str, object] = {}
     for key, value in result.workload.items():
         fields |= {f"{key}.{name}": inner for name, inner in value.items()} if isinstance(value, dict) else {key: value}
+    if is_program(result):
+        fields.pop("outputs", None)  # these are places in its list of tensors
     return plain_fields(fields)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from engine.base.units import time_text
-from engine.result.figures import output_error
-from engine.result.schema import Result, StepResult, Variant
+from engine.result.figures import STOPS_BECAUSE, output_error
+from engine.result.schema import ErrorCoverage, Result, StepResult, Variant
 
 NOT_ACCURACY = "These are numerical errors on the given input, and not the model's accuracy at its task."
 
@@ -78,8 +78,16 @@ def covered_error(variant: Variant, is_list: bool = False) -> CoveredError | Non
     known = [(layer.accumulated_error, layer.name) for layer in variant.layers if layer.accumulated_error is not None]
     if not known:
         return None
+    if (cause := (variant.error_coverage.description or "").partition(STOPS_BECAUSE))[2]:
+        return CoveredError(*known[-1], cause[2].removesuffix("."))
     where = "without a GPU" if variant.error_coverage.source == "predicted" else "even on the GPU"
     return CoveredError(*known[-1], f"float64 for more than {covered:,} of {total:,} layers is too costly {where}")
+
+
+def coverages(variants: Iterable[Variant]) -> list[ErrorCoverage]:
+    """Return each distinct coverage, with those that found errors first. Only a program's variants can differ in it."""
+    distinct = {variant.error_coverage.description: variant.error_coverage for variant in variants}
+    return sorted(distinct.values(), key=lambda coverage: not coverage.source)
 
 
 def head_text(variants: Iterable[Variant]) -> str:

@@ -5,16 +5,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from engine.analysis.summary import role
+from engine.analysis.folding import fold_key, fold_name
 from engine.result.figures import total
 from engine.result.schema import Outcome, Saving, SiteCost, Variant
 
-BASELINES = {"framework": "PyTorch's fusions on our kernels", "none": "every op its own launch"}
+BASELINES = {
+    "eager": "PyTorch itself",
+    "framework": "PyTorch's fusions on our kernels",
+    "none": "every op its own launch",
+}
 """The fusion sets that a saving can be against."""
 
 
 def baselines(variant: Variant) -> list[str]:
-    """Return the baselines that the variant has savings against, with `framework` first."""
+    """Return the baselines that the variant has savings against, with the nearest to PyTorch first."""
     present = {saving.baseline for saving in variant.savings}
     return [baseline for baseline in BASELINES if baseline in present]
 
@@ -76,11 +80,16 @@ class FoldedSaving(NamedTuple):
 def fold_savings(savings: Iterable[Saving]) -> list[FoldedSaving]:
     groups: defaultdict[tuple[str, str, Outcome, str | None], list[Saving]] = defaultdict(list)
     for saving in savings:
-        groups[role(saving.site, saving.layer), saving.rule, saving.outcome, saving.reason].append(saving)
+        groups[fold_key(saving.site, saving.layer), saving.rule, saving.outcome, saving.reason].append(saving)
     return [
-        FoldedSaving(site if len(group) > 1 else group[0].site, rule, outcome, reason, group)
-        for (site, rule, outcome, reason), group in groups.items()
+        FoldedSaving(sites_name(group), rule, outcome, reason, group)
+        for (_, rule, outcome, reason), group in groups.items()
     ]
+
+
+def sites_name(savings: Sequence[Saving]) -> str:
+    """Name sites that have one role in different layers."""
+    return fold_name([each.site for each in savings], savings[0].layer) if savings[1:] else savings[0].site
 
 
 def site_totals(savings: Iterable[Saving]) -> list[tuple[Saving, SiteCost]]:

@@ -35,6 +35,8 @@ def _idle(result: Result, variant: Variant) -> tuple[float | None, str]:
     """Return a trace's idle time between launches, or how long a pass would wait for Python, and its source."""
     if gaps := variant.gaps:
         return gaps.launch_us + gaps.graph_us if gaps.is_reliable else None, "traced"
+    if variant.host_time_us is not None and variant.time_us is not None:
+        return max(0.0, variant.host_time_us - variant.time_us), variant.source
     if variant.steps_time_us is None or variant.source == "traced" or result.workload.get("kind") == "gemm":
         return None, "predicted"
     return eager_pass_us(variant.steps, HOST_US) - variant.steps_time_us, "predicted"

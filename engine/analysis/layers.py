@@ -9,7 +9,9 @@ import pandas as pd
 
 from engine.analysis.breakdown import Largest, largest, totals, without_untimed_collectives
 from engine.analysis.context import first_of
-from engine.analysis.summary import role, total_us
+from engine.analysis.folding import is_block, path_pattern, role, starred
+from engine.analysis.summary import total_us
+from engine.base.names import told_apart
 from engine.result.schema import StepResult, Variant
 
 
@@ -32,6 +34,21 @@ def layer_table(steps: pd.DataFrame, limit: int) -> Largest:
     typed = steps[is_gemm | ~is_gemm.groupby(layer).transform("any")][["layer", "dtype"]].dropna().drop_duplicates()
     table["dtype"] = (typed["dtype"].astype(str) + "+").groupby(typed["layer"]).sum().astype(str).str.removesuffix("+")
     table = table.reset_index()
+    return largest(table, "layer", table["time_us"].mask(table["status"] != "ok"), limit)
+
+
+def with_blocks_folded(layers: pd.DataFrame, limit: int) -> Largest:
+    """Return a whole `layer_table` with a program's blocks of one kind and time in one row, which sums them."""
+    kinds = layers["layer"].map(lambda name: starred(name) if is_block(name) else name)
+    groups = layers.groupby([kinds, "time_us", "kernels", "status"], sort=False, dropna=False).ngroup()
+    grouped = layers.groupby(groups, sort=False)
+    table = grouped.first().assign(
+        layer=grouped["layer"].agg(lambda names: _layers_name(list(names))),
+        error=grouped["error"].max(),
+        accumulated_error=grouped["accumulated_error"].last(skipna=False),
+        **{field: grouped[field].sum(min_count=1) for field in ("time_us", "share", "kernels")},
+    )
+    table["layer"] = list(told_apart(table["layer"]))
     return largest(table, "layer", table["time_us"].mask(table["status"] != "ok"), limit)
 
 
@@ -67,14 +84,14 @@ def layer_tree(variant: Variant, limit: int) -> pd.DataFrame:
     """
     folds = _folds(variant)
     leaves = [
-        _Leaf(fold, role(steps[0].name, steps[0].layer), steps[0].kind, sum(map(total_us, steps)))
+        _Leaf(fold, _within(steps[0]), steps[0].kind, sum(map(total_us, steps)))
         for fold, layers in enumerate(folds)
         for steps in zip(*layers, strict=True)
         if steps[0].time_us is not None
     ]
     kept = set(nlargest(limit, range(len(leaves)), key=lambda place: leaves[place].time_us))
     rows = [
-        (*leaf, first_of([steps[0].layer for steps in folds[leaf.fold]]), len(folds[leaf.fold]))
+        (*leaf, _layers_name([steps[0].layer for steps in folds[leaf.fold]]), len(folds[leaf.fold]))
         for leaf in map(leaves.__getitem__, sorted(kept))
     ]
     if rest := [leaf.time_us for place, leaf in enumerate(leaves) if place not in kept]:
@@ -89,6 +106,15 @@ def _folds(variant: Variant) -> list[list[list[StepResult]]]:
         layers[step.layer].append(step)
     folds: defaultdict[Hashable, list[list[StepResult]]] = defaultdict(list)
     for name, steps in layers.items():
-        work = [(role(step.name, name), step.kind, step.flops, step.bytes, step.time_us is None) for step in steps]
-        folds[tuple(work)].append(steps)
+        work = [(_within(step), step.kind, step.flops, step.bytes, step.time_us is None) for step in steps]
+        folds[is_block(name) and starred(name), *work].append(steps)
     return list(folds.values())
+
+
+def _within(step: StepResult) -> str:
+    """A call that a block makes itself, such as its residual add, can have the block's own name."""
+    return "+".join(step.ops) if is_block(step.layer) and step.name == step.layer else role(step.name, step.layer)
+
+
+def _layers_name(layers: list[str]) -> str:
+    return f"{path_pattern(layers)} ({len(layers):,})" if layers[1:] and is_block(layers[0]) else first_of(layers)

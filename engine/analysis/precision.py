@@ -7,7 +7,8 @@ import pandas as pd
 
 from engine.analysis.breakdown import Largest, largest, variant_table
 from engine.analysis.error_summary import ErrorSummary, covered_error, excess, range_share, summaries
-from engine.analysis.summary import is_untimed_collective
+from engine.analysis.folding import is_block
+from engine.analysis.summary import fold_steps, is_untimed_collective
 from engine.result.schema import Result, StepResult, Variant
 
 _ERRORS = ("error", "accumulated_error")
@@ -60,10 +61,21 @@ def summary_table(variants: Iterable[Variant]) -> pd.DataFrame:
     return pd.DataFrame(summaries(variants), columns=ErrorSummary._fields)
 
 
+def _worst_of_blocks(variant: Variant) -> list[tuple[str, StepResult]]:
+    """Return each step with its name. Of a step in a program's repeated blocks, keep the one that errs most."""
+    if not any(is_block(layer.name) for layer in variant.layers):
+        return [(step.name, step) for step in variant.steps]
+    folded = fold_steps(variant)
+    return [(name, max(steps, key=lambda step: (step.status != "ok", excess(step) or 0))) for name, steps in folded]
+
+
 def step_figures(variant: Variant, limit: int) -> Largest:
     """Return the `limit` steps that are furthest above their expected error. Steps that fail are kept first."""
     fields = ("name", "dtype", "status", *_ERRORS, "expected_error", "max_error", "max_magnitude")
-    rows = [(*(getattr(step, field) for field in fields), excess(step), range_share(step)) for step in variant.steps]
+    rows = [
+        (name, *(getattr(step, field) for field in fields[1:]), excess(step), range_share(step))
+        for name, step in _worst_of_blocks(variant)
+    ]
     table = pd.DataFrame(rows, columns=[*fields, "excess", "range_share"])
     table = table.astype(dict.fromkeys(table.columns[3:], "float64"))
     return largest(table, "name", table["excess"].fillna(0).mask(table["status"] != "ok"), limit)

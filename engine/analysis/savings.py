@@ -1,15 +1,15 @@
 """Tables of a variant's fusion savings against one baseline. A negative saving is a loss, and NaN is unknown."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 
 import pandas as pd
 
 from engine.analysis.breakdown import Largest, first_rows, largest, sum_by
-from engine.analysis.folded_savings import against, difference, fold_savings, site_totals, total_difference
-from engine.analysis.summary import role
+from engine.analysis.folded_savings import against, difference, fold_savings, site_totals, sites_name, total_difference
+from engine.analysis.folding import fold_key
 from engine.passes.fusion_rules import FUSIONS
-from engine.result.schema import SiteCost, Variant
+from engine.result.schema import Saving, SiteCost, Variant
 
 FIELDS = ("time_us", "kernels", "bytes")
 
@@ -90,12 +90,12 @@ def refusals(variant: Variant, baseline: str) -> dict[tuple[str, str | None], li
 
 
 def _site_differences(variant: Variant, baseline: str) -> pd.DataFrame:
-    sites = [(role(first.site, first.layer), first, after) for first, after in site_totals(against(variant, baseline))]
-    roles = Counter(name for name, _, _ in sites)
-    return _differences(
-        (f"{name} ({roles[name]} sites)" if roles[name] > 1 else first.site, first.before, after, first.count)
-        for name, first, after in sites
-    )
+    sites = [(fold_key(s.site, s.layer), s, after) for s, after in site_totals(against(variant, baseline))]
+    alike: defaultdict[str, list[Saving]] = defaultdict(list)
+    for key, first, _ in sites:
+        alike[key].append(first)
+    names = {key: sites_name(each) + (f" ({len(each)} sites)" if each[1:] else "") for key, each in alike.items()}
+    return _differences((names[key], first.before, after, first.count) for key, first, after in sites)
 
 
 def _differences(changes: Iterable[tuple[str, SiteCost, SiteCost, int]]) -> pd.DataFrame:

@@ -4,13 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from engine.analysis.folding import fold_key, fold_name
 from engine.result.gemm_shape import GemmShape
 from engine.result.schema import Result, StepResult, Variant
-
-
-def role(name: str, layer: str | None) -> str:
-    """Return a step's name within its layer, such as `mlp.up` for `layer3.mlp.up`."""
-    return name.removeprefix(f"{layer}.")
 
 
 def shape_text(gemm: GemmShape | None) -> str:
@@ -52,7 +48,7 @@ class FoldedStep(NamedTuple):
     """The steps that do the same work in different layers. Few are shown, so figures are computed on demand."""
 
     name: str
-    """The steps' common role, or the first one's full name if it stands alone or another fold has that role too."""
+    """The steps' common name, or the first one's own if it stands alone or another fold has that name too."""
     steps: Sequence[StepResult]
 
     @property
@@ -85,12 +81,10 @@ class FoldedStep(NamedTuple):
 def fold_steps(variant: Variant) -> list[FoldedStep]:
     groups: defaultdict[tuple[str, object], list[StepResult]] = defaultdict(list)
     for step in variant.steps:
-        groups[role(step.name, step.layer), _work(step)].append(step)
-    folds = Counter(name for (name, _), steps in groups.items() if len(steps) > 1)
-    return [
-        FoldedStep(name if len(steps) > 1 and folds[name] == 1 else steps[0].name, steps)
-        for (name, _), steps in groups.items()
-    ]
+        groups[fold_key(step.name, step.layer), _work(step)].append(step)
+    named = [(fold_name([step.name for step in steps], steps[0].layer), steps) for steps in groups.values()]
+    folds = Counter(name for name, steps in named if len(steps) > 1)
+    return [FoldedStep(name if len(steps) > 1 and folds[name] == 1 else steps[0].name, steps) for name, steps in named]
 
 
 def _work(step: StepResult) -> object:

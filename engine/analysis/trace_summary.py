@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from engine.analysis.summary import role, shape_text, total_us
+from engine.analysis.folding import role
+from engine.analysis.summary import shape_text, total_us
 from engine.result.schema import Variant
 from engine.result.traced_records import Recoverable, Unfused
 from engine.simulate.nearby import VECTOR_BYTES

@@ -135,8 +135,12 @@ def advise(
             metavar="auto|cuda[:N]|NAME|FILE", help="Where changes are tried; for a result, its GPU's profile."
         ),
     ] = None,
-    backend: Annotated[str | None, typer.Option(help="The one to start from: {backends}; default cublaslt.")] = None,
-    fusion: Annotated[str | None, typer.Option(help="The one to start from; default framework.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="The one to start from: {backends}, torch; default cublaslt.")
+    ] = None,
+    fusion: Annotated[
+        str | None, typer.Option(help="The one to start from; default framework; for a program, eager.")
+    ] = None,
     dtype: Annotated[str | None, typer.Option(help="The one to start from; default the workload's.")] = None,
     settings: Settings = None,
     no_error: Annotated[
@@ -217,7 +221,8 @@ def sweep(
         ),
     ] = None,
     backend: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="{backends}; default cublaslt/framework.")
+        list[str] | None,
+        typer.Option(metavar="A,B", help="{backends}, torch; default cublaslt/framework, or torch/eager."),
     ] = None,
     fusion: Fusions = None,
     dtype: DTypes = None,

@@ -1,20 +1,30 @@
 """This module prints a result as tables. Long ones show their largest rows, and say how many more the file has."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from rich.console import Console
 
 from engine.analysis.context import headline, step_notes
 from engine.analysis.convolutions import CONVOLUTION_NOTE, convolution_lines, fastest_at_convolutions, fold_convolutions
-from engine.analysis.error_summary import NOT_ACCURACY, budget_lines, covered_error, head_text, overflow_text, summaries
+from engine.analysis.error_summary import (
+    NOT_ACCURACY,
+    budget_lines,
+    coverages,
+    covered_error,
+    head_text,
+    overflow_text,
+    summaries,
+)
+from engine.analysis.folding import is_block, path_pattern, starred
 from engine.analysis.summary import borrows_backends, fold_steps, layer_order, shape_text, tuning_gain_us
 from engine.base.units import with_human_times
 from engine.cli.advice_screen import top_advice
 from engine.cli.cells import MAX_ROWS, Row, duration, interval, largest, number, size
 from engine.cli.savings_report import print_rule_savings, print_site_savings
 from engine.cli.table import print_filled, print_side_by_side, print_table
+from engine.result.programs import program_lines
 from engine.result.schema import Figures, LayerResult, Prediction, Result, StepResult, Variant
 
 _MAX_CONVOLUTIONS = 30  # ResNet-50 has 23 shapes
@@ -138,13 +148,35 @@ def _print_layers(variants: Sequence[Variant], console: Console) -> None:
     def longest_us(run: list[str]) -> float:
         return len(run) * max([layers[run[0]].time_us or math.inf for layers in by_name if run[0] in layers])
 
-    runs = [list(run) for _, run in groupby(layer_order(list(layers) for layers in by_name), key=cells)]
+    def work(name: str) -> object:
+        layers = (each.get(name) for each in by_name)
+        return starred(name), *(layer and (layer.time_us, layer.kernels, layer.status) for layer in layers)
+
+    order = layer_order(list(layers) for layers in by_name)
+    if any(map(is_block, order)):  # a program's blocks of one kind share a row, with the last error that is known
+        blocks: dict[object, list[str]] = {}
+        for name in order:
+            blocks.setdefault(work(name), []).append(name)
+        runs = list(blocks.values())
+    else:
+        runs = [list(run) for _, run in groupby(order, key=cells)]
     shown = [runs[index] for index in largest(map(longest_us, runs))]
-    names = [f"{run[0]} to {run[-1]}" if run[1:] else run[0] for run in shown]
-    columns = {v.id: [cell(layers.get(run[0])) for run in shown] for v, layers in zip(variants, by_name, strict=True)}
+    names = list(map(_layers_text, shown))
+    columns = {v.id: [cell(_last(run, layers)) for run in shown] for v, layers in zip(variants, by_name, strict=True)}
     figures = "time, kernels and accumulated error" if has_errors else "time and kernels"
     title = f"Each layer: {figures}, {variants[0].source}"
     print_side_by_side(console, title, "layer", names, columns, len(runs) - len(shown))
+
+
+def _layers_text(run: Sequence[str]) -> str:
+    if not run[1:]:
+        return run[0]
+    return f"{path_pattern(run)} ({len(run):,})" if is_block(run[0]) else f"{run[0]} to {run[-1]}"
+
+
+def _last(run: Sequence[str], layers: Mapping[str, LayerResult]) -> LayerResult | None:
+    known = (layers[name] for name in reversed(run) if name in layers and layers[name].accumulated_error is not None)
+    return next(known, layers.get(run[0]))
 
 
 def _print_convolutions(variant: Variant, console: Console) -> None:
@@ -192,7 +224,7 @@ def _print_precision(variants: Sequence[Variant], console: Console) -> None:
         for each in summaries(variants)
     ]
     if rows:
-        title = "; ".join(filter(None, (f"Errors against float64, {variants[0].error_coverage.source}", head)))
+        title = "; ".join(filter(None, (f"Errors against float64, {coverages(variants)[0].source}", head)))
         dispensable = (_ERROR_FIGURES[1], _WORST_STEPS[1], _WORST_STEPS[0], _ERROR_FIGURES[0])
         print_table(console, title, headers, rows, 3, dispensable)
 
@@ -204,6 +236,7 @@ def _print_variants(result: Result, console: Console) -> None:
             variant.source,
             f"{'summed ' if variant.summed_blocks else ''}{_time(variant.time_us, variant.status)}",
             *_prediction_cells(variant),
+            duration(variant.host_time_us),
             number(variant.tokens_per_s, ",.0f"),
             duration(variant.spread_us),
             duration(variant.steps_time_us),
@@ -216,11 +249,14 @@ def _print_variants(result: Result, console: Console) -> None:
         for variant in result.variants
     ]
     title = f"{headline(result)}: {(result.variants[0].flops or 0) / 1e9:,.1f} GFLOP"
+    if parameters := result.variants[0].parameters:
+        title += f", {parameters:,} parameters"
     headers = (
         "variant",
         "source",
         "time",
         *_PREDICTION_HEADERS,
+        "host",
         "tokens/s",
         "spread",
         "steps' sum",
@@ -234,7 +270,7 @@ def _print_variants(result: Result, console: Console) -> None:
 
 
 def _print_notes(result: Result, console: Console) -> None:
-    lines = []
+    lines = list(program_lines(result.variants))
     for variant in result.variants:
         lines += step_notes(variant)[:MAX_ROWS]
         if gain_us := tuning_gain_us(variant):
@@ -244,11 +280,12 @@ def _print_notes(result: Result, console: Console) -> None:
     if any((step.roofline_share or 0) > 1 for variant in result.variants for step in variant.steps):
         lines.append("The roofline is a large copy's and a large GEMM's speed. A step that works in L2 can pass 100%.")
     lines += _prediction_lines(result.variants)
-    is_list, coverage = result.workload.get("kind") == "gemm", result.variants[0].error_coverage
+    is_list, (coverage, *others) = result.workload.get("kind") == "gemm", coverages(result.variants)
     for variant in result.variants:
         if covered := covered_error(variant, is_list):
             lines.append(f"{variant.id}: the error is {covered.error:.1e} at {covered.layer}, the last layer covered.")
     lines.append(f"{'Error is relative L2 against float64. ' if coverage.source else ''}{coverage.description}")
+    lines += (each.description for each in others if each.description)
     if coverage.source:
         lines.append(NOT_ACCURACY)
     for line in dict.fromkeys([*lines, *budget_lines(result)]):

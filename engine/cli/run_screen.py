@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from engine.analysis.context import headline
-from engine.analysis.error_summary import budget_lines, covered_error
+from engine.analysis.error_summary import budget_lines, coverages, covered_error
 from engine.analysis.folded_savings import Saved, against, saved_us_by_rule
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief
@@ -15,13 +15,15 @@ from engine.cli.layout import Line
 from engine.cli.notes import FRAMEWORK, alarms, screen_notes
 from engine.cli.screen import Part, Room, Screen, sentences, table
 from engine.cli.step_summary import kinds_text, longest_steps
-from engine.result.schema import Result, Variant
+from engine.result.programs import EAGER_MEANING, count_text, is_eager, is_program, main_program_lines
+from engine.result.schema import Result, Saving, Variant
 from engine.tools.standing import fits, is_tie, leaders, subject
 
 _LEAST_VARIANTS, _MOST_VARIANTS = 5, 12
+_MOST_RULES = 3
 _SIZES = ("mode", "batch", "seq_len", "context", "layers", "tensor_parallel")
 _UNREMARKABLE = (("mode", "forward"), ("tensor_parallel", 1))
-_BASELINES = {"framework": FRAMEWORK, "none": "no fusion"}
+_BASELINES = {"eager": "PyTorch itself", "framework": FRAMEWORK, "none": "no fusion"}
 
 
 def run_screen(result: Result, profile: str | None) -> Screen:
@@ -34,6 +36,7 @@ def run_screen(result: Result, profile: str | None) -> Screen:
         [
             _variants(result, winner, baseline, usual),
             sentences([*_legend(result)], "note", least=2, has_gap=False),
+            sentences(main_program_lines(result), "finding", least=3),
             sentences([with_human_times(line) for line in budget_lines(result)], "note", least=3),
             _steps(usual),
             sentences([*_fusion_lines(result, winner or usual), *top_advice(result, profile)], "finding", least=3),
@@ -65,6 +68,10 @@ def _workload_text(result: Result) -> str:
     sizes = [f"{key} {value}" for key, value in known.items() if (key, value) not in _UNREMARKABLE]
     if fields.get("kind") == "gemm":
         sizes = [f"a list of {counted(len(fields.get('gemms', ())), 'GEMM')}"]
+    if is_program(result) and isinstance(calls := fields.get("calls"), list):
+        sizes = [f"a PyTorch program of {counted(len(calls), 'call')}", *sizes]
+    if parameters := result.variants[0].parameters:
+        sizes.append(f"{count_text(parameters)} parameters")
     flops = result.variants[0].flops or 0
     unit, scale = next(((u, s) for u, s in (("T", 1e12), ("G", 1e9), ("M", 1e6)) if flops >= s), ("k", 1e3))
     return f"Workload: {', '.join([*sizes, f'{flops / scale:,.1f} {unit}FLOP'])}."
@@ -105,12 +112,15 @@ def _trouble(variant: Variant) -> str:
 
 
 def _legend(result: Result) -> Iterator[str]:
-    is_list, coverage = result.workload.get("kind") == "gemm", result.variants[0].error_coverage
+    is_list, (coverage, *lacks) = result.workload.get("kind") == "gemm", coverages(result.variants)
     if covered := next(filter(None, (covered_error(variant, is_list) for variant in result.variants)), None):
         yield f"* The error is {coverage.source} at {covered.layer}, not at the output, because {covered.reason}."
     elif coverage.description:
         text = coverage.description
         yield f"Error against float64: {text[0].lower()}{text[1:]}" if coverage.source else text
+    yield from (each.description for each in lacks if each.description and not each.source)
+    if eager := next(filter(is_eager, result.variants), None):
+        yield f"{eager.backend}/{eager.fusion} is {EAGER_MEANING}."
     if usual := next((variant for variant in result.variants if variant.fusion == "framework"), None):
         has_im2col = any(step.kind == "im2col" for step in usual.steps)
         yield f"framework is {FRAMEWORK}{', with im2col where PyTorch uses cuDNN' if has_im2col else ''}."
@@ -145,6 +155,9 @@ def _fusion_lines(result: Result, preferred: Variant) -> Iterator[str]:
     if variant is None:
         return
     entries = {baseline: savings for baseline in _BASELINES if (savings := against(variant, baseline))}
+    if eager := entries.get("eager"):
+        yield _against_eager(variant, eager)
+        return
     has_legend = any(each.fusion == "framework" for each in result.variants)
     changes = [
         f"{_change_text(Saved.by(savings))} against "
@@ -159,6 +172,14 @@ def _fusion_lines(result: Result, preferred: Variant) -> Iterator[str]:
     rules += [f"{worst} loses {time_text(-by_rule[worst])}"] if by_rule.get(worst, 0) < 0 else []
     why = f" Against {next(iter(entries))}, {', and '.join(rules)}." if rules else ""
     yield f"Fusion alone, in {variant.id}, {', and '.join(changes)}.{why}"
+
+
+def _against_eager(variant: Variant, savings: list[Saving]) -> str:
+    by_rule = sorted((-saved_us, rule) for rule, saved_us in saved_us_by_rule(savings).items() if saved_us)
+    gains = [f"{rule} {time_text(-lost_us)}" for lost_us, rule in by_rule[:_MOST_RULES] if lost_us < 0]
+    losses = [f" The largest loss is {rule}, {time_text(lost_us)}." for lost_us, rule in by_rule[-1:] if lost_us > 0]
+    most = f" Most is from {', '.join(gains)}." if gains else ""
+    return f"Against torch/eager, {variant.id} {_change_text(Saved.by(savings))}.{most}{''.join(losses)}"
 
 
 def _change_text(saved: Saved) -> str:

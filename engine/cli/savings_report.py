@@ -16,7 +16,7 @@ _OUTCOMES = {
     "not_fused": "not fused",
     "unknown": "unknown",
 }
-_COLUMNS = ("none", "framework")
+_COLUMNS = ("none", "framework", "eager")
 
 
 def print_site_savings(variant: Variant, console: Console) -> None:
@@ -45,7 +45,7 @@ def print_site_savings(variant: Variant, console: Console) -> None:
     ]
     for baseline, savings in entries.items():
         rows.append(row(("all", "", ""), len({saving.site for saving in savings}), Saved.by(savings), [baseline]))
-    title = f"Fusion savings of {variant.id} on its own backend, {variant.source}"
+    title = f"Fusion savings of {variant.id}{'' if 'eager' in entries else ' on its own backend'}, {variant.source}"
     times = (f"saved vs\n{baseline}" for baseline in folds)
     headers = ("site", "rule", "outcome", "sites", *times, "kernels\nsaved", "traffic\nsaved")
     dispensable = ("traffic\nsaved", "sites", "kernels\nsaved")
@@ -56,7 +56,7 @@ def print_site_savings(variant: Variant, console: Console) -> None:
 
 
 def print_rule_savings(variants: Sequence[Variant], console: Console) -> None:
-    """Print each rule's saving. The `framework` baseline comes last, nearest to the end of the report."""
+    """Print each rule's saving. The baseline that is nearest to PyTorch comes last."""
     for baseline in _COLUMNS:
         entries = {v.id: savings for v in variants if (savings := against(v, baseline))}
         if not entries:

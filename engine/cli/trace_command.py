@@ -26,6 +26,7 @@ from engine.traces.gemm_workload import check_suffix, no_gemms, workload_text
 from engine.traces.traced import import_trace, ranking_profile
 from engine.workload.loading import read
 from engine.workload.overrides import parse_settings
+from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList
 
 
@@ -34,6 +35,11 @@ def run_capture(
     out: Path | None,
 ) -> None:  # fmt: skip
     reading = read(name, parse_settings(settings))
+    if isinstance(reading.workload, Program):
+        raise InputError(
+            f"{shown(name)}: is a PyTorch program, which a capture does not run; `gemmscope run` measures it, and "
+            "`gemmscope trace import` reads what torch.profiler records of the module"
+        )
     if (index := cuda_index(device)) is None:
         raise InputError(f"device ({shown(device)}) must be cuda or cuda:N, since a capture is of a real GPU")
     out = out or new_path(reading.workload.name)

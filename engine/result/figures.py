@@ -6,6 +6,8 @@ from typing import TypeVar, cast
 from engine.result.schema import Variant
 
 SAME_WITHIN = 0.01  # of a time; a smaller difference does not repeat from run to run
+STOPS_BECAUSE = "it stops because "
+"""In a coverage's description, this comes before any reason but the budget for which the error pass ended early."""
 
 Number = TypeVar("Number", int, float)
 

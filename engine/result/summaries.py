@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from engine.base.display import Row, Summary, figure_text
 from engine.base.units import size_text, time_text
 from engine.result.advice import OVERFLOW, Advice, Item
+from engine.result.programs import count_text, main_program_lines
 from engine.result.schema import Result, Variant
 
 _TOTALS = {"kernels": "", "span": " with its copies and idle time", "eager": " when launched step by step"}
@@ -24,14 +25,15 @@ def result_summary(result: Result) -> Summary:
         for each in result.variants
     )
     ranked = sorted(result.variants, key=lambda each: (bool(_faults(each)), not each.time_us, each.time_us or 0))
-    title = ", ".join([f"Result: {result.workload.get('name') or 'unnamed workload'}", *places])
-    figures = ("time", "span", "kernels", "memory", "error")
+    sizes = [f"{count_text(each.parameters)} parameters" for each in result.variants[:1] if each.parameters]
+    title = ", ".join([f"Result: {result.workload.get('name') or 'unnamed workload'}", *sizes, *places])
+    figures = ("time", "host", "span", "kernels", "memory", "error")
     return Summary(title, map(_variant_row, ranked), len(ranked), "variants", figures, list(_result_notes(result)))
 
 
 def variant_line(variant: Variant) -> str:
     row = _variant_row(variant)
-    figures = (f"{header} {row[header]}" for header in ("kernels", "memory", "error") if row[header])
+    figures = (f"{header} {row[header]}" for header in ("host", "kernels", "memory", "error") if row[header])
     time = f"{row['time'] or 'no time'} {place_text(variant.source, variant.device)}"
     return ", ".join([time, *figures, *_faults(variant)])
 
@@ -40,6 +42,7 @@ def _variant_row(variant: Variant) -> Row:
     return {
         "variant": variant.id,
         "time": None if variant.time_us is None else time_text(variant.time_us),
+        "host": None if variant.host_time_us is None else time_text(variant.host_time_us),
         "span": None if variant.span_us is None or variant.passes else time_text(variant.span_us),
         "kernels": figure_text(variant.kernels, ","),
         "memory": None if variant.memory_bytes is None else size_text(variant.memory_bytes),
@@ -68,6 +71,7 @@ def _result_notes(result: Result) -> Iterator[str]:
     if budget := result.error_budget:
         yield f"Chosen for an error of at most {budget.limit:g}: {budget.chosen or 'nothing keeps to it'}."
     yield from (f"Skipped {each.id}: {each.reason}" for each in result.skipped)
+    yield from main_program_lines(result)
     entries = (entry for variant in result.variants for entry in variant.recoverable)
     top = max(entries, key=lambda entry: entry.recoverable_us or 0, default=None)
     if top and top.recoverable_us:

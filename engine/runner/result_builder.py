@@ -9,6 +9,7 @@ from engine.plan.timing import PlanTiming
 from engine.result.schema import Result, Skipped
 from engine.runner.assemble import assemble
 from engine.runner.devices import Device
+from engine.runner.eager_savings import with_eager_savings
 from engine.runner.runs import Run, separated, software, stored_workload
 from engine.workload.schema import Workload
 
@@ -50,7 +51,7 @@ class ResultBuilder:
             environment=software() | self.device.environment(),
             warnings=[*warnings, *self.device.warnings()],
             skipped=self.skipped,
-            variants=[assemble(run.plan, run.timing, run.errors) for run in self.runs],
+            variants=with_eager_savings([assemble(run.plan, run.timing, run.errors) for run in self.runs]),
         )
 
 

@@ -25,7 +25,7 @@ def savings(plan: Plan, timing: PlanTiming, errors: Mapping[str, RuleErrors]) ->
                 "layer": first.layer,
                 "count": plan.graph.counts.get(first.layer, 1),
                 "source": timing.source,
-                "outcome": "not_fused" if rewrite.refusal else _outcome(before, after),
+                "outcome": "not_fused" if rewrite.refusal else outcome(before, after),
                 "reason": rewrite.refusal,
                 "before": before,
                 "after": after,
@@ -58,7 +58,7 @@ def _partition_cost(steps: Stage, error: float | None, timing: PlanTiming) -> Si
     )
 
 
-def _outcome(before: SiteCost, after: SiteCost) -> Outcome:
+def outcome(before: SiteCost, after: SiteCost) -> Outcome:
     if before.time_us is None or after.time_us is None:
         return "unknown"
     noise_us = max(SAME_WITHIN * before.time_us, before.spread_us or 0, after.spread_us or 0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from engine.base.dtypes import FULL_SUMS
 from engine.base.errors import InputError
 from engine.plan.planner import TORCH_EAGER, USUAL
+from engine.result.programs import is_eager
 from engine.result.schema import Result, Variant
 from engine.tools.comparison.compare import compare_variants
 from engine.tools.comparison.noise import noise
@@ -19,7 +20,7 @@ def subject(result: Result) -> Variant:
     chosen = result.error_budget and result.error_budget.chosen
     return max(
         result.variants,
-        key=lambda v: (v.id == chosen, v.time_us is not None, is_usual(v), (v.backend, v.fusion) == USUAL),
+        key=lambda v: (v.id == chosen, v.time_us is not None, is_usual(v), is_eager(v), (v.backend, v.fusion) == USUAL),
     )
 
 
@@ -73,7 +74,8 @@ def leaders(result: Result) -> tuple[Variant | None, Variant | None]:
     if (winner := fastest(_allowed(result))) is None:
         return None, None
     slower = [v for v in _rivals(result) if v is not winner and _time_us(v) >= _time_us(winner)]
-    return winner, max(slower, key=lambda v: (is_usual(v) and v.dtype == winner.dtype, _time_us(v)), default=None)
+    usual = [v for v in slower if is_usual(v) and v.dtype == winner.dtype]
+    return winner, max(usual or slower, key=lambda v: (bool(usual) and is_eager(v), _time_us(v)), default=None)
 
 
 def _rivals(result: Result) -> list[Variant]:

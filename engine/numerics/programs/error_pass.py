@@ -17,6 +17,7 @@ from engine.numerics.sampling import Budget
 from engine.numerics.threads import in_turn
 from engine.ops.aten.call import TorchCall
 from engine.plan.steps import Plan
+from engine.result.figures import STOPS_BECAUSE
 from engine.result.schema import ErrorCoverage, Source
 from engine.workload.programs.schema import Program
 from engine.workload.schema import Workload
@@ -60,7 +61,7 @@ def program_errors(
                 walk.add(index, in_turn)
                 done += 1
         except (MachineError, ValueError) as error:  # the steps before it are still worth having
-            stop = f"it stops because {first_line(error)}"
+            stop = STOPS_BECAUSE + first_line(error)
         coverage = _coverage(walk, done, stop, sizes, uncut, executor.source)
         found.update(zip(plans, walk.errors(coverage), strict=True))
     return [found[place] for place in range(len(runs))]
@@ -99,7 +100,7 @@ def _coverage(
         extent = "a sample with " + " and ".join(f"{name} {size}" for name, size in sizes.items())
         extent += ", whose own shapes run untuned kernels" if source == "measured" else ""
     reach = f", through {total - left_out} of {total} layers; {stop}" if left_out else ""
-    if left_out and uncut:
+    if left_out and uncut and not stop.startswith(STOPS_BECAUSE):
         reach += f", and its calls allow no smaller {' or '.join(_DIMENSIONS[name] for name in uncut)}"
     return ErrorCoverage(
         source=source,

@@ -12,7 +12,9 @@ from engine.base.errors import InputError, WrongOutputError
 from engine.base.progress import Progress, silent
 from engine.base.values import shown
 from engine.passes.fusion_rules import FUSIONS
+from engine.plan.planner import TORCH_EAGER
 from engine.result.advice import Advice, Item
+from engine.result.programs import is_eager, limit
 from engine.result.schema import Result, Variant
 from engine.runner.devices import Device, open_device
 from engine.runner.predictor import Predictor
@@ -21,10 +23,14 @@ from engine.runner.runs import separated, with_errors
 from engine.simulate.simulator import Simulator
 from engine.tools.advice import kernels, precision, recorded, rows, sizes
 from engine.tools.advice.overflow import can_overflow, overflow_item
+from engine.tools.advice.programs import eager
+from engine.tools.advice.programs import fusion as program_fusion
+from engine.tools.advice.programs import padding as program_padding
 from engine.tools.advice.ranking import ranked, total_time
 from engine.tools.advice.trials import Trials, is_worthwhile, variant_of
 from engine.tools.comparison.matching import timed_steps
 from engine.tools.standing import subject
+from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList, Workload, without_real_values
 
 _MOST_STEPS_AFTER_A_RUN = 1000  # for the many changes of architecture, which would take longer than the run
@@ -106,7 +112,8 @@ def _advice(
     name: str | None, variant: Variant, workload: Workload, device: Device | None, error: bool, progress: Progress,
     notes: list[str], only_top: bool = False,
 ) -> Advice:  # fmt: skip
-    if variant.backend not in BACKENDS or variant.fusion not in FUSIONS:
+    is_pytorchs = is_eager(variant) and isinstance(workload, Program)
+    if not is_pytorchs and (variant.backend not in BACKENDS or variant.fusion not in FUSIONS):
         raise InputError(f"{shown(variant.id)} has no backend and fusion that this gemmscope knows")
     strategy = str(variant.backend), str(variant.fusion)
     if variant.source == "traced":  # our own capture, whose figures are not those of one pass
@@ -132,7 +139,9 @@ def _advice(
             notes.append(f"Changes were tried on the {rows.MAX_ROWS} costliest of the {len(workload.gemms):,} rows.")
         workload, indices = rows.costliest_rows(workload, variant)
     else:
-        items += recorded.launches(variant)
+        items += (eager.launches if is_pytorchs else recorded.launches)(variant)
+    if limit(variant) == "host":
+        notes.append("The host is the limit, so the GPU's time that a change saves shows only in a CUDA graph.")
     if device is None:
         return ranked(name, variant, items, notes, False, [])
     trials = Trials(workload, strategy, device, variant.time_us, progress)
@@ -150,7 +159,11 @@ def _advice(
 def _stages(trials: Trials, indices: dict[str, int], error: bool) -> tuple[list[Item], Iterator[Item]]:
     """Return every change that keeps the model's function, and the others, which are tried only as they are read."""
     workload, before = trials.workload, trials.before
+    if trials.strategy == TORCH_EAGER:
+        return [*program_padding.paddings(trials), *program_fusion.fusions(trials)], eager.narrower(trials, error)
     others = [*kernels.fusions(trials), *kernels.backends(trials)]
+    if isinstance(workload, Program):  # it has no field for a size
+        return [*program_padding.paddings(trials), *others], precision.narrower(trials, error)
     if isinstance(workload, GemmList):
         return [*rows.reshaped_rows(trials, workload, indices), *others], precision.narrower(trials, error)
     padding, padded = sizes.paddings(trials)

@@ -34,7 +34,7 @@ def fusions(trials: Trials) -> list[Item]:
     return kept
 
 
-def _is_misaligned(part: Difference) -> bool:
+def is_misaligned(part: Difference) -> bool:
     return any(GemmCall.of(step.gemm, step.dtype or "").misaligned for step in part.before if step.gemm)
 
 
@@ -47,7 +47,7 @@ def _fusions_on(trials: Trials, backend: str) -> Iterator[Item]:
     alike: defaultdict[tuple[str, str], list[Difference]] = defaultdict(list)
     groups = trials.tried(f"every fusion on {backend}", trials.workload, (backend, "full"))
     for part in (part for part in groups if len(part.after) < len(part.before) and part.saved_us > 0):
-        if not (_new_backends(part) and _is_misaligned(part)):
+        if not (_new_backends(part) and is_misaligned(part)):
             alike[_ops(part.before), _ops(part.after)].append(part)
     exact_backend = backend if all(map(_is_exact, groups)) else "best"
     for (apart, fused), parts in alike.items():
@@ -75,12 +75,12 @@ def backends(trials: Trials) -> Iterator[Item]:
     for part in trials.tried("the fastest backend", trials.workload, ("best", fusion)) if backend != "best" else ():
         if len(part.before) == len(part.after) and part.saved_us > part.uncertainty_us():
             for other in _new_backends(part)[:1]:
-                moved[other, _is_misaligned(part)].append(part)
-    for (other, is_misaligned), parts in moved.items():
-        gemms = "misaligned GEMM" if is_misaligned else "GEMM"
+                moved[other, is_misaligned(part)].append(part)
+    for (other, are_misaligned), parts in moved.items():
+        gemms = "misaligned GEMM" if are_misaligned else "GEMM"
         yield Difference.sum(parts).item(
             cause="backend",
-            why=f"{backend} is slow on misaligned rows" if is_misaligned else f"{other} is faster on these shapes",
+            why=f"{backend} is slow on misaligned rows" if are_misaligned else f"{other} is faster on these shapes",
             change=f"run {f'these {gemms}s' if parts[1:] else f'this {gemms}'} on {other}",
             options=["--backend", "best", "--fusion", fusion],
         )

@@ -7,6 +7,7 @@ from engine.analysis.error_summary import overflow_text
 from engine.base.dtypes import BF16, DTYPES, FP16, FULL_SUMS
 from engine.plan.planner import USUAL
 from engine.result.advice import OVERFLOW, Item
+from engine.result.programs import is_eager
 from engine.result.schema import Variant
 from engine.runner.runs import Run, Strategy, with_errors
 from engine.tools.advice.difference import Difference
@@ -76,7 +77,7 @@ def _cures(variant: Variant, workload: Workload, capability: int) -> Iterator[_C
     is_scaled = any(step.dtype in DTYPES and DTYPES[step.dtype].scales for step in variant.steps)
     if _has_fp16(variant) or is_scaled:
         has_bf16 = capability >= BF16.min_capability
-        dtype, backend = ("bf16", backend) if has_bf16 else ("fp32", USUAL[0])
+        dtype, backend = ("bf16", backend) if has_bf16 else ("fp32", backend if is_eager(variant) else USUAL[0])
         options = ["--dtype", dtype, "--backend", backend, "--fusion", fusion, *sums]
         yield _Cure(f"run it in {dtype}", options, with_dtype(summed, dtype), (backend, fusion))
 

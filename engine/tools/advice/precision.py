@@ -35,7 +35,7 @@ def narrower(trials: Trials, has_error: bool) -> Iterator[Item]:
     item = found and found.item(cause=cause, why=why, change=change, options=options, keeps_function=False)
     if item and trials.keeps(item):
         if has_error:
-            _try_errors(item, trials, trials.original, dtype, (backend, fusion))
+            try_errors(item, trials, trials.original, dtype, (backend, fusion))
         yield item
 
 
@@ -52,11 +52,11 @@ def _tf32_rows(trials: Trials, has_error: bool) -> Iterator[Item]:
     item = found and found.item(cause="precision", why=TF32_CAUSE, change=change, options=[], keeps_function=False)
     if item and trials.keeps(item):
         if has_error:
-            _try_errors(item, trials, listed.model_copy(update={"gemms": wide}), "tf32", trials.strategy)
+            try_errors(item, trials, listed.model_copy(update={"gemms": wide}), "tf32", trials.strategy)
         yield item
 
 
-def _try_errors(item: Item, trials: Trials, workload: Workload, dtype: str, strategy: Strategy) -> None:
+def try_errors(item: Item, trials: Trials, workload: Workload, dtype: str, strategy: Strategy) -> None:
     try:
         _add_errors(item, trials, workload, _in(workload, dtype), strategy)
     except (InputError, MachineError, MemoryError) as error:

@@ -1,19 +1,21 @@
 """This module checks what advice is asked for, on the command line or from Python, before anything is tried."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from engine.base.arguments import name_list
 from engine.base.errors import InputError
 from engine.base.progress import Progress
-from engine.plan.planner import USUAL
+from engine.plan.planner import TORCH_EAGER, USUAL
 from engine.result.advice import Advice
 from engine.result.reference import Reference, names_result
 from engine.runner.profiling import Names, Selection
 from engine.tools.advice.advise import advise_result, advise_workload
 from engine.workload.loading import Reading, read
 from engine.workload.overrides import parse_settings
+from engine.workload.programs.schema import Program
 from engine.workload.schema import Workload
 
 _TRACE_SUFFIXES = (".json.gz", ".nsys-rep", ".sqlite")
@@ -44,9 +46,13 @@ def checked_request(
             raise InputError(f"{subject.label}: is a result, which cannot be changed; choose its variant as {how}")
         result, inputs = subject.narrowed(), [subject.path] if subject.path else []
         return Request(partial(advise_result, result, device), inputs, [], len(result.variants) > 1)
-    selection = Selection.parse(backend or USUAL[0], fusion or (None if backend else USUAL[1]), dtype)
+    is_eager = TORCH_EAGER[1] in name_list("fusion", fusion)
+    usual_backend, usual_fusion = TORCH_EAGER if is_eager else USUAL
+    selection = Selection.parse(backend or usual_backend, fusion or (None if backend else usual_fusion), dtype)
     if max(len(selection.asked), len(selection.dtypes)) > 1:
         raise InputError("advice is for one backend, fusion and dtype; give one of each")
     reading = read(subject, parse_settings(settings)) if isinstance(subject, str) else Reading(subject, [], [])
+    if isinstance(reading.workload, Program) and not (backend or fusion):
+        selection = replace(selection, asked=(TORCH_EAGER,))
     find = partial(advise_workload, reading.workload, device or "auto", selection)
     return Request(find, reading.files, reading.notices)

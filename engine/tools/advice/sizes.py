@@ -69,7 +69,7 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _padded(size: Size, vector: int) -> list[int]:
+def padded_values(size: Size, vector: int) -> list[int]:
     least, roomy = (_round_up(size.value, multiple * size.ranks) for multiple in (vector, _CACHE_LINE))
     if roomy <= size.value * (1 + _NEGLIGIBLE):
         return [roomy]
@@ -97,7 +97,9 @@ def paddings(trials: Trials) -> tuple[list[Item], set[str]]:
     """Return the paddings and their fields. Where a GEMM has two misaligned sizes, only padding both helps."""
     dtypes = {trials.workload.dtype, *(step.dtype for step in trials.before.steps if step.dtype)}
     vector = max(DTYPES[name].per_vector for name in dtypes)
-    odd = {size: _padded(size, vector) for size in sizes_of(trials.workload) if size.value % (vector * size.ranks)}
+    odd = {
+        size: padded_values(size, vector) for size in sizes_of(trials.workload) if size.value % (vector * size.ranks)
+    }
     alone = {
         size: item
         for size, values in odd.items()

@@ -71,7 +71,7 @@ class Trials:
         """The workload without its real weights, which would not fit other sizes."""
 
     @cached_property
-    def _graph(self) -> Graph:
+    def graph(self) -> Graph:
         return decompose(self.workload)
 
     @cached_property
@@ -82,10 +82,10 @@ class Trials:
         return variant_of(run)
 
     def run(self, workload: Workload, strategy: Strategy) -> Run | Skipped:
-        graph = self._graph if workload is self.workload else decompose(workload)
+        graph = self.graph if workload is self.workload else decompose(workload)
         return timed(workload, graph, strategy, self.device, self.progress)
 
-    def _after(self, what: str, workload: Workload | None, strategy: Strategy | None) -> Variant | None:
+    def after(self, what: str, workload: Workload | None, strategy: Strategy | None) -> Variant | None:
         """Return the changed variant, or add a note and return None if it cannot run or no longer fits."""
         if workload is None:
             return None
@@ -106,12 +106,12 @@ class Trials:
 
     def tried(self, what: str, workload: Workload | None, strategy: Strategy | None = None) -> list[Difference]:
         """Return a difference for each group of steps, for a change that can be made to each alone."""
-        after = self._after(what, workload, strategy)
+        after = self.after(what, workload, strategy)
         return [Difference(*group) for group in covering(self.before, after)] if after else []
 
     def differing(self, what: str, workload: Workload | None, strategy: Strategy | None = None) -> Difference | None:
         """Return all the steps that a change touches, adds or removes, for one that is made as a whole."""
-        if not (after := self._after(what, workload, strategy)):
+        if not (after := self.after(what, workload, strategy)):
             return None
         groups = [Difference(*group) for group in covering(self.before, after)]
         same = Difference.sum(part for part in groups if not (part.saved_us if strategy else part.is_other_work))

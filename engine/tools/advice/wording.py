@@ -3,12 +3,15 @@
 import re
 from collections import Counter
 
+from engine.analysis.folding import starred
 from engine.analysis.trace_summary import brief
 from engine.base.units import time_text, time_unit, with_human_times
 from engine.result.advice import OVERFLOW, Advice, Item
+from engine.result.programs import TORCH
 from engine.tools.advice.trials import LEAST_SHARE
 
 _MOST_NAMES = 3
+_NUMBERED = re.compile(r"\b(layer|block|encoder|decoder)\d+")
 
 
 def leading(advice: Advice, count: int) -> list[tuple[int, Item]]:
@@ -37,6 +40,8 @@ def total_text(advice: Advice) -> str:
         return ""
     if advice.time_of == "span":
         return f"Shares are of the {time_text(advice.time_us)} that the trace spans, with its copies and idle time."
+    if advice.variant.startswith(f"{TORCH}/"):
+        return f"Shares are of the {time_text(advice.time_us)} that the host takes to launch it, {advice.source}."
     return f"Shares are of the {time_text(advice.time_us)} that launching it step by step is predicted to take."
 
 
@@ -83,7 +88,7 @@ def detail_lines(item: Item) -> list[str]:
 
 def steps_text(names: list[str], most: int = _MOST_NAMES) -> str:
     """List the first few steps, counting those of numbered layers under one name."""
-    patterns = [re.sub(r"\b(layer|block|encoder|decoder)\d+", r"\1*", name) for name in names]
+    patterns = [starred(name) if starred(name) != name else _NUMBERED.sub(r"\1*", name) for name in names]
     counts, firsts = Counter(patterns), dict(zip(reversed(patterns), reversed(names), strict=True))
     shown = [brief(f"{each} ({count})" if count > 1 else firsts[each]) for each, count in counts.items()]
     more = sum(list(counts.values())[most:])

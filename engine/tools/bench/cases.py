@@ -49,7 +49,10 @@ def bench_cases(workload: Workload, dtypes: Sequence[str], for_ladder: bool) -> 
 
 
 def _cases(workload: Workload) -> Iterator[Case]:
-    steps = [(step, step.gemm) for step in make_plan(decompose(workload), "hgemm", "epilogues").steps if step.gemm]
+    planned = make_plan(decompose(workload), "hgemm", "epilogues").steps
+    steps = [(step, step.gemm) for step in planned if step.gemm and not step.anchor.backend]
+    if not steps:
+        raise InputError(f"{workload.name}: has no GEMM that hgemm could run; `gemmscope run` measures the rest")
     groups = [row.group for row in workload.gemms] if isinstance(workload, GemmList) else [None] * len(steps)
     for group, (step, gemm) in zip(groups, steps, strict=True):
         yield Case(group or workload.name, step, gemm, workload.seed)

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from engine.analysis.context import plain_fields, workload_fields
+from engine.base.units import time_text
 from engine.result.schema import Result, Variant
 from engine.tools.comparison.records import Comparison, Difference
 
 _INCIDENTAL = ("created", "trace", "seed")
+_UNLISTED = ("notes", "storages", "held", "outputs")  # a program's tensors and calls tell of the last three
 _CLOCK_WANDER = 0.01  # two runs on H100s differ by a step of 15 MHz
+_HOST_WANDER = 0.1
 
 
 def result_differences(a: Result, b: Result) -> list[Difference]:
@@ -20,7 +23,7 @@ def result_differences(a: Result, b: Result) -> list[Difference]:
         return [*found, Difference("workload", "kind", ours.get("kind"), theirs.get("kind"))]
     for field, one in a.workload.items():
         other = b.workload.get(field)
-        if field not in (*ours, *theirs, "notes") and isinstance(one, list) and isinstance(other, list):
+        if field not in (*ours, *theirs, *_UNLISTED) and isinstance(one, list) and isinstance(other, list):
             ours[field] = f"a list of {len(one):,}"
             theirs[field] = ours[field] if one == other else f"another list of {len(other):,}"
     if ours.get("kind") == "trace":
@@ -30,6 +33,8 @@ def result_differences(a: Result, b: Result) -> list[Difference]:
 
 def variant_differences(a: Variant, b: Variant) -> list[Difference]:
     found = _differences("variant", _settings(a), _settings(b))
+    if a.host_time_us and b.host_time_us and abs(b.host_time_us / a.host_time_us - 1) > _HOST_WANDER:
+        found.append(Difference("variant", "host_time", time_text(a.host_time_us), time_text(b.host_time_us)))
     if a.clocks and b.clocks:
         for field in ("sm_mhz", "memory_mhz"):
             was, now = getattr(a.clocks, field), getattr(b.clocks, field)

@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from engine.analysis.context import first_of
-from engine.analysis.summary import role, shape_text
+from engine.analysis.folding import fold_key, fold_name, is_block
+from engine.analysis.summary import shape_text
 from engine.result.figures import total
 from engine.tools.comparison.records import Match, Side
 
@@ -43,14 +44,14 @@ def fold_matches(matches: Sequence[Match]) -> list[FoldedMatch]:
     """Fold the matches and rank them: failed steps, then changes beyond noise, then the rest, each largest first."""
 
     def work(side: Side | None) -> Hashable:
-        return side and (role(side.steps[0], side.layer), len(side.steps), shape_text(side.gemm), side.status)
+        return side and (fold_key(side.steps[0], side.layer), len(side.steps), shape_text(side.gemm), side.status)
 
     groups: defaultdict[Hashable, list[Match]] = defaultdict(list)
     for match in matches:
-        is_list_row = match.lead.steps[0] == match.lead.layer
+        is_list_row = match.lead.steps[0] == match.lead.layer and not is_block(match.lead.layer)
         key = id(match) if is_list_row else (work(match.a), work(match.b), match.per_call.verdict, *match.notes)
         groups[key].append(match)
-    roles = [role(group[0].lead.steps[0], group[0].lead.layer) for group in groups.values()]
+    roles = [fold_name([each.lead.steps[0] for each in group], group[0].lead.layer) for group in groups.values()]
     uses = Counter(name for name, group in zip(roles, groups.values(), strict=True) if group[1:])
     folded = [
         FoldedMatch(

@@ -13,7 +13,8 @@ from engine.backends.registry import BACKENDS
 from engine.base.errors import InputError
 from engine.base.values import choice, parse_accumulation, parse_dtype, shown
 from engine.passes.fusion_rules import FUSIONS
-from engine.plan.planner import USUAL
+from engine.plan.planner import TORCH_EAGER, USUAL
+from engine.result.programs import EAGER, TORCH
 from engine.result.sweep import Point
 from engine.runner.profiling import parse_names
 from engine.tools.sweep.axes import MAX_POINTS, Axis, field_key, parse_axis, typed
@@ -21,11 +22,12 @@ from engine.workload.document import Document
 from engine.workload.loading import Reading, reader
 from engine.workload.named_files import PATH_FIELDS, named_files
 from engine.workload.overrides import parse_setting, parse_settings
+from engine.workload.programs.schema import Program
 from engine.workload.schema import Workload, with_dtype
 
 _CHOICES: dict[str, Callable[[str], str]] = {
-    "backend": choice(*BACKENDS),
-    "fusion": choice(*FUSIONS),
+    "backend": choice(*BACKENDS, TORCH),
+    "fusion": choice(*FUSIONS, EAGER),
     "dtype": parse_dtype,
     "accumulate": parse_accumulation,
 }
@@ -93,20 +95,20 @@ class Grid:
         fields = self.fields
         for index, combination in enumerate(product(*self.axes.values())):
             chosen = dict(zip(self.axes, combination, strict=True))
-            backend, fusion = USUAL  # which has every dtype, and no rivals to time at each point as `best` has
-            if "backend" in chosen:
-                backend, fusion = chosen["backend"], BACKENDS[chosen["backend"]].default_fusion
+            workload = self.workloads[tuple(chosen[key] for key in fields)]
+            backend, fusion = _strategy(chosen, isinstance(workload, Program))
             point = Point(
                 index=index,
                 values={key: typed(chosen[key]) for key in fields},
                 device=chosen["device"],
                 backend=backend,
-                fusion=chosen.get("fusion", fusion),
+                fusion=fusion,
                 dtype=chosen.get("dtype"),
                 accumulate=chosen.get("accumulate"),
                 status="invalid",
             )
-            workload = self.workloads[tuple(chosen[key] for key in fields)]
+            if (backend == TORCH) != (fusion == EAGER):
+                workload = InputError(f"{backend} does not run as {fusion}, since torch and eager go only together")
             if isinstance(workload, InputError):
                 yield Task(point.model_copy(update={"reason": str(workload)}), None, self.request.error)
                 continue
@@ -115,6 +117,16 @@ class Grid:
             if point.accumulate:
                 workload = workload.model_copy(update={"accumulate": point.accumulate})
             yield Task(point, workload, self.request.error)
+
+
+def _strategy(chosen: Mapping[str, str], is_program: bool) -> tuple[str, str]:
+    """The default has every dtype, and no rivals to time at each point as `best` has."""
+    backend, fusion = chosen.get("backend"), chosen.get("fusion")
+    if backend:
+        return backend, fusion or (EAGER if backend == TORCH else BACKENDS[backend].default_fusion)
+    if fusion == EAGER or (is_program and not fusion):
+        return TORCH_EAGER
+    return USUAL[0], fusion or USUAL[1]
 
 
 def make_grid(request: Request) -> Grid:

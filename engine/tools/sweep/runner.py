@@ -21,6 +21,7 @@ from engine.base.progress import silent
 from engine.numerics.findings import PlanErrors
 from engine.passes.precision import decompose
 from engine.result.profile import Profile
+from engine.result.programs import host_text, limit
 from engine.result.schema import Skipped, Variant
 from engine.result.sweep import Point, SweptDevice
 from engine.runner.assemble import assemble
@@ -163,8 +164,13 @@ def _figures(variant: Variant, workload: Workload) -> dict[str, Any]:
         "memory_bytes": variant.memory_bytes,
         "error": variant.error,
         "error_sampled": variant.error_coverage.sampled,
-        "notes": [*variant.notes, *step_notes(variant)[:_MAX_STEP_NOTES]],
+        "notes": [*variant.notes, *_host_notes(variant), *step_notes(variant)[:_MAX_STEP_NOTES]],
     }
+
+
+def _host_notes(variant: Variant) -> list[str]:
+    """A point's time and speed are the GPU's, so say where the host would not keep up with them."""
+    return [host_text(variant) or ""] if limit(variant) == "host" else []
 
 
 def _verdict(variant: Variant) -> dict[str, Any]:

@@ -1,0 +1,27 @@
+"""Advice on a program names modules by their paths, with repeated blocks as one."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from engine.analysis.folding import module_names
+from engine.graph.graph import Graph
+from engine.ops.aten.call import TorchCall
+
+_MOST_NAMES = 3
+
+
+def calls_of(graph: Graph) -> dict[str, TorchCall]:
+    """Return the program's calls, by the names of their steps under torch/eager."""
+    return {op.name: op for op in (graph.eager or graph).ops if isinstance(op, TorchCall)}
+
+
+def enclosing(modules: Sequence[str]) -> str:
+    """Return the innermost module that holds them all, or nothing for the top one."""
+    columns = zip(*(module.split(".") for module in modules), strict=False)
+    return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
+
+
+def modules_text(modules: Sequence[str]) -> str:
+    names = [f"`{name}`" if name else "the top module" for name in module_names(list(dict.fromkeys(modules)))]
+    more = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

@@ -1,0 +1,63 @@
+"""This tries a program's misaligned linear layers at padded sizes. Both sides of a trial are the bare GEMMs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from engine.base.dtypes import DTYPES
+from engine.ops.aten.matmul import Matmul
+from engine.plan.planner import TORCH_EAGER
+from engine.result.advice import Item
+from engine.result.schema import Skipped
+from engine.simulate.nearby import VECTOR_BYTES
+from engine.tools.advice.difference import Difference, Steps
+from engine.tools.advice.programs.modules import calls_of, modules_text
+from engine.tools.advice.sizes import Size, padded_values
+from engine.tools.advice.trials import Trials, variant_of
+from engine.workload.schema import GemmList, GemmRow
+
+_AS_PYTORCH = ("cublas", "none")
+"""PyTorch hands a product to cuBLAS, and takes the first kernel that it is offered."""
+
+
+def paddings(trials: Trials) -> Iterator[Item]:
+    """Layers with the same odd sizes are padded together, as one's output is the next one's input."""
+    alike: defaultdict[tuple[int, ...], list[Matmul]] = defaultdict(list)
+    for call in calls_of(trials.graph).values():
+        if isinstance(call, Matmul) and call.factors[1].is_weight and call.dtype.name in DTYPES:
+            odd = tuple(sorted({size for size in (call.gemm.n, call.gemm.k) if size % call.dtype.per_vector}))
+            alike[odd] += [call] if odd else []
+    for odd, calls in alike.items():
+        if calls and (before := _timed(trials, calls, {})):
+            choices = [padded_values(Size("", size, None), calls[0].dtype.per_vector) for size in odd]
+            rivals = dict.fromkeys(tuple(each[end] for each in choices) for end in (0, -1))
+            sizes = (dict(zip(odd, rival, strict=True)) for rival in rivals)
+            yield from trials.best([item for padded in sizes for item in _item(trials, calls, before, padded)])
+
+
+def _item(trials: Trials, calls: Sequence[Matmul], before: Steps, padded: dict[int, int]) -> Iterator[Item]:
+    if after := _timed(trials, calls, padded):
+        moves = " and ".join(f"{size} to {new}" for size, new in padded.items())
+        item = Difference(before, after).item(
+            cause="alignment",
+            why=f"rows of {' and '.join(map(str, padded))} elements do not start at multiples of {VECTOR_BYTES} bytes",
+            change=f"{modules_text([call.module for call in calls])}: pad {moves}, with zero weights",
+        )
+        yield item.model_copy(update={"steps": [call.name for call in calls]})
+
+
+def _timed(trials: Trials, calls: Sequence[Matmul], padded: dict[int, int]) -> Steps:
+    rows = Counter(
+        GemmRow(
+            m=gemm.m, n=padded.get(gemm.n, gemm.n), k=padded.get(gemm.k, gemm.k), batch=gemm.batch,
+            trans_x=gemm.trans_x, trans_w=gemm.trans_w, dtype=call.dtype.name,
+        )
+        for call in calls
+        for gemm in [call.gemm]
+    )  # fmt: skip
+    listed = GemmList(kind="gemm", gemms=tuple(row.model_copy(update={"count": count}) for row, count in rows.items()))
+    run = trials.run(listed, _AS_PYTORCH if trials.strategy == TORCH_EAGER else trials.strategy)
+    if isinstance(run, Skipped):
+        trials.notes.append(f"Not tried, padding {calls[0].name}: {run.reason}.")
+        return []
+    variant = variant_of(run)
+    return variant.steps if variant.time_us else []
