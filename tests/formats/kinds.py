@@ -17,6 +17,7 @@ READERS = {
     "bench": Bench.load,
     "measurements": Measurements.load,
 }
+NEWEST = dict.fromkeys(READERS, 1) | {"profile": 2, "measurements": 2}
 STORED = sorted(path.stem for path in FORMAT_1.glob("*.json"))
 RESULTS = [name for name in STORED if name.startswith("result")]
 

@@ -9,12 +9,13 @@ import pytest
 from pydantic import BaseModel
 
 import engine
+from engine.graph.work import Work
 from engine.passes.precision import decompose
 from engine.result.benchmark import summarise
 from engine.simulate.catalogue import read_profile
 from engine.tools.bench.tables import bench_table
 from engine.tools.sweep.table import sweep_table
-from tests.formats.kinds import FORMAT_1, READERS, RESULTS, STORED, content, fixture, opened
+from tests.formats.kinds import FORMAT_1, NEWEST, READERS, RESULTS, STORED, content, fixture, opened
 
 WORKLOADS = FORMAT_1 / "workloads"
 PRODUCTS = {  # the sum of m n k batch over the GEMMs
@@ -40,15 +41,21 @@ def test_every_value_is_read_into_a_known_field_and_written_back(name):
     if name.startswith("sweep"):
         stored["points"].sort(key=lambda point: point["index"])
     for step in stored["steps"] if name == "measurements" else ():
-        step[3] += ["fp32", ""]  # the defaults of the fields that it lacks
+        step[3] += [
+            Work._field_defaults[field] for field in Work._fields[len(step[3]) :]
+        ]  # the defaults of the fields that it lacks
     assert record.model_dump(mode="json", exclude_unset=True) == stored
     assert unknown_fields(record) == []
 
 
 @pytest.mark.parametrize("file_type", READERS)
 def test_a_newer_format_is_refused_by_name_whatever_its_fields(file_type, tmp_path):
-    (path := tmp_path / "later.json").write_text(json.dumps({"type": file_type, "format": 2, "environment": "new"}))
-    with pytest.raises(engine.InputError, match=rf"later\.json: is a {file_type} of format 2, .* up to 1; upgrade"):
+    newest = NEWEST[file_type]
+    (path := tmp_path / "later.json").write_text(
+        json.dumps({"type": file_type, "format": newest + 1, "environment": "new"})
+    )
+    message = rf"later\.json: is a {file_type} of format {newest + 1}, .* up to {newest}; upgrade"
+    with pytest.raises(engine.InputError, match=message):
         opened(file_type, path)
 
 
@@ -63,9 +70,10 @@ def test_a_newer_format_is_refused_by_name_whatever_its_fields(file_type, tmp_pa
     ],
 )
 def test_commands_refuse_a_newer_format(name, command, cli):
-    Path("later.json").write_text(json.dumps(content(name) | {"format": 2}))
+    later = NEWEST[content(name)["type"]] + 1
+    Path("later.json").write_text(json.dumps(content(name) | {"format": later}))
     status, _, err = cli(*command.replace("{}", "later.json").split())
-    assert status == 2 and f"later.json: is a {content(name)['type']} of format 2" in err
+    assert status == 2 and f"later.json: is a {content(name)['type']} of format {later}" in err
 
 
 def test_the_figures_of_results():

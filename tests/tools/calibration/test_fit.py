@@ -8,8 +8,9 @@ import pytest
 import engine
 from benchmarks.simulator import CALIBRATED, kept_runs, model_scores, table, transferred
 from engine.graph.work import Work
+from engine.plan.steps import Step
 from engine.result.measurements import Measurements, PassSample
-from engine.result.profile import Fit, Interval, PassFit, Profile, Score, StreamCost
+from engine.result.profile import Fit, HostCosts, Interval, PassFit, Profile, Score, StreamCost
 from engine.simulate.catalogue import shipped
 from engine.simulate.kinds import KINDS, kinds_of
 from engine.simulate.passes import uses_pdl
@@ -104,9 +105,18 @@ def drawn(capability, max_bytes, seed, count):
 
 def test_the_cases_reach_every_kind_and_follow_their_seed():
     steps = drawn(90, 2 << 30, 0, 40)
-    assert set(kinds_of(Table.of(list(map(work_of, steps))))) == KINDS.keys()
+    assert set(kinds_of(Table.of(list(map(work_of, steps))))) == {kind for kind in KINDS if "torch" not in kind}
     assert drawn(90, 2 << 30, 1, 2) == drawn(90, 2 << 30, 1, 2) != drawn(90, 2 << 30, 2, 2)
     assert {uses_pdl(step, 90) for step in small_steps(90)} == {False, True}
+
+
+def test_pytorchs_cases_reach_all_its_kinds_and_follow_their_seed():
+    from engine.tools.calibration.torch_cases import affordable_calls, torch_programs
+
+    calls = [op for program in islice(torch_programs("0"), 8) for op in affordable_calls(program)]
+    kinds = set(kinds_of(Table.of([work_of(Step((op,), "torch")) for op in calls])))
+    assert {kind for kind in KINDS if "torch" in kind} - kinds == {"torch_other"}
+    assert next(torch_programs("1")) == next(torch_programs("1")) != next(torch_programs("2"))
 
 
 def test_a_small_old_gpu_gets_only_cases_that_it_can_run():
@@ -118,6 +128,6 @@ def test_a_small_old_gpu_gets_only_cases_that_it_can_run():
 
 def test_the_manual_names_every_field_of_both_files():
     manual = (ROOT / "docs" / "calibration.md").read_text()
-    models = (Profile, Fit, Interval, PassFit, Score, StreamCost, Measurements)
+    models = (Profile, Fit, HostCosts, Interval, PassFit, Score, StreamCost, Measurements)
     names = [*Work._fields, *(name for model in models for name in model.model_fields)]
     assert [name for name in names if f"`{name}`" not in manual] == []
