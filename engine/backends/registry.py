@@ -75,7 +75,8 @@ def cannot_run(name: str, graph: Graph, capability: int) -> str | None:
     backend, accumulate = BACKENDS.get(name) or ALL_BACKENDS[name], graph.accumulate
     if name not in BACKENDS and not graph.recording:
         return f"{backend.title} runs only a recorded program; for a config, add --set implementation=transformers"
-    dtypes = dict.fromkeys(op.dtype for op in graph.ops if not op.backend and op.dtype.name in DTYPES)
+    ops = (op for op in graph.ops if op.kind == "gemm") if graph.recording else graph.ops
+    dtypes = dict.fromkeys(op.dtype for op in ops if not op.backend and op.dtype.name in DTYPES)
     if graph.recording:
         dtypes[graph.recording.dtype] = None
     for dtype in sorted(dtypes, key=lambda dtype: not dtype.scales):  # FP8 is what the user asked for

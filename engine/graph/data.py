@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.base.arrays import BLOCK_ELEMENTS, blocks
+from engine.base.arrays import BLOCK_ELEMENTS, NUMPY, blocks
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
 
@@ -43,6 +43,8 @@ def draw(tensor: Tensor, seed: int) -> NDArray[Any]:
 
 def draw_block(tensor: Tensor, seed: int, block: slice) -> NDArray[Any]:
     """Return one of the flattened tensor's `blocks`. Drawn values are in float32, and a table's in float64."""
+    if tensor.parts:
+        return _packed_block(tensor, seed, block)
     floating = np.float64 if tensor.table else np.float32
     values = np.empty(block.stop - block.start, tensor.dtype.storage if tensor.dtype.is_index else floating)
 
@@ -65,3 +67,15 @@ def draw_block(tensor: Tensor, seed: int, block: slice) -> NDArray[Any]:
                 raise MemoryError("the host has no room for another thread") from None
             list(filling)
     return values
+
+
+def _packed_block(tensor: Tensor, seed: int, block: slice) -> NDArray[Any]:
+    pieces, first = [], 0
+    for part in tensor.parts:
+        start, stop = max(0, block.start - first), min(part.size, block.stop - first)
+        first += part.size
+        if start < stop and part.is_strided:
+            pieces.append(part.select(NUMPY, draw(part.base, seed)).reshape(-1)[start:stop])
+        elif start < stop:
+            pieces.append(draw_block(part, seed, slice(start - start % _CHUNK, stop))[start % _CHUNK :])
+    return np.concatenate(pieces)

@@ -116,7 +116,14 @@ class Recording:
     peak_bytes: int
     """PyTorch's own pass holds at most this much beside the module's parameters and buffers."""
     eager: Graph | None = None
-    """This graph has every call as PyTorch makes it. It is None in that graph itself."""
+    """This graph has every call as PyTorch makes it. It is None in that graph itself.
+
+    A tensor that both graphs have under one name holds the same values in the same order, though its shape may differ.
+    """
+    covers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each op has the eager calls that it does the work of. A call has one op at most, and none if it is not needed."""
+    moved: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Each eager tensor that now lies in another has a view of itself here, beside the view that is equal to it."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class Tensor:
     is_rectified: bool = False
     """Half of a ReLU's output is zero, so a GEMM that reads it draws less power and runs faster."""
     view: View | None = None
+    parts: tuple["Tensor", ...] = field(default=(), compare=False)
+    """A packed weight has the values of these sources, or views of them, one after another."""
 
     @property
     def is_cold(self) -> bool:

@@ -66,12 +66,12 @@ class Activation(EpilogueOp):
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         if self.function not in GATES:
-            return _activated(lib, self.function, arrays[0])
+            return activated(lib, self.function, arrays[0])
         gate, up = lib.xp.split(arrays[-1], 2, axis=-1)
-        activated = arrays[0] if self.part == "multiply" else _activated(lib, GATES[self.function], gate)
+        opened = arrays[0] if self.part == "multiply" else activated(lib, GATES[self.function], gate)
         if self.part == "activate":
-            return activated
-        return activated * (lib.xp.clip(up, -_CLAMP, _CLAMP) + 1.0 if self.function == "swiglu_clamped" else up)
+            return opened
+        return opened * (lib.xp.clip(up, -_CLAMP, _CLAMP) + 1.0 if self.function == "swiglu_clamped" else up)
 
 
 def gelu_argument(x: Array) -> Array:
@@ -79,7 +79,7 @@ def gelu_argument(x: Array) -> Array:
     return math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
 
 
-def _activated(lib: ArrayLibrary, function: str, x: Array) -> Array:
+def activated(lib: ArrayLibrary, function: str, x: Array) -> Array:
     match function:
         case "relu":
             return lib.xp.maximum(x, 0.0)

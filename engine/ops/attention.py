@@ -1,4 +1,4 @@
-"""Two GEMMs and the softmax between them run as one kernel. A fourth op may merge the heads."""
+"""Two GEMMs and the softmax between them run as one kernel. Copies may split and merge the heads around them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 from engine.base.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, Layout, blocks
 from engine.base.capabilities import HOPPER
-from engine.cuda.launch import Launch, Operand, TensorMap
+from engine.cuda.launch import Argument, Launch, Operand, TensorMap
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.op import Op, OutputBlock
+from engine.graph.tensor import contiguous_strides
 from engine.graph.work import Work, group_work
 from engine.ops import KERNELS
 from engine.ops.gemm import Gemm
+from engine.ops.head_copies import JoinHeads, SplitHeads
 from engine.ops.heads import Columns, MergeHeads
 
 if TYPE_CHECKING:
@@ -38,6 +40,17 @@ class Strided(NamedTuple):
     def view(self, lib: ArrayLibrary, array: Array) -> Array:
         return lib.strided(array, self.offset, self.shape, self.strides)
 
+    @property
+    def head_step(self) -> int | None:
+        """Return 0 if one stride reaches all heads of all sequences, or else that of heads which share a token's row.
+
+        A tensor map of three axes can address either, and nothing else.
+        """
+        (sequences, heads, _, width), (by_sequence, by_head, by_position, _) = self.shape, self.strides
+        if sequences == 1 or heads == 1 or by_sequence == heads * by_head:
+            return 0
+        return by_head if (heads - 1) * by_head + width <= by_position else None
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -47,11 +60,20 @@ class Attention:
     output: Strided
     scale: float
     softmax: "Softmax"
+    places: tuple[int, ...]
+    """Q, K and V have these places among the group's inputs."""
+    extras: tuple[int, ...]
+    """The softmax's bias and sinks have these."""
+    has_copies: bool
 
     @staticmethod
     def describes(ops: tuple[Op, ...]) -> bool:
         """Tell whether a GEMM, a softmax, a GEMM and perhaps a merge are attention as the fused kernels compute it."""
-        (scores, softmax, context), (matrices, queries, keys) = _parts(ops), ops[1].output.shape
+        (scores, softmax, context), rest = _parts(ops), without_splits(ops)[3:]
+        matrices, queries, keys = softmax.output.shape
+        operands = {tensor.name for tensor in (*scores.inputs, context.inputs[1])}
+        if any(op.output.name not in operands for op in ops if isinstance(op, SplitHeads)):
+            return False
         group = max(1, scores.m // queries)
         if scores.m % queries or softmax.heads % group or matrices % softmax.heads or scores.n != keys:
             return False
@@ -68,13 +90,14 @@ class Attention:
             and (op.sequences, op.heads, op.length, op.body) == (queries, 1, matrices, Columns(context.n))
             and not (op.tail or op.norm or op.rotated)
             and context.y[:2] == (context.n, scores.m * context.n)
-            for op in ops[3:]
+            for op in rest
+            if not isinstance(op, JoinHeads)
         )
         return scores.y.ld == keys and is_chain and is_plain and has_square_mask and merges
 
     @classmethod
     def of(cls, ops: tuple[Op, ...]) -> Self:
-        (scores, softmax, context), merge = _parts(ops), ops[3:]
+        (scores, softmax, context), merge = _parts(ops), ops[-1]
         (matrices, queries, keys), heads = softmax.output.shape, softmax.heads
         sequences, group = matrices // heads, scores.m // queries
 
@@ -85,14 +108,39 @@ class Attention:
             return Strided((sequences, heads // group * stacked, positions, width), strides, layout.offset)
 
         output, row = strided(context.y, group, queries, context.n), heads * context.n
+        if isinstance(merge, MergeHeads):
+            output = output._replace(strides=(row, context.n, sequences * row, 1))
+        elif isinstance(merge, JoinHeads):
+            strides = contiguous_strides(merge.inputs[0].shape)
+            output = output._replace(strides=tuple(strides[merge.order.index(axis)] for axis in range(4)))
+        splits = {op.output.name: op.inputs[0] for op in ops if isinstance(op, SplitHeads)}
+        computed = {op.output.name for op in ops}
+        reads = [(op, place) for op in ops for place, tensor in enumerate(op.inputs) if tensor.name not in computed]
+
+        def place_of(op: Op, place: int) -> int:
+            if (name := op.inputs[place].name) in splits:
+                op, place = next(each for each in ops if each.output.name == name), 0
+            return next(index for index, read in enumerate(reads) if read[0] is op and read[1] == place)
+
+        def operand(gemm: Gemm, place: int, in_gemm: Strided) -> Strided:
+            view = splits.get(gemm.inputs[place].name)
+            return Strided(view.shape, view.strides, view.offset) if view else in_gemm
+
         return cls(
-            q=strided(scores.x, group, queries, scores.k),
-            k=strided(scores.w, 1, keys, scores.k),
-            v=strided(context.w, 1, keys, context.n),
-            output=output._replace(strides=(row, context.n, sequences * row, 1)) if merge else output,
+            q=operand(scores, 0, strided(scores.x, group, queries, scores.k)),
+            k=operand(scores, 1, strided(scores.w, 1, keys, scores.k)),
+            v=operand(context, 1, strided(context.w, 1, keys, context.n)),
+            output=output,
             scale=scores.alpha,
             softmax=softmax,
+            places=(place_of(scores, 0), place_of(scores, 1), place_of(context, 1)),
+            extras=tuple(place_of(softmax, place) for place in range(1, len(softmax.inputs))),
+            has_copies=bool(splits) or isinstance(merge, JoinHeads),
         )
+
+    @property
+    def parts(self) -> tuple[Strided, ...]:
+        return self.q, self.k, self.v, self.output
 
     @property
     def group(self) -> int:
@@ -106,8 +154,7 @@ class Attention:
     @property
     def is_aligned(self) -> bool:
         """Tell whether every row of Q, K, V and the output starts on 16 bytes."""
-        parts = (self.q, self.k, self.v, self.output)
-        steps = (step for part in parts for step in (part.offset, *part.strides[:-1]))
+        steps = (step for part in self.parts for step in (part.offset, *part.strides[:-1]))
         return math.gcd(*steps) % self.softmax.output.dtype.per_vector == 0
 
     def with_groups_as_queries(self) -> Self | None:
@@ -131,7 +178,9 @@ class Attention:
         if not self.is_aligned:
             return False
         if self.q.shape[2] > 1:
-            return width == 64 and self.group == 1
+            return width == 64 and self.group == 1 and all(part.head_step is not None for part in self.parts)
+        if self.has_copies:
+            return False
         is_packed = self.k == self.v and not self.k.offset and self.k.strides[1:] == (keys * width, width, 1)
         return is_packed and width in (64, 128) and self.group <= 16 and sequences * kv_heads >= _LEAST_BLOCKS
 
@@ -143,15 +192,13 @@ class Attention:
         )  # fmt: skip
 
     def launch(self, group: FusionGroup) -> Launch:
-        scores, softmax, context = _parts(group.ops)
-        if self.q.shape[2] == 1:
-            return _decode_launch(group, scores, context)
-        return _tiled_launch(group, scores, softmax, context)
+        scores, _, context = _parts(group.ops)
+        return _decode_launch(group, scores, context) if self.q.shape[2] == 1 else _tiled_launch(group, self)
 
     def output_blocks(self, lib: ArrayLibrary, inputs: Sequence[Array], output: Array) -> Iterator[OutputBlock]:
         """Yield whole heads of one sequence, or some of one head's queries."""
-        xp, extras = lib.xp, inputs[2:-1]
-        q, k, v = self.q.view(lib, inputs[0]), self.k.view(lib, inputs[1]), self.v.view(lib, inputs[-1])
+        xp, extras = lib.xp, [inputs[place] for place in self.extras]
+        q, k, v = (part.view(lib, inputs[place]) for part, place in zip(self.parts, self.places, strict=False))
         (sequences, heads, queries, width), keys = q.shape, k.shape[2]
         rows = min(queries, max(1, BLOCK_ELEMENTS // keys))
         together = BLOCK_ELEMENTS // (keys * max(rows, width)) if rows == queries else 1
@@ -159,12 +206,20 @@ class Attention:
             kv_heads = xp.arange(head.start, head.stop) // self.group
             keys_block, values = (part[sequence][kv_heads].astype(xp.float64) for part in (k, v))
             scores = self.scale * (q[sequence, head, row].astype(xp.float64) @ keys_block.swapaxes(1, 2))
-            weights = self.softmax.from_row(head.start * queries + row.start).reference(lib, scores, *extras)
+            first_row = (sequence * heads + head.start) * queries + row.start
+            weights = self.softmax.from_row(first_row).reference(lib, scores, *extras)
             yield OutputBlock(self.output.view(lib, output)[sequence, head, row], weights @ values)
 
 
+def without_splits(ops: tuple[Op, ...]) -> tuple[Op, ...]:
+    """Return the ops from the first that is no split of heads."""
+    while ops and isinstance(ops[0], SplitHeads):
+        ops = ops[1:]
+    return ops
+
+
 def _parts(ops: tuple[Op, ...]) -> tuple[Gemm, "Softmax", Gemm]:
-    return cast("tuple[Gemm, Softmax, Gemm]", ops[:3])
+    return cast("tuple[Gemm, Softmax, Gemm]", without_splits(ops)[:3])
 
 
 def _decode_launch(group: FusionGroup, scores: Gemm, context: Gemm) -> Launch:
@@ -180,20 +235,26 @@ def _decode_launch(group: FusionGroup, scores: Gemm, context: Gemm) -> Launch:
     )  # fmt: skip
 
 
-def _tiled_launch(group: FusionGroup, scores: Gemm, softmax: "Softmax", context: Gemm) -> Launch:
-    def heads(place: int, layout: Layout, positions: int, box: int) -> TensorMap:
-        operand = Operand(place, layout.offset * group.dtype.itemsize)
-        return TensorMap(operand, (scores.batch, positions, _SIDE), layout, (box, _SIDE))
+def _tiled_launch(group: FusionGroup, call: Attention) -> Launch:
+    parts, (sequences, heads, queries, _) = call.parts, call.q.shape
+    steps = [part.head_step or 0 for part in parts]
 
-    per_head = math.ceil(scores.m / (_GROUPS * _SIDE))
+    def tensor_map(part: Strided, place: int, step: int, box: int) -> TensorMap:
+        by_sequence, by_head, by_position, _ = part.strides
+        matrices, columns = (sequences, (heads - 1) * step + _SIDE) if step else (sequences * heads, _SIDE)
+        layout = Layout(by_position, by_sequence if step or heads == 1 else by_head, part.offset)
+        operand = Operand(place, part.offset * group.dtype.itemsize)
+        return TensorMap(operand, (matrices, part.shape[2], columns), layout, (box, _SIDE))
+
+    per_head = math.ceil(queries / (_GROUPS * _SIDE))
     shared = (_GROUPS + 2 * _STAGES) * _SIDE * _SIDE * group.dtype.itemsize + 8 * (_STAGES + 1) + 4 * _STAGES
-    arguments = (
-        heads(0, scores.x, scores.m, _GROUPS * _SIDE), heads(1, scores.w, scores.n, _SIDE),
-        heads(2, context.w, scores.n, _SIDE), heads(3, context.y, scores.m, 16),
-        c_int(per_head), c_int(scores.n), c_float(scores.alpha * math.log2(math.e)),
+    arguments: tuple[Argument, ...] = (
+        *map(tensor_map, parts, (*call.places, len(group.inputs)), steps, (_GROUPS * _SIDE, _SIDE, _SIDE, 16)),
+        c_int(per_head), c_int(call.k.shape[2]), c_float(call.scale * math.log2(math.e)),
     )  # fmt: skip
     return group.launch(
-        KERNELS, "tiled_attention", scores.batch * per_head, 128 * _GROUPS, arguments, shared,
-        TILE_B=_SCORED_KEYS, TRANS_A=False, TRANS_B=False, CAUSAL=softmax.causal, STAGES=_STAGES,
-        BLOCKS_PER_SM=_BLOCKS_PER_SM, SHARED_BYTES=shared,
+        KERNELS, "tiled_attention", sequences * heads * per_head, 128 * _GROUPS, arguments, shared,
+        TILE_B=_SCORED_KEYS, TRANS_A=False, TRANS_B=False, CAUSAL=call.softmax.causal, STAGES=_STAGES,
+        BLOCKS_PER_SM=_BLOCKS_PER_SM, SHARED_BYTES=shared, HEADS=heads if any(steps) else 1,
+        Q_STEP=steps[0], K_STEP=steps[1], V_STEP=steps[2], Y_STEP=steps[3],
     )  # fmt: skip

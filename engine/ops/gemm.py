@@ -43,6 +43,8 @@ class Gemm(Op):
     accumulate: str = FULL_SUMS
     experts: str | None = field(default=None, compare=False)
     """In a mixture, this names the GEMM whose precision it has. Experts with a row fewer have a second GEMM."""
+    packs: tuple[str, ...] = field(default=(), compare=False)
+    """The GEMM computes these sibling projections of a recorded program side by side."""
 
     @classmethod
     def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:

@@ -13,12 +13,13 @@ struct Part {
   Norm norm;
   float eps;
   int first_rotated, pairs;
+  bool has_sines, has_angles_by_token, is_sequence_major;
 };
 constexpr Part kParts[] = {PARTS};
 constexpr int kCount = sizeof(kParts) / sizeof(Part);
 
 struct Operands {
-  const T *body, *tail, *gain, *shift, *angles;
+  const T *body, *tail, *gain, *shift, *angles, *sines;
   T* y;
 };
 struct Sizes { u32 blocks, sequences, length, capacity; };
@@ -48,14 +49,16 @@ __device__ inline void run_part(Operands at, Sizes sizes, u32 block) {
   constexpr Part part = kParts[INDEX];
   constexpr int kBody = part.body.width, kWidth = kBody + part.tail.width;
   constexpr int kFirst = part.first_rotated, kPairs = part.pairs;
-  constexpr bool kNormed = part.norm != Norm::none, kCentred = part.norm == Norm::layer;
+  constexpr bool kNormed = part.norm != Norm::none, kCentred = part.norm == Norm::layer, kHasSines = part.has_sines;
 
   // Spare threads repeat the last head, so that whole warps shuffle.
   const u32 items = sizes.sequences * sizes.length * part.heads, own = block * (THREADS / LANES) + threadIdx.x / LANES;
   const u32 item = min(own, items - 1), token = item / part.heads, head = item % part.heads;
-  const u32 position = token / sizes.sequences, sequence = token % sizes.sequences;
+  const u32 position = part.is_sequence_major ? token % sizes.length : token / sizes.sequences;
+  const u32 sequence = part.is_sequence_major ? token / sizes.length : token % sizes.sequences;
   const T *body = head_in(at.body, part.body, token, head), *tail = head_in(at.tail, part.tail, token, head);
-  const T* angles = at.angles + i64(position) * 2 * kPairs;
+  const i64 first_angle = (part.has_angles_by_token ? i64(sequence) * sizes.length + position : position) * 2 * kPairs;
+  const T* angles = at.angles + first_angle;
   T* y = at.y + ((i64(sequence) * part.heads + head + 1) * sizes.capacity - sizes.length + position) * kWidth;
   const int first_col = threadIdx.x % LANES * RUN;
   if (block == 0 && first_col < 2 * kPairs) prefetch_early(angles + first_col);
@@ -85,10 +88,11 @@ __device__ inline void run_part(Operands at, Sizes sizes, u32 block) {
     read(values, col);
     if (kPairs > 0 && col >= kFirst && col < kFirst + 2 * kPairs) {
       const bool is_first = col < kFirst + kPairs;
-      const int pair = col - kFirst - (is_first ? 0 : kPairs);
+      const int own_column = col - kFirst, pair = own_column - (is_first ? 0 : kPairs);
       float partners[RUN], cosines[RUN], sines[RUN];
       read(partners, is_first ? col + kPairs : col - kPairs);
-      load_run(cosines, angles + pair), load_run(sines, angles + kPairs + pair);
+      if constexpr (kHasSines) load_run(cosines, angles + own_column), load_run(sines, at.sines + first_angle + own_column);
+      else load_run(cosines, angles + pair), load_run(sines, angles + kPairs + pair);
 #pragma unroll
       for (int j = 0; j < RUN; ++j)
         values[j] = fmaf(is_first ? -partners[j] : partners[j], sines[j], values[j] * cosines[j]);

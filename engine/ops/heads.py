@@ -20,7 +20,7 @@ from engine.ops.norm import normalised
 MAX_FUSED_HEADS = 3  # a query, a key and a value
 
 _THREADS = 128
-_ROLES = ("body", "tail", "gain", "shift", "angles")
+_ROLES = ("body", "tail", "gain", "shift", "angles", "sines")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,11 @@ class Heads(Op):
     eps: float = 0.0
     rotated: range = range(0)
     """These columns of the output turn, each of the first half with its partner in the second."""
+    has_sines: bool = False
+    """The angles are two tables, of cosines and of sines, with a column for each that turns. Their rows are the
+    positions or all the tokens. Otherwise one table has each position's cosines and then its sines."""
+    is_sequence_major: bool = False
+    """The rows are in the order [sequence, position], as PyTorch has them."""
 
     @classmethod
     def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:
@@ -66,6 +71,7 @@ class Heads(Op):
             "gain": self.norm,
             "shift": self.norm == "layer",
             "angles": self.rotated,
+            "sines": self.has_sines,
             "past": self.output.cache == "past",
         }
         return tuple(role for role, is_present in present.items() if is_present)
@@ -116,9 +122,14 @@ class Heads(Op):
             values = xp.concatenate([values, self._gathered(lib, given["tail"], self.tail)], axis=-1)
         if self.rotated:
             start, stop = self.rotated.start, self.rotated.stop
-            cos, sin = xp.split(given["angles"].astype(values.dtype), 2, axis=-1)
+            cos, sin = (
+                xp.split(given[role].astype(values.dtype).reshape(-1, 1, self.length, stop - start), 2, axis=-1)
+                for role in ("angles", "sines" if self.has_sines else "angles")
+            )
+            if not self.has_sines:
+                cos, sin = [cos[0]] * 2, [sin[1]] * 2
             first, second = xp.split(values[..., start:stop], 2, axis=-1)
-            turned = (first * cos - second * sin, second * cos + first * sin)
+            turned = (first * cos[0] - second * sin[0], second * cos[1] + first * sin[1])
             values = xp.concatenate([values[..., :start], *turned, values[..., stop:]], axis=-1)
         return values
 
@@ -133,7 +144,8 @@ class Heads(Op):
     def _gathered(self, lib: ArrayLibrary, rows: Array, columns: Columns) -> Array:
         ld = rows.size // self.tokens
         shape = (self.sequences, self.heads // columns.group, columns.group, self.length, columns.width)
-        view = lib.strided(rows, columns.offset, shape, (ld, columns.stride, columns.width, self.sequences * ld, 1))
+        by_sequence, by_position = (self.length * ld, ld) if self.is_sequence_major else (ld, self.sequences * ld)
+        view = lib.strided(rows, columns.offset, shape, (by_sequence, columns.stride, columns.width, by_position, 1))
         return lib.xp.ascontiguousarray(view).reshape(self.sequences, self.heads, self.length, columns.width)
 
     def output_blocks(
@@ -208,4 +220,6 @@ def _part(op: Heads) -> tuple[str, list[int]]:
         texts.append("{{{},{},{},{},{}}}".format(*fields, columns.group))
         sizes += fields
     norm = f"Norm::{op.norm or 'none'},{op.eps:.9e}f"
-    return f"{{{op.heads},{','.join(texts)},{norm},{rotation[0]},{rotation[1]}}}", sizes
+    is_by_token = op.has_sines and op.inputs[op.roles.index("sines")].size > op.length * len(op.rotated)
+    flags = ",".join(str(flag).lower() for flag in (op.has_sines, is_by_token, op.is_sequence_major))
+    return f"{{{op.heads},{','.join(texts)},{norm},{rotation[0]},{rotation[1]},{flags}}}", sizes

@@ -21,7 +21,8 @@ class Softmax(RowOp):
     """It works along the rows of [sequences x heads, queries, keys]. The queries are the last of the keys' positions.
 
     The inputs are the scores, a [heads, queries, keys] bias if `biased`, and under `sinks` one logit for each head,
-    which takes a share of the row's weight and gives it to no key.
+    which takes a share of the row's weight and gives it to no key. A bias may also be
+    [sequences, heads, queries, keys], where either of the first two can be 1.
     """
 
     kind = "softmax"
@@ -33,6 +34,8 @@ class Softmax(RowOp):
     softcap: float | None = None
     biased: bool = False
     sinks: bool = False
+    is_safe: bool = False
+    """A row whose scores are all minus infinity gives zeros, as in PyTorch's attention, and not NaN."""
     first_row: int = 0
 
     @classmethod
@@ -61,6 +64,10 @@ class Softmax(RowOp):
     def visible_share(self) -> float:
         return round(self.visible / self.output.size, 4)
 
+    @property
+    def bias_shape(self) -> Shape:
+        return (1, *self.inputs[1].shape)[-4:]
+
     def elements_read(self) -> tuple[int, ...]:
         return self.visible, *(tensor.size for tensor in self.inputs[1:])
 
@@ -73,14 +80,19 @@ class Softmax(RowOp):
         if self.softcap:
             scores = self.softcap * xp.tanh(scores / self.softcap)
         if self.biased:
-            scores = scores + arrays[1][head, row % queries].astype(scores.dtype)
+            sequences, heads, _, _ = self.bias_shape
+            places = (row // (queries * self.heads) % sequences, head % heads, row % queries)
+            scores = scores + arrays[1].reshape(self.bias_shape)[places].astype(scores.dtype)
         if self.causal:
             is_seen = (xp.arange(keys) <= position) & (xp.arange(keys) > position - (self.window or keys))
             scores = xp.where(is_seen, scores, -math.inf)
         sink = arrays[-1][head, None].astype(scores.dtype) if self.sinks else -math.inf
         peak = xp.maximum(scores.max(axis=-1, keepdims=True), sink)
+        if self.is_safe:
+            peak = xp.where(peak == -math.inf, 0, peak)
         weights = xp.exp(scores - peak)
-        weights /= weights.sum(axis=-1, keepdims=True) + xp.exp(sink - peak)
+        totals = weights.sum(axis=-1, keepdims=True) + xp.exp(sink - peak)
+        weights /= xp.maximum(totals, 1) if self.is_safe else totals
         return weights.reshape(arrays[0].shape)
 
     def group_kind(self, group: FusionGroup) -> str:
@@ -108,14 +120,17 @@ class Softmax(RowOp):
             return Attention.of(group.ops).launch(group)
         last = len(self.inputs)
         bias, sinks = Operand(1) if self.biased else None, Operand(last - 1) if self.sinks else None
+        sequences, heads = self.bias_shape[:2] if self.biased else (1, 1)
         constants = (
             c_int(self.output.shape[1]),
             c_int(self.heads),
             c_int(self.window or 0),
             c_float(self.softcap or 0),
+            c_int(heads if sequences > 1 else 0),
+            c_int(heads > 1),
         )
         return row_launch(
             "softmax", group, (Operand(0), bias, sinks, Operand(last)), constants,
             CAUSAL=self.causal, WINDOWED=bool(self.window), CAPPED=bool(self.softcap), BIASED=self.biased,
-            SINKS=self.sinks,
+            SINKS=self.sinks, SAFE=self.is_safe,
         )  # fmt: skip

@@ -18,6 +18,13 @@ constexpr int kStagesAt = kGroups * Rows::kBytes, kStageBytes = 2 * Rows::kBytes
 constexpr int kBarriersAt = kStagesAt + STAGES * kStageBytes, kCountsAt = kBarriersAt + (STAGES + 1) * Barrier::kBytes;
 static_assert(kCountsAt + STAGES * sizeof(u32) == SHARED_BYTES, "the launcher must agree");
 
+// A map has a matrix for each head of each sequence. Or it has one for each sequence, with HEADS heads STEP columns
+// apart, where the tokens' rows are in the order [sequence, position].
+template <int STEP>
+__device__ inline Box box_of(int head, int position) {
+  return STEP ? Box{head % HEADS * STEP, position, head / HEADS} : Box{0, position, head};
+}
+
 // Adds to the context the product of 16 keys' weights, which are in registers, and their values.
 __device__ inline void add_values(Context& sums, u32 (&weights)[4], u64 values) {
 #define ADD_VALUES(type)                                                                                              \
@@ -105,8 +112,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const auto stage = [&](int slot) { return start + kStagesAt + slot * kStageBytes; };
   const auto load = [&](int tile, int slot) {
     landed(slot).arrive_expecting(kStageBytes);
-    map_k.load(stage(slot), {0, tile * kSide, head}, landed(slot));
-    map_v.load(stage(slot) + Rows::kBytes, {0, tile * kSide, head}, landed(slot));
+    map_k.load(stage(slot), box_of<K_STEP>(head, tile * kSide), landed(slot));
+    map_v.load(stage(slot) + Rows::kBytes, box_of<V_STEP>(head, tile * kSide), landed(slot));
   };
   u32* finished = reinterpret_cast<u32*>(shared + kCountsAt);
 
@@ -118,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   wait_for_earlier_kernels();
   if (warp == 0 && elected()) {
     landed(STAGES).arrive_expecting(kStagesAt);
-    map_q.load(start, {0, first_query, head}, landed(STAGES));
+    map_q.load(start, box_of<Q_STEP>(head, first_query), landed(STAGES));
     for (int tile = 0; tile < min(tiles, STAGES); ++tile) load(tile, tile);
   }
   let_next_kernel_start();
@@ -165,5 +172,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       load(tile + STAGES, slot);
     if (++slot == STAGES) slot = 0, parity ^= 1;
   }
-  store(context, softmax, start + warp * 16 * 128, map_y, {0, own_query, head});
+  store(context, softmax, start + warp * 16 * 128, map_y, box_of<Y_STEP>(head, own_query));
 }

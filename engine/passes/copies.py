@@ -30,6 +30,8 @@ def _with_copies(graph: Graph) -> Iterator[Op]:
         inputs = list(op.inputs)
         for place, tensor in enumerate(op.inputs):
             if (tensor.is_strided and not op.reads_strided) or (place == op.overwritten and is_needed(tensor, index)):
-                inputs[place] = copy = Tensor(f"{op.name}.copy{place}", tensor.shape, tensor.dtype)
-                yield Copy(name=copy.name, layer=op.layer, phase=op.phase, inputs=(tensor,), output=copy)
+                copied = tensor.base if op.reads_strided else tensor  # an update of a view keeps the rest of its base
+                copy = Tensor(f"{op.name}.copy{place}", copied.shape, tensor.dtype)
+                inputs[place] = replace(copy, shape=tensor.shape, view=tensor.view) if op.reads_strided else copy
+                yield Copy(name=copy.name, layer=op.layer, phase=op.phase, inputs=(copied,), output=copy)
         yield replace(op, inputs=tuple(inputs)) if any(map(is_not, inputs, op.inputs)) else op

@@ -7,10 +7,11 @@ from engine.base.dtypes import FP8
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.op import Op
 from engine.ops.activation import Activation
-from engine.ops.attention import Attention
+from engine.ops.attention import Attention, without_splits
 from engine.ops.bias import Bias
 from engine.ops.epilogue import EpilogueOp, epilogue_of
 from engine.ops.gemm import Gemm
+from engine.ops.head_copies import JoinHeads, SplitHeads
 from engine.ops.heads import MAX_FUSED_HEADS, Heads, MergeHeads
 from engine.ops.norm import Norm
 from engine.ops.quantise import Quantise
@@ -41,6 +42,7 @@ class Rule:
 
 
 def is_attention(ops: Ops) -> bool:
+    ops = without_splits(ops)
     return len(ops) > 1 and isinstance(ops[1], Softmax)
 
 
@@ -77,9 +79,14 @@ def _is_gate(op: Op) -> bool:
 
 
 def _attention(producers: Ops, op: Op) -> bool:
-    ops, pattern = (*producers, op), (Gemm, Softmax, Gemm, MergeHeads)
-    is_prefix = len(ops) <= len(pattern) and all(map(isinstance, ops, pattern))
-    return is_prefix and _feeds(producers, op) and (len(ops) < 3 or Attention.describes(ops))
+    ops, pattern = without_splits((*producers, op)), (Gemm, Softmax, Gemm, MergeHeads)
+    steps = ops[:3] if len(ops) == len(pattern) and isinstance(op, JoinHeads) else ops
+    if len(ops) > len(pattern) or not all(map(isinstance, steps, pattern)):
+        return False
+    if len(ops) < 2:
+        return True
+    feeds = op.inputs[0].name == ops[-2].output.name if isinstance(op, JoinHeads) else _feeds(ops[:-1], op)
+    return feeds and (len(ops) < 3 or Attention.describes((*producers, op)))
 
 
 def _residual_norm(producers: Ops, op: Op) -> bool:
@@ -126,9 +133,9 @@ RULES = {
         Rule("quantise", (Quantise,), _quantise, refusal=_gemm_cannot_quantise),
         Rule(
             "attention",
-            (Softmax, Gemm, MergeHeads),
+            (SplitHeads, Softmax, Gemm, MergeHeads, JoinHeads),
             _attention,
-            is_complete=lambda ops: len(ops) > 2,
+            is_complete=lambda ops: len(without_splits(ops)) > 2,
             fallback="Attention runs as batched GEMMs",
         ),
     )

@@ -14,6 +14,7 @@ from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 from engine.ops.gemm import Gemm
 from engine.ops.quantise import Quantise
+from engine.passes.recognition import recognised
 from engine.workload.models import plain_graph
 from engine.workload.schema import GemmList, Workload, has_lm_head
 from engine.workload.transformer import LM_HEAD
@@ -33,7 +34,11 @@ def linear_gemms(ops: Iterable[Op]) -> list[Gemm]:
 
 
 def with_precision(plain: Graph, workload: Workload, full: Graph | None = None) -> Graph:
-    """A sample of a `full` graph keeps that one's refusals, which its own smaller shapes might escape."""
+    """A sample of a `full` graph keeps that one's refusals, which its own smaller shapes might escape.
+
+    A program's calls become our ops first.
+    """
+    plain = recognised(plain)
     rows = workload.gemms if isinstance(workload, GemmList) else ()
     asked = {row.dtype or workload.dtype for row in rows} or {workload.dtype}
     if not (workload.step_dtypes or workload.accumulate != FULL_SUMS or any(DTYPES[name].scales for name in asked)):
@@ -81,8 +86,13 @@ def fp8_refusal(gemm: Gemm, dtype: DType) -> str | None:
 
 
 def _named_dtypes(gemms: Sequence[Gemm], model: Workload) -> dict[str, DType]:
-    """Return the dtype of each GEMM that `step_dtypes` names. All of a layer's experts go by one name."""
+    """Return the dtype of each GEMM that `step_dtypes` names. All of a layer's experts go by one name.
+
+    A packed GEMM also goes by the name of each of its parts.
+    """
     known = dict.fromkeys(op.experts or op.name for op in gemms)
+    packed_into = {part: op.name for op in gemms for part in op.packs}
+    known |= dict.fromkeys(packed_into)
     named: dict[str, DType] = {}
     for pattern, dtype in model.step_dtypes or ():
         names = [pattern] if pattern in known else list(filter(re.compile(translate(pattern)).match, known))
@@ -91,7 +101,7 @@ def _named_dtypes(gemms: Sequence[Gemm], model: Workload) -> dict[str, DType]:
                 f"{model.name}: step_dtypes has {shown(pattern)}, which names no linear layer's GEMM; "
                 f"{suggest(pattern, known, most=6)}"
             )
-        named |= dict.fromkeys(names, DTYPES[dtype])
+        named |= dict.fromkeys((packed_into.get(name, name) for name in names), DTYPES[dtype])
     return named
 
 

@@ -10,8 +10,9 @@ from engine.base.capabilities import HOPPER
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.graph import Graph
 from engine.ops.aten.call import TorchCall
-from engine.ops.attention import Attention
+from engine.ops.attention import Attention, without_splits
 from engine.ops.epilogue import epilogue_of
+from engine.ops.heads import MergeHeads
 from engine.passes.copies import with_copies
 from engine.passes.fuse import Grouping, Offer, apply_rule
 from engine.passes.fusion_rules import EAGER, FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
@@ -143,7 +144,8 @@ class _Choices:
     """These are the ways to run one partition: unfused, and then after each further rule."""
 
     def __init__(self, partition: Partition, backend: str, allowed: tuple[str, ...], target: Target) -> None:
-        self._partition, self._capability, first = partition, target.capability, partition.ops[0]
+        self._partition, self._capability = partition, target.capability
+        first = (without_splits(partition.ops) or partition.ops)[0]
         has_gemm = first.kind == "gemm"
         backends = (
             members(backend, first.dtype, target.capability, first.accumulation) if has_gemm else [BACKENDS[backend]]
@@ -203,4 +205,5 @@ class _Choices:
 
     def _suits_own_attention(self) -> bool:
         ops = self._partition.ops
-        return len(ops) == 3 and Attention.of(ops).suits_own_kernel(self._capability)
+        is_whole = len(without_splits(ops)) > 2 and not isinstance(ops[-1], MergeHeads)
+        return is_whole and Attention.of(ops).suits_own_kernel(self._capability)

@@ -34,7 +34,7 @@ _DEFAULT_STRATEGIES = (
     ("hgemm", "epilogues"),
     ("best", "full"),
 )
-_PROGRAM_STRATEGIES = (TORCH_EAGER, ("cublaslt", "epilogues"), ("best", "full"))
+_PROGRAM_STRATEGIES = (TORCH_EAGER, ("cublaslt", "full"), ("best", "full"))
 
 
 def profile(

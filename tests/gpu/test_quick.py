@@ -1,6 +1,7 @@
 """Every op and backend once, and a sample of random graphs. `make test-gpu-quick` runs these."""
 
 import pytest
+import torch
 
 from engine.backends.registry import cannot_run
 from engine.base.arrays import NUMPY
@@ -33,7 +34,8 @@ def checked_outputs(measurer, plan):
     for step in plan.listed_steps:
         inputs = [values[tensor.name] for tensor in step.inputs]
         outputs = executor.run(step, inputs)
-        assert check(CUPY, step, *(list(map(executor.widened, each)) for each in (inputs, outputs))) is None, step.name
+        widened = [list(map(executor.widened, each)) for each in (inputs, outputs)]
+        assert not step.anchor.is_checked or check(CUPY, step, *widened) is None, step.name
         values.update(zip((tensor.name for tensor in step.outputs), outputs, strict=True))
     forward = measurer.forward_pass(plan)
     forward.enqueue()
@@ -47,6 +49,8 @@ def checked_outputs(measurer, plan):
 def test_every_op_and_backend(measurer, executor, name):
     if measurer.capability != 90:
         pytest.skip("these plans are for Hopper")
+    if quick_plans()[name].graph.recording and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
     checked_outputs(measurer, quick_plans()[name])
 
 

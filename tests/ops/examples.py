@@ -4,19 +4,43 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
+from torch.nn.functional import scaled_dot_product_attention
+
 from engine import ops
 from engine.base.dtypes import DTYPES, INT64
 from engine.graph.graph import Graph
 from engine.graph.op import Op
 from engine.ops.builder import Builder
 from engine.ops.copy import Copy
+from engine.ops.elementwise import Elementwise, Node
 from engine.ops.multiply import Multiply
 from engine.passes.precision import decompose
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, PlannedPartition, Step
 from tests.helpers import small
+from tests.passes.programs import function_program
+
+
+def _chain(build):
+    """Return `where(mask, silu(x * row), y.T) + 2`, which has a broadcast, a transposed and an integer operand."""
+    inputs = (
+        build.input("x", (33, 40), 1.0),
+        build.weight("row", (40,), 1.0).as_strided((33, 40), (0, 1), 0),
+        build.input("y", (40, 33), 1.0).as_strided((33, 40), (1, 33), 0),
+        build.indices("mask", (33,), 2, INT64).as_strided((33, 40), (1, 0), 0),
+    )
+    nodes = (
+        Node("multiply", (0, 1)),
+        Node("silu", (4,)),
+        Node("where", (3, 5, 2)),
+        Node("", value=2),
+        Node("add", (6, 7)),
+    )
+    return build.add(Elementwise, "z", inputs, nodes=nodes)
+
 
 EXAMPLES = {
+    "chain": _chain,
     "multiply": lambda b: b.add(Multiply, "y", (b.input("a", (33, 40), 1.0), b.input("b", (33, 40), 1.0))),
     "ragged square": lambda b: b.add(Multiply, "y", (b.input("a", (7, 11), 1.0),) * 2),
     "strided copy": lambda b: b.add(
@@ -37,6 +61,12 @@ def op_classes():
     modules = [import_module(f"engine.ops.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
     classes = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
     return {each for each in classes if issubclass(each, Op) and each.reference is not Op.reference}
+
+
+def _with_torch_call(module, x):
+    """The cumulative sum stays PyTorch's, and unfused attention splits and merges the heads."""
+    heads = (x.cumsum(1) / 4).transpose(1, 2)
+    return scaled_dot_product_attention(heads, heads, heads)
 
 
 def _convolution_plan():
@@ -68,4 +98,5 @@ def quick_plans():
         name: make_plan(decompose(small(model, **fields)), backend, fusion, Target(90), cost)
         for name, (model, fields, backend, fusion) in QUICK_MODELS.items()
     }
+    plans["program"] = make_plan(decompose(function_program(_with_torch_call, (2, 9, 4, 16))), "cublas", "none")
     return plans | {name: example_plan(name) for name in EXAMPLES} | {"convolution": _convolution_plan()}

@@ -54,7 +54,7 @@ def _with_epilogue(step, y, operands):
 def _attention(step, operands):
     asked = Attention.of(step.ops)
     asked = asked.with_groups_as_queries() or asked
-    q, k, *extras, v = operands
+    (q, k, v), extras = ([operands[place] for place in places] for places in (asked.places, asked.extras))
     q, k, v = asked.q.view(NUMPY, q), asked.k.view(NUMPY, k), asked.v.view(NUMPY, v)
     k, v = (np.repeat(each, asked.group, axis=1) for each in (k, v))
     scores = asked.scale * q @ k.swapaxes(2, 3)
@@ -66,7 +66,7 @@ def _attention(step, operands):
 
 def _launched(step, operands):
     """Its outputs."""
-    if step.kind == "attention":
+    if step.kind == "attention" and step.backend != "torch":
         return [_attention(step, operands)]
     values = dict(zip((tensor.name for tensor in step.inputs), operands, strict=True))
     pointwise = [op for op in step.ops if isinstance(op, EpilogueOp)]
@@ -86,14 +86,18 @@ def run(plan, sources):
     arena, stored = lay_out(plan), {}
     memory = np.full(arena.nbytes, np.nan)  # a float64 for each byte, which is room for any dtype
     tensors = {name: array.copy() for name, array in sources.items()}
-    integers = np.zeros(arena.nbytes, np.int64)
+    integers = {}  # which share memory only with others of their dtype
     for step in plan.listed_steps:
         results = [array.copy() for array in _launched(step, [tensors[tensor.name] for tensor in step.inputs])]
         for output, result in zip(step.outputs, results, strict=True):
             if output.name in arena.updated:
                 tensors[output.name] = tensors[arena.updated[output.name]]
             else:
-                held = integers if output.dtype.is_index else memory
+                held = (
+                    integers.setdefault(result.dtype, np.zeros(arena.nbytes, result.dtype))
+                    if output.dtype.is_index
+                    else memory
+                )
                 tensors[output.name] = held[arena.offsets[output.name] :][: output.size].reshape(output.shape)
             stored[output.name] = result
             if not step.untimed:  # nothing is launched for it, so its input must already lie there

@@ -11,6 +11,7 @@ from engine.cuda.context import GpuContext, current_stream
 from engine.cuda.launch import Kernel, Operand, Pointers, address
 from engine.cuda.libraries import expose_runtime
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.tensor import contiguous_strides
 from engine.ops.attention import Attention, Strided
 from engine.ops.convolution import Convolution
 
@@ -112,16 +113,14 @@ class Cudnn(Library):
         def input_tensor(part: Strided, place: int) -> Any:
             return bound(graph.tensor(dim=list(part.shape), stride=list(part.strides)), part, place)
 
-        (_, heads, queries, _), keys, options = call.q.shape, call.k.shape[2], dict[str, Any]()
+        q, k, v = map(input_tensor, call.parts, call.places)
+        options = dict[str, Any]()
         if softmax.biased:
-            strides = (heads * queries * keys, queries * keys, keys, 1)
-            options["bias"] = input_tensor(Strided((1, heads, queries, keys), strides, 0), 2)
+            shape = softmax.bias_shape
+            options["bias"] = input_tensor(Strided(shape, contiguous_strides(shape), 0), call.extras[0])
         if call.is_masked:
             options |= {"diagonal_band_left_bound": softmax.window, "diagonal_band_right_bound": 0}
-        output, _ = graph.sdpa(
-            q=input_tensor(call.q, 0), k=input_tensor(call.k, 1), v=input_tensor(call.v, len(group.inputs) - 1),
-            attn_scale=call.scale, generate_stats=False, **options,
-        )  # fmt: skip
+        output, _ = graph.sdpa(q=q, k=k, v=v, attn_scale=call.scale, generate_stats=False, **options)
         bound(output.set_output(True), call.output, len(group.inputs))
         return bindings
 

@@ -1,0 +1,186 @@
+"""This finds the operands of attention among PyTorch's calls, from before any copies and scalings that lead to it."""
+
+import math
+from typing import NamedTuple
+
+from engine.graph.tensor import Shape, Tensor
+from engine.ops.aten.attention import TorchAttention
+from engine.ops.aten.call import TorchCall
+from engine.ops.aten.matmul import Matmul
+from engine.passes.recognition.attention_masks import Term
+from engine.passes.recognition.dataflow import Dataflow, either_order, is_plain_sum, number
+from engine.passes.recognition.rotary import is_copy
+from engine.passes.recognition.views import (
+    Axis,
+    axes_of,
+    broadcast,
+    is_dense,
+    permuted,
+    reshaped,
+    storage_order,
+    through,
+    traced,
+    with_axes,
+)
+
+_WIDEST_HEAD = 256
+
+
+class AttentionCalls(NamedTuple):
+    """Q, K, V and the result are views of [sequence, head, position, width]."""
+
+    name: str
+    last: TorchCall
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    result: Tensor
+    scale: float
+    terms: tuple[Term, ...]
+    is_causal: bool
+    is_safe: bool
+
+
+def fused_call(flow: Dataflow, call: TorchAttention) -> AttentionCalls | None:
+    """A call that cuDNN cannot fuse stays PyTorch's, which has another fused kernel for it."""
+    q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
+    if flow.dtype.bits != 16 or any(each.dtype != flow.dtype for each in call.inputs) or call["dropout_p"]:
+        return None
+    if any(each.shape[3] % 8 or each.shape[3] > _WIDEST_HEAD for each in (q, v)) or axes_of(call.result)[3].stride != 1:
+        return None
+    if k.shape[:3] != v.shape[:3] or k.shape[0] != q.shape[0] or q.shape[1] % k.shape[1]:
+        return None
+    if (
+        call["is_causal"] and q.shape[2] != k.shape[2]
+    ):  # PyTorch's diagonal starts at the first key, and ours ends at the last
+        return None
+    scale = number(call["scale"])
+    q, k, v, factor = _sources(flow, q, k, v)
+    scale = factor * (q.shape[3] ** -0.5 if scale is None else scale)
+    terms = (Term(mask),) if mask else ()
+    last, result = _merged_heads(flow, call, call.result)
+    return AttentionCalls(call.module, last, q, k, v, result, scale, terms, bool(call["is_causal"]), True)
+
+
+def spelled_out(flow: Dataflow, softmax: TorchCall) -> AttentionCalls | None:
+    """Match a product, scalings, masks, a softmax and a product, where nothing else reads the values between them."""
+    scores = softmax.inputs[0]
+    if softmax.operator == "_log_softmax" or softmax["dim"] not in (-1, len(scores.shape) - 1):
+        return None
+    if not 2 <= len(scores.shape) <= 4 or softmax.result.is_strided:
+        return None
+    shape = (1, 1, *scores.shape)[-4:]
+    before, context = _scores(flow, scores), _context(flow, softmax.result)
+    if not (before and context):
+        return None
+    product, scale, terms = before
+    tensors = (*product.inputs, product.result, *context.inputs, context.result)
+    if any(each.dtype != flow.dtype for each in tensors) or context.result.is_strided:
+        return None
+    if product.result.shape[-2:] != shape[2:] or context.factors[0].shape[-2:] != shape[2:]:
+        return None
+    q, k, v = (_by_head(each, shape) for each in (*product.factors, context.factors[1]))
+    q, k, v, factor = _sources(flow, q, permuted(k, (0, 1, 3, 2)), v)
+    last, result = _merged_heads(flow, context, reshaped(context.result, *shape[:3], v.shape[3]))
+    is_safe = softmax.operator == "_safe_softmax"
+    return AttentionCalls(softmax.module, last, q, k, v, result, scale * factor, terms, False, is_safe)
+
+
+def _scores(flow: Dataflow, tensor: Tensor) -> tuple[Matmul, float, tuple[Term, ...]] | None:
+    """Follow the softmax's input back to a product. Return that, its scale, and the terms that are added after it."""
+    shape, scale, terms = tensor.shape, 1.0, list[Term]()
+    while not tensor.is_strided and flow.sole_reader(tensor):
+        call = flow.writer(tensor, "bmm", "mm", "mul", "div", "add", "masked_fill", "clone", "_to_copy")
+        if not call or call.result.is_strided or call.result.dtype.bits < flow.dtype.bits:
+            return None
+        if isinstance(call, Matmul):
+            return call, scale, tuple(reversed(terms))
+        tensor = call.inputs[0]
+        if factor := _factor(call):
+            scale *= factor
+        elif call.operator in ("add", "masked_fill"):
+            if scale != 1 or call.result.shape != shape or not (masked := _masked(flow, call)):
+                return None
+            tensor = masked[0]
+            terms.append(masked[1])
+        elif call.operator not in ("clone", "_to_copy") or not flow.is_exact_cast(call):
+            return None
+        if tensor.shape != call.result.shape:
+            return None
+    return None
+
+
+def _masked(flow: Dataflow, call: TorchCall) -> tuple[Tensor, Term] | None:
+    """Return the scores before a call that masks them, and the term that it amounts to."""
+    if len(call.inputs) != 2:
+        return None
+    if call.operator == "masked_fill":
+        return (call["self"], Term(call["mask"], hides=True)) if number(call["value"]) == -math.inf else None
+    for scores, term in either_order(call) if is_plain_sum(call) else ():
+        is_float = not term.dtype.is_index and term.dtype.bits <= 32
+        if is_float and term.name != scores.name and scores.shape == call.result.shape and _scores(flow, scores):
+            return scores, Term(term)
+    return None
+
+
+def _factor(call: TorchCall) -> float | None:
+    """Return the constant that a call multiplies by."""
+    if call.operator not in ("mul", "div") or call["rounding_mode"] or not (scalar := number(call["other"])):
+        return None
+    return scalar if call.operator == "mul" else 1 / scalar
+
+
+def _context(flow: Dataflow, weights: Tensor) -> Matmul | None:
+    while isinstance(call := flow.sole_reader(weights), TorchCall) and flow.is_plain(call):
+        if call.inputs[0].name != weights.name or call.inputs[0].is_strided or call.result.is_strided:
+            return None
+        if isinstance(call, Matmul):
+            return call if call.operator in ("bmm", "mm") and call.inputs[1].name != weights.name else None
+        if call.operator not in ("clone", "_to_copy") or not flow.is_exact_cast(call):
+            return None
+        weights = call.result
+    return None
+
+
+def _by_head(factor: Tensor, shape: Shape) -> Tensor:
+    *batch, rows, cols = axes_of(factor)
+    stride = batch[0].stride if batch else 0
+    return with_axes(factor, [Axis(shape[0], shape[1] * stride), Axis(shape[1], stride), rows, cols])
+
+
+def _merged_heads(flow: Dataflow, context: TorchCall, result: Tensor) -> tuple[TorchCall, Tensor]:
+    """Take in a copy that puts the heads side by side. Return the last call, and the result as a view of its own."""
+    call = flow.sole_reader(result)
+    if isinstance(call, TorchCall) and is_copy(flow, call) and is_dense(call.inputs[0]):
+        moved = through(result, call.inputs[0], call.result)
+        if moved and is_dense(moved) and storage_order(moved)[-1] == 3:
+            return call, moved
+    return context, result
+
+
+def _sources(flow: Dataflow, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
+    """Return the operands from before their copies, and the factor that Q and K were scaled by on the way."""
+    for groups in (True, False):  # K and V must have been repeated alike
+        (q_source, q_factor), (k_source, k_factor) = _source(flow, q, True, False), _source(flow, k, True, groups)
+        v_source, _ = _source(flow, v, False, groups)
+        if k_source.shape[1] == v_source.shape[1]:
+            break
+    return q_source, k_source, v_source, q_factor * k_factor
+
+
+def _source(flow: Dataflow, view: Tensor, takes_factors: bool, takes_groups: bool) -> tuple[Tensor, float]:
+    scale = 1.0
+    while (call := flow.writer(view, "clone", "cat", "_to_copy", "mul", "div")) and flow.sole_reader(view):
+        factor = 1.0 if is_copy(flow, call) else _factor(call) if takes_factors else None
+        if not factor or call.inputs[0].dtype != view.dtype:
+            break
+        if not (found := traced(view, call.result, broadcast(call.inputs[0], call.result.shape))):
+            break
+        axes, offset = found
+        if takes_groups and axes[1] and not axes[1][-1].stride:  # each KV head was repeated for its group
+            axes[1].pop()
+        if any(len(pieces) > 1 for pieces in axes) or axes[3] != [Axis(view.shape[3], 1)]:
+            break
+        view = with_axes(call.inputs[0], [pieces[0] if pieces else Axis(1, 0) for pieces in axes], offset)
+        scale *= factor
+    return view, scale

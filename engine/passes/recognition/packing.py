@@ -1,0 +1,92 @@
+"""Linear layers that follow each other on one input become one GEMM, as those of Q, K and V or of a gate do."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, groupby
+
+from engine.base.arrays import Layout
+from engine.graph.op import Op
+from engine.graph.tensor import Tensor
+from engine.ops.bias import Bias
+from engine.ops.gemm import Gemm
+from engine.passes.recognition.dataflow import Dataflow
+from engine.passes.recognition.epilogues import gate_of, next_in_epilogue, with_bias
+from engine.passes.recognition.views import columns, permuted
+
+_READS_SLICES = ("pointwise", "copy", "attention", "norm", "gemm")
+"""Calls of these families may read a part of the packed result."""
+
+Weights = dict[tuple[tuple[str, Tensor], ...], Tensor]
+
+
+def pack_siblings(flow: Dataflow) -> None:
+    packed: Weights = {}  # a module that is called twice has its weights packed once
+    for key, run in groupby([op for op in flow.ops if op.flops], key=_shared_input):
+        gemms = [op for op in run if isinstance(op, Gemm) and _can_be_sliced(flow, op)] if key else []
+        for siblings in _sibling_sets(flow, gemms) if len(gemms) > 1 else ():
+            _pack(flow, siblings, packed)
+
+
+def _shared_input(op: Op) -> tuple[str, Tensor] | None:
+    is_linear = isinstance(op, Gemm) and op.batch == 1 and op.inputs[1].is_weight
+    return (op.inputs[0].name, op.inputs[0]) if is_linear else None
+
+
+def _can_be_sliced(flow: Dataflow, gemm: Gemm) -> bool:
+    """Each part must start on 16 bytes, and have readers that can step over the other parts."""
+    result = with_bias(flow, gemm)[-1].output
+    within_wider = columns(replace(result, shape=(gemm.m, 2 * gemm.n)), 0, gemm.n)
+    readers = flow.redirected(result, within_wider)
+    is_aligned = gemm.n % flow.dtype.per_vector == 0
+    return bool(is_aligned and readers and all(op.family in _READS_SLICES for op in readers))
+
+
+def _sibling_sets(flow: Dataflow, gemms: Sequence[Gemm]) -> Iterator[list[Gemm]]:
+    """A gate goes with what it scales. A layer with any other epilogue stays alone, where it can fuse that."""
+    left = {with_bias(flow, gemm)[-1].output.name: gemm for gemm in gemms}
+    for name, gemm in list(left.items()):
+        gate = gate_of(flow, with_bias(flow, gemm)[-1].output) if name in left else None
+        if gate and gate.up.name != name and gate.up.name in left and left[gate.up.name].n == gemm.n:
+            yield [left.pop(name), left.pop(gate.up.name)]
+    others = [gemm for gemm in left.values() if not next_in_epilogue(flow, with_bias(flow, gemm))]
+    if len(others) > 1:
+        yield others
+
+
+def _pack(flow: Dataflow, gemms: Sequence[Gemm], packed: Weights) -> None:
+    layers, first = [with_bias(flow, gemm) for gemm in gemms], min(gemms, key=flow.position)
+    names, n = tuple(gemm.name for gemm in gemms), sum(gemm.n for gemm in gemms)
+    name = flow.op_name(_joined(names))
+
+    def weight(suffix: str, parts: Sequence[Tensor], *shape: int) -> Tensor:
+        if (key := tuple((part.name, part) for part in parts)) not in packed:
+            std = max(part.std for part in parts)
+            packed[key] = flow.tensor(f"{name}.{suffix}", shape, is_weight=True, std=std, parts=tuple(parts))
+        return packed[key]
+
+    matrices = [permuted(gemm.inputs[1], (1, 0)) if gemm.trans_w else gemm.inputs[1] for gemm in gemms]
+    ops: list[Op] = [
+        replace(
+            first, name=name, inputs=(first.inputs[0], weight("weight", matrices, n, first.k)),
+            output=flow.tensor(name, (first.m, n)), n=n, trans_w=False, w=Layout(first.k), y=Layout(n), packs=names,
+        )
+    ]  # fmt: skip
+    if any(len(layer) > 1 for layer in layers):
+        vectors = [
+            layer[1].inputs[1] if len(layer) > 1 else flow.constant(0, gemm.n)
+            for gemm, layer in zip(gemms, layers, strict=True)
+        ]
+        inputs, output = (ops[0].output, weight("bias", vectors, n)), flow.tensor(f"{name}.biased", (first.m, n))
+        ops.append(Bias(name=flow.op_name(f"{name}.bias"), layer=first.layer, inputs=inputs, output=output))
+    for gemm, layer, stop in zip(gemms, layers, accumulate(gemm.n for gemm in gemms), strict=True):
+        flow.redirect(layer[-1].output, columns(ops[-1].output, stop - gemm.n, stop))
+    flow.replace([first, *(op for layer in layers for op in layer if op is not first)], ops)
+
+
+def _joined(names: Sequence[str]) -> str:
+    """Join the names after the path that they share, as in `attn.q+k+v`."""
+    path = names[0].rpartition(".")[0]
+    while path and not all(name.startswith(f"{path}.") for name in names):
+        path = path.rpartition(".")[0]
+    start = len(path) + 1 if path else 0
+    return names[0][:start] + "+".join(name[start:] for name in names)
