@@ -27,7 +27,7 @@ _RUNG = re.compile(rb'"rung"\s*:\s*"')
 _TRACE_STARTS = (b"SQLite format 3", b"NVIDIA ", b"\x1f\x8b", b"[")
 _TRACE_KEY = re.compile(rb'"(traceEvents|schemaVersion|deviceProperties)"\s*:')
 _LOG_LINE = re.compile(rb"\W*\[[^\]\n]*\]\[cublasLt\]")
-_WORKLOAD = re.compile(rb'"model_type"\s*:|^\s*(kind|config)\s*:|^\W*m\W+n\W+k\b', re.MULTILINE)
+_WORKLOAD = re.compile(rb'"(model_type"\s*:|kind"\s*:\s*"program")|^\s*(kind|config)\s*:|^\W*m\W+n\W+k\b', re.MULTILINE)
 
 
 def given() -> tuple[Path, str] | None:

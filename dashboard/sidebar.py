@@ -10,7 +10,7 @@ from engine.base.errors import InputError, MachineError
 _FITTING_LABEL = 27
 _UPLOAD_HELP = (
     "A result, sweep or benchmark; a PyTorch or Nsight Systems trace; a Hugging Face `config.json`; a workload's YAML; "
-    "a CSV of GEMMs; a cuBLASLt or TunableOp log; or a GPU's profile."
+    "a program from `gemmscope record`; a CSV of GEMMs; a cuBLASLt or TunableOp log; or a GPU's profile."
 )
 
 

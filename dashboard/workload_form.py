@@ -83,7 +83,7 @@ def _choose_workload() -> tuple[str, Path | None]:
     labels = {name: name for name in shipped} | uploads.labels(own)
     if library.chosen_path():
         labels[OPEN_RESULT] = "That of the open result"
-    about = "To add your own, open its `config.json`, YAML or CSV in the sidebar."
+    about = "To add your own, open its `config.json`, YAML, CSV or saved program in the sidebar."
     key = url.select("Workload", "workload", labels, resets=FIELDS, width=210, help=about)
     path = (shipped | own).get(key)
     return printable(path.name) if path else "", path

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from engine.base.arguments import check_field
 from engine.base.errors import InputError
 from engine.base.pytorch import import_torch
+from engine.base.values import shown
 from engine.workload.document import Document
 from engine.workload.loading import sealed_reader
+from engine.workload.modules.settings import chosen_dtype
 from engine.workload.programs.schema import Program
 
 
@@ -14,8 +17,8 @@ def from_module(module: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = N
     """Record `module(*args, **kwargs)` as a workload, without a GPU. Other keywords set its fields, such as `name`.
 
     The module and its arguments may be on any device, the meta device too, and are left as they are. It is recorded in
-    evaluation mode, without gradients. Raises `InputError` for a module that cannot be recorded, and `MachineError`
-    without PyTorch.
+    evaluation mode, without gradients, and with `dtype` as `.to(dtype)` would leave it. Raises `InputError` for a
+    module that cannot be recorded, and `MachineError` without PyTorch.
     """
     torch = import_torch("recording a module")
     from engine.workload.programs.record import recorded_fields
@@ -25,7 +28,10 @@ def from_module(module: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = N
     if not isinstance(kwargs or {}, Mapping):
         raise InputError(f"kwargs ({type(kwargs).__name__}) must be a mapping of the module's keyword arguments")
     name = type(module).__name__
-    document = Document(name, {"name": name} | recorded_fields(module, args, kwargs or {}, name))
+    for key, value in fields.items():
+        check_field(shown(key), value)
+    recorded = recorded_fields(module, args, kwargs or {}, name, chosen_dtype(Document(name), fields))
+    document = Document(name, {"name": name} | recorded)
     program = sealed_reader(document)(fields).workload
     assert isinstance(program, Program)
     return program

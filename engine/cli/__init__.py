@@ -90,6 +90,18 @@ def run(
 
 
 @app.command()
+def record(
+    source: Annotated[str, typer.Argument(help="model.py:build, a .pt2, timm:NAME, or a config as run takes it.")],
+    settings: Settings = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The program; default NAME.program.json.")] = None,
+) -> None:
+    """Save a PyTorch module as a workload that opens without PyTorch. Needs no GPU and no weights."""
+    from engine.cli.record_command import run_record
+
+    run_record(source, settings or [], out)
+
+
+@app.command()
 def compare(
     a: Annotated[str, typer.Argument(metavar="A[#ID]", help="A saved result, or one of its variants: the baseline.")],
     b: Annotated[str, typer.Argument(metavar="B[#ID]", help="The one to set against it.")],

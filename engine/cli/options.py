@@ -16,7 +16,10 @@ class Format(StrEnum):
 
 
 _ADDRESS = re.compile(r"auto|local|(?!-|hf:).*:.*")
-_WORKLOADS = "A YAML, CSV or config.json file, a model's folder, hf:org/name, or a bundled workload such as bert."
+_WORKLOADS = (
+    "A YAML, CSV or config.json file, a model's folder, hf:org/name, a bundled workload such as bert, or a PyTorch "
+    "module: model.py:build, a .pt2, timm:NAME or a saved program."
+)
 
 WorkloadName = Annotated[str, typer.Argument(help=_WORKLOADS)]
 Backends = Annotated[list[str] | None, typer.Option(metavar="A,B", help="{backends}.")]

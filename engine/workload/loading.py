@@ -6,18 +6,24 @@ from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from engine.base.arguments import check_field, path_text
 from engine.base.errors import InputError
+from engine.base.fields import WorkloadFields
 from engine.base.spellings import field_name, keyword
 from engine.base.values import choice, shown
 from engine.workload.configs.json_file import parse_config
-from engine.workload.configs.keys import Config
+from engine.workload.configs.keys import Config, UnmodelledError
 from engine.workload.document import Document
 from engine.workload.formats import read_document, read_log_file
+from engine.workload.model_fields import REAL_VALUES, UNKNOWN, ModelFields
+from engine.workload.model_files import refuse_model_file
+from engine.workload.modules.implementation import NOT_HERE, instead_of, parse_implementation, transformers_source
+from engine.workload.modules.names import ModuleSource, names_module, open_module
+from engine.workload.modules.settings import Settings
 from engine.workload.named_files import PATH_FIELDS, anchor_paths, is_set, named_files, weights_config
 from engine.workload.overrides import merged, nest_aliases, override, refuse_repeats
 from engine.workload.programs.program_file import is_program, read_program
@@ -25,7 +31,12 @@ from engine.workload.programs.schema import Program
 from engine.workload.schema import KINDS, LAYER_TYPES, GemmList, Workload
 from engine.workload.sources import Source, locate, locate_config
 
+if TYPE_CHECKING:
+    from engine.workload.configs.translate import Translation
+
 _FILE_FIELDS = ("config", *PATH_FIELDS)
+_OF_THE_PASS = {*WorkloadFields.model_fields, *REAL_VALUES, "batch", "seq_len", "mode", "tensor_parallel", "logits"}
+"""These fields leave a model's parameters as they are."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,8 @@ class Reading:
     """The files that were read, which a result must not replace."""
 
 
+Origin = Config | ModuleSource | None
+"""A workload's fields are laid over those of a config, or of a module's recording."""
 Reader = Callable[[Mapping[str, Any]], Reading]
 """A function from overrides to the workload of a file that was opened once."""
 
@@ -45,8 +58,8 @@ def load(path: str | os.PathLike[str], /, **overrides: Any) -> Workload:
     """Read a workload. Keywords override its fields.
 
     `path` is a YAML or CSV file, a cuBLASLt log, a TunableOp file, a bundled workload's name, a Hugging Face
-    `config.json` or its folder, or `hf:org/name`. Raises `InputError` for anything wrong with it, and warns of what it
-    ignores.
+    `config.json` or its folder, `hf:org/name`, or a saved program. `model.py:build`, a `.pt2` and `timm:NAME` are
+    recorded, which needs PyTorch. Raises `InputError` for anything wrong with it, and warns of what it ignores.
     """
     name = path_text("path", path, "a workload's name or path, as a str or a pathlib.Path")
     for key, value in overrides.items():
@@ -59,6 +72,21 @@ def load(path: str | os.PathLike[str], /, **overrides: Any) -> Workload:
 
 def read(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Reading:
     return _overridden(*_open(os.fspath(name)), overrides)
+
+
+def read_module(name: str, overrides: Mapping[str, Any]) -> Reading:
+    """Read what can be recorded, which for a config is transformers' module."""
+    document, origin = _open(name)
+    if origin is None and not any(keyword(key) == "weights" for key in (*document.fields, *overrides)):
+        raise InputError(
+            f"{document.source}: is a workload already, with no module to record; give model.py:build, a .pt2, "
+            "timm:NAME or a config.json"
+        )
+    if not isinstance(origin, ModuleSource):
+        if Settings(document, overrides).peek("implementation", parse_implementation) == "native":
+            raise document.error(("implementation",), "(native) is no module, so it cannot be recorded; remove it")
+        document.fields["implementation"] = "transformers"
+    return _overridden(document, origin, overrides)
 
 
 def reader(given: Workload | str | os.PathLike[str]) -> Reader:
@@ -77,7 +105,7 @@ def sealed_reader(given: Source | Document) -> Reader:
     if "config" in document.fields:
         raise document.error(("config",), "names another file, which is not read here; give that config.json itself")
     _refuse_files(document, document.fields)
-    read = _reader(document, config)
+    read = _reader(document, config, may_record=False)
 
     def sealed(overrides: Mapping[str, Any]) -> Reading:
         _refuse_files(Document(document.source), overrides)
@@ -92,12 +120,42 @@ def _refuse_files(document: Document, fields: Mapping[str, Any]) -> None:
             raise document.error((field,), "names another file, which is not read here; remove it, or use a terminal")
 
 
-def _reader(document: Document, config: Config | None) -> Reader:
-    return lambda overrides: _overridden(*deepcopy((document, config)), deepcopy(overrides))
+def _reader(document: Document, origin: Origin, may_record: bool = True) -> Reader:
+    return lambda overrides: _overridden(*deepcopy((document, origin)), deepcopy(overrides), may_record)
 
 
-def _overridden(document: Document, config: Config | None, overrides: Mapping[str, Any]) -> Reading:
+def _overridden(document: Document, origin: Origin, overrides: Mapping[str, Any], may_record: bool = True) -> Reading:
     refuse_repeats(f"{document.source}, as overridden", overrides)
+    settings = Settings(document, overrides)
+    if isinstance(origin, ModuleSource):
+        return _recorded(origin, settings)
+    implementation = settings.take("implementation", parse_implementation)
+    if implementation == "transformers":
+        if origin is None:
+            raise document.error(("implementation",), "(transformers) is for a model's config.json; give one")
+        if not may_record:
+            raise document.error(("implementation",), f"(transformers) is not recorded here; {NOT_HERE}")
+        return _recorded(transformers_source(origin), settings)
+    try:
+        return _described(document, origin, settings.overrides)
+    except UnmodelledError as refusal:
+        if origin is None:
+            raise InputError(f"{refusal}; real weights are read only for the families that are modelled") from None
+        source = instead_of(refusal, origin, implementation == "native", may_record)
+    return _recorded(source, settings)
+
+
+def _recorded(source: ModuleSource, settings: Settings) -> Reading:
+    recorded, document = source.record(settings), settings.document
+    document.fields = recorded | document.fields
+    for key, value in settings.overrides.items():
+        override(document, key, value)
+    program = _validate(document)
+    notes = tuple(dict.fromkeys((*recorded["notes"], *program.notes)))
+    return Reading(program.model_copy(update={"notes": notes}), document.notices, document.files)
+
+
+def _described(document: Document, config: Config | None, overrides: Mapping[str, Any]) -> Reading:
     chosen = {field_name(key): value for key, value in (document.fields | dict(overrides)).items()}
     # These come first, since the weights may supply the config that the other overrides apply to.
     early = [key for key in overrides if keyword(key) in PATH_FIELDS]
@@ -118,11 +176,25 @@ def _overridden(document: Document, config: Config | None, overrides: Mapping[st
     workload = _sized_by_input(document, chosen)
     if translation:
         workload = workload.model_copy(update={"notes": (*translation.notes_for(workload), *workload.notes)})
+    if isinstance(workload, ModelFields) and (translation or workload.extra_parameters):
+        workload = _with_extra_parameters(workload, translation, document)
     return Reading(workload, document.notices, [*document.files, *named_files(document)])
 
 
-def _open(name: str) -> tuple[Document, Config | None]:
-    """Return the fields that the user wrote, and the model's config that lies under them, if there is one."""
+def _with_extra_parameters(workload: Workload, translation: "Translation | None", document: Document) -> Workload:
+    """A config's count follows the sizes. One that was stored becomes unknown once a size is overridden."""
+    if translation and "extra_parameters" not in document.fields:
+        extra = translation.extra_parameters(workload)
+        return workload.model_copy(update={"extra_parameters": extra}) if extra else workload
+    changed = {path[0] for path in document.overridden}
+    is_stale = not translation and "extra_parameters" not in changed and changed - _OF_THE_PASS
+    return workload.model_copy(update={"extra_parameters": UNKNOWN}) if is_stale else workload
+
+
+def _open(name: str) -> tuple[Document, Origin]:
+    """Return the fields that the user wrote, and the config or the module that lies under them, if there is one."""
+    if names_module(name):
+        return open_module(name)
     source = locate(name)
     document, config = _parsed(source)
     if "config" not in document.fields:
@@ -130,8 +202,12 @@ def _open(name: str) -> tuple[Document, Config | None]:
     named = document.fields.pop("config")
     if not isinstance(named, str) or not named.strip():
         raise document.error(("config",), f"({shown(named)}) must be a config.json, its folder, or hf:org/name")
+    if names_module(named.strip()):
+        message = "names a module, which is recorded only from the command line or Python; give that name there"
+        raise document.error(("config",), f"({shown(named)}) {message}")
     try:
         base = locate_config(named, source.path.parent)
+        refuse_model_file(base.path, base.label)
     except InputError as error:
         raise document.error(("config",), str(error)) from None
     document.files.append(base.path)
@@ -140,6 +216,7 @@ def _open(name: str) -> tuple[Document, Config | None]:
 
 def _parsed(source: Source) -> tuple[Document, Config | None]:
     """Parse one file alone, which is a workload or a model's config."""
+    refuse_model_file(source.path, source.label)
     if not (document := read_log_file(source)):
         text = source.read()
         if is_program(text):

@@ -1,15 +1,18 @@
-"""The fields that give a model real weights and a real input. docs/weights.md describes each."""
+"""The fields that tie a described model to a real one: its weights, its input and its count of parameters."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from engine.base.fields import FieldError, WorkloadFields
-from engine.base.values import shown
+from engine.base.values import keyword, shown
 
 REAL_VALUES = ("weights", "text", "input")
+
+UNKNOWN = "unknown"
 
 _NOT_READ = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".npz")
 
@@ -31,10 +34,18 @@ def _texts(value: Any) -> str | tuple[str, ...]:
     return value if isinstance(value, str) else texts
 
 
+def _extra_parameters(value: Any) -> int | str:
+    if keyword(value) != UNKNOWN and not re.fullmatch(r"-?\d{1,18}", str(value).strip(), re.ASCII):
+        raise ValueError(f"({shown(value)}) must be a whole number in plain digits, or {UNKNOWN}")
+    return UNKNOWN if keyword(value) == UNKNOWN else int(value)
+
+
 class ModelFields(WorkloadFields):
     weights: Annotated[str, BeforeValidator(parse_path)] | None = None
     text: Annotated[str | tuple[str, ...], BeforeValidator(_texts)] | None = None
     input: Annotated[str, BeforeValidator(parse_path)] | None = None
+    extra_parameters: Annotated[int | str, BeforeValidator(_extra_parameters)] | None = None
+    """The real model has so many more parameters than the fields describe, as in a table of positions."""
 
     def _check_input(self, takes_text: bool) -> None:
         if self.text and self.input:

@@ -10,6 +10,7 @@ from engine.base.files import bundled, read_text
 from engine.base.spellings import keyword
 from engine.workload.configs import hub
 from engine.workload.json_text import is_json_object
+from engine.workload.programs.program_file import MAX_PROGRAM_MIB, starts_as_program
 
 MAX_FILE_MIB = 32
 _SNIFFED_CHARACTERS = 4 << 20  # a config's model_type follows its labels
@@ -30,7 +31,7 @@ class Source:
         return "".join(filter(str.isprintable, self.title))[:200].strip() or "workload"
 
     def read(self) -> str:
-        return read_text(self.path, MAX_FILE_MIB)
+        return read_text(self.path, MAX_PROGRAM_MIB if starts_as_program(self.path) else MAX_FILE_MIB)
 
     def is_config(self, text: str) -> bool:
         """Return whether the text is a model's config.

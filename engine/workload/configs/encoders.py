@@ -11,7 +11,7 @@ _RESNET_IMAGE = 224  # a config does not say; its image processor's file does
 
 def _bert(config: Config) -> Fields:
     if config.has("position_embedding_type") and (kind := config.text("position_embedding_type")) != "absolute":
-        raise config.refusal("position_embedding_type", f"{shown(kind)} position embeddings")
+        raise config.refusal("position_embedding_type", f"{shown(kind)} position embeddings", is_in_transformers=False)
     return {"causal": config.flag("is_decoder")}
 
 

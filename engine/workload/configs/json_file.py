@@ -40,7 +40,7 @@ def parse_config(text: str, source: str) -> Config:
             f"{source}: is a {shown(values['type'])} file that gemmscope saved, not a workload; "
             "give a workload, or a model's config.json"
         )
-    return Config(source, values, lines).with_usual_keys()
+    return Config(source, values, lines, written=values).with_usual_keys()
 
 
 def _require_shallow(text: str, source: str) -> None:

@@ -12,6 +12,14 @@ from engine.base.values import MAX_LAYERS, MAX_SIDE, MAX_SIZE, parse_flag, parse
 Value = TypeVar("Value")
 
 
+class UnmodelledError(InputError):
+    """The config asks for a family or a feature that only transformers has. The message still lacks its way out."""
+
+    def __init__(self, message: str, feature: str) -> None:
+        super().__init__(message)
+        self.feature = feature
+
+
 @dataclass(frozen=True)
 class Config:
     """A config's keys are asked for by Llama's names for them, which `spellings` maps to a family's own."""
@@ -25,6 +33,8 @@ class Config:
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The family's names for each key. The first in the file wins, and a key with none takes its default."""
     notes: list[str] = field(default_factory=list)
+    written: Mapping[str, Any] = field(default_factory=dict)
+    """The whole file's keys and values, as it spells them."""
 
     def name(self, key: str) -> str:
         return self.prefix + self._spelling(key)
@@ -56,11 +66,11 @@ class Config:
             return InputError(f"{self.place(key)} is missing, and {message}")
         return InputError(f"{self.place(key)} ({shown(json.dumps(value))}) {message}")
 
-    def refusal(self, key: str, feature: str) -> InputError:
-        return InputError(
-            f"{self.place(key)} asks for {feature}, which changes the matrix work and is not modelled; "
-            "list the model's GEMMs in a CSV instead"
-        )
+    def refusal(self, key: str, feature: str, is_in_transformers: bool = True) -> InputError:
+        message = f"{self.place(key)} asks for {feature}, which changes the matrix work and is not modelled"
+        if is_in_transformers:
+            return UnmodelledError(message, feature)
+        return InputError(f"{message}; transformers has dropped it too, so list the model's GEMMs in a CSV instead")
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -1,7 +1,8 @@
 """Turn a config's keys into a workload's fields: find the family, refuse what is not modelled, and run its parts."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from engine.base.fields import FieldPath
 from engine.base.spellings import DTYPE_ALIASES
@@ -9,10 +10,12 @@ from engine.base.values import shown
 from engine.workload.configs.decoders import DECODERS
 from engine.workload.configs.encoders import ENCODERS
 from engine.workload.configs.family import Family, Fields
-from engine.workload.configs.keys import Config
+from engine.workload.configs.keys import Config, UnmodelledError
 from engine.workload.configs.mixtures import MIXTURES
 from engine.workload.configs.multimodal import text_model
-from engine.workload.configs.task_heads import named_head
+from engine.workload.configs.parameters import extra_parameters
+from engine.workload.configs.task_heads import architecture_head, named_head
+from engine.workload.model_fields import UNKNOWN
 from engine.workload.schema import Workload
 from engine.workload.transformer import Transformer
 
@@ -62,6 +65,12 @@ class Translation:
     """The file and key that a field came from, as an error about it should start."""
     notes: tuple[str, ...]
     max_positions: int | None
+    count_extra: Callable[[Workload], int | None]
+    """This counts the parameters that transformers' model has beyond a workload's."""
+
+    def extra_parameters(self, workload: Workload) -> int | str | None:
+        count = self.count_extra(workload)
+        return UNKNOWN if count is None else count or None
 
     def notes_for(self, workload: Workload) -> tuple[str, ...]:
         """Return the notes, with those that can only be made once the overrides are in."""
@@ -76,7 +85,7 @@ class Translation:
 def translate(config: Config, task_head: str | None = None) -> Translation:
     """Return the config's fields. `task_head` is the user's choice, if any, and decides the head's other fields too."""
     _note_caveats(config, _CAVEATS)
-    config = text_model(config)
+    outer, config = config, text_model(config)
     _note_caveats(config, _CAVEATS)
     _refuse_unmodelled(config)
     family = _family(config)
@@ -97,11 +106,13 @@ def translate(config: Config, task_head: str | None = None) -> Translation:
     fields |= {"dtype": _dtype(config), "task_head": "none"}
     if head in family.heads:
         fields |= family.heads[head](config)
+    is_left_out = not task_head and config.texts("architectures") and architecture_head(config) != head
     return Translation(
         {field: value for field, value in fields.items() if value is not None},
         {path: config.place(key) for path, key in _ORIGINS.items() if path[0] in fields},
         tuple(config.notes),
         positions,
+        (lambda workload: None) if is_left_out else partial(extra_parameters, outer, config),
     )
 
 
@@ -110,16 +121,17 @@ def _refuse_unmodelled(config: Config) -> None:
         raise config.refusal("layer_types", f"{shown(others[0]).replace('_', ' ')} layers ({shown(others[0])})")
     for key, feature in _UNMODELLED.items():
         if config.get(key):
-            raise config.refusal(key, feature)
+            raise config.refusal(key, feature, is_in_transformers=key != "pruned_heads")
 
 
 def _family(config: Config) -> Family:
-    if not config.has("model_type"):
+    if not config.has("model_type") or not config.text("model_type"):
         raise config.error("model_type", "must name the model's family, as a config saved by transformers does")
     name = config.text("model_type")
     if name not in _BY_LOWER_NAME:
         # No "did you mean": the nearest name, such as qwen3 for qwen3_5, is a different model.
-        raise config.error("model_type", f"is not a family that is modelled; those are {', '.join(sorted(FAMILIES))}")
+        message = f"is not among the families that are modelled ({', '.join(sorted(FAMILIES))})"
+        raise UnmodelledError(str(config.error("model_type", message)), f"the family {shown(name)}")
     return _BY_LOWER_NAME[name]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from engine.workload.programs.schema import StridedTensor
 from engine.workload.programs.tape import Tape
@@ -28,6 +28,8 @@ class _Deferred(NamedTuple):
     func: Any
     arguments: dict[str, Any]
     outputs: list[_View]
+    reads: set[int]
+    writes: set[int]
 
 
 class KnownValues:
@@ -36,19 +38,20 @@ class KnownValues:
         self._from_example: dict[int, bool] = {}
         """Each known storage is here, with whether its values depend on the example's."""
         self._bytes: dict[int, Any] = {}
-        self._given: dict[int, Any] = {}
+        self._given: dict[int, tuple[Any, Any]] = {}
+        """Each real tensor is here with its twin's dtype."""
         self._deferred: list[_Deferred] = []
 
     def give(self, twin: Any, real: Any, is_example: bool) -> None:
         """Take a meta tensor's values from a real one with the same layout."""
         if real.untyped_storage().nbytes() <= _MOST_BYTES:
             self._from_example[self._tape.storage(twin)] = is_example
-            self._given[self._tape.storage(twin)] = real
+            self._given[self._tape.storage(twin)] = real, twin.dtype
 
-    def allocate(self, tensor: Any) -> None:
-        """A new storage holds nothing of the data, so it stays known for as long as what is written to it is."""
-        if tensor.untyped_storage().nbytes() <= _MOST_BYTES:
-            self._from_example[self._tape.storage(tensor)] = False
+    def allocate(self, tensors: Sequence[Any]) -> None:
+        """Take fresh memory as known, so that it stays so if only known values are written into it."""
+        small = (each for each in tensors if each.untyped_storage().nbytes() <= _MOST_BYTES)
+        self._from_example |= dict.fromkeys(map(self._tape.storage, small), False)
 
     def knows(self, tensors: Sequence[Any]) -> bool:
         return all(self._tape.storage(each) in self._from_example for each in tensors)
@@ -63,19 +66,32 @@ class KnownValues:
         if is_small and self.knows(inputs) and torch.Tag.nondeterministic_seeded not in func.tags:
             depends = self.depends_on_example(inputs)
             self._from_example |= dict.fromkeys(map(self._tape.storage, outputs), depends)
-            self._deferred.append(_Deferred(func, self._frozen(arguments), self._frozen(list(outputs))))
+            reads, writes = (set(map(self._tape.storage, each)) for each in (inputs, outputs))
+            self._deferred.append(_Deferred(func, self._frozen(arguments), self._frozen(list(outputs)), reads, writes))
         else:
             for each in outputs:
                 self._from_example.pop(self._tape.storage(each), None)
 
     def on_cpu(self, func: Any, arguments: dict[str, Any]) -> Any:
         """Make a call on the values of its tensors, which must all be known."""
-        for deferred in self._deferred:
+        for deferred in self._due(set(map(self._tape.storage, tensors_in(arguments)))):
             results = tensors_in(self._called(deferred.func, deferred.arguments))
             for output, result in zip(deferred.outputs, results, strict=False):
                 self._real(output).copy_(result)
-        self._deferred.clear()
         return self._called(func, self._frozen(arguments))
+
+    def _due(self, needed: set[int]) -> list[_Deferred]:
+        """Take the calls that the storages' values follow from, and those that read what one of them overwrites."""
+        due, waiting, written = [], [], set[int]()
+        for deferred in reversed(self._deferred):
+            if deferred.writes & (needed | written) or deferred.reads & written:
+                due.append(deferred)
+                needed |= deferred.reads
+                written |= deferred.writes
+            else:
+                waiting.append(deferred)
+        self._deferred = waiting[::-1]
+        return due[::-1]
 
     def _called(self, func: Any, arguments: dict[str, Any]) -> Any:
         real = tree_map_only(_View, self._real, arguments) | ({"device": "cpu"} if "device" in arguments else {})
@@ -90,13 +106,19 @@ class KnownValues:
         view = tensor.view
         if view.storage not in self._bytes:
             self._bytes[view.storage] = torch.zeros(self._tape.storages[view.storage].nbytes, dtype=torch.uint8)
-            if (given := self._given.pop(view.storage, None)) is not None:
-                self._bytes[view.storage].untyped_storage().copy_(given.untyped_storage())
+            if view.storage in self._given:
+                real, dtype = self._given.pop(view.storage)
+                whole = real.as_strided((real.untyped_storage().nbytes() // real.itemsize,), (1,), 0)
+                self._bytes[view.storage].view(dtype).copy_(whole)
         return self._bytes[view.storage].view(tensor.dtype).as_strided(view.shape, view.strides, view.offset)
 
 
 def tensors_in(tree: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """Return the tensors in lists, tuples and dicts. This is called for every op, and a pytree takes far longer."""
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list | tuple) else ()
+    return [tensor for part in parts for tensor in tensors_in(part)]
 
 
 def call_with(func: Any, arguments: dict[str, Any]) -> Any:

@@ -10,8 +10,22 @@ from engine.base.files import write_atomically
 from engine.base.json_nesting import MAX_NESTING, Nesting
 from engine.workload.document import Document
 
+MAX_PROGRAM_MIB = 128
+
 _KIND = re.compile(r'"kind"\s*:\s*"program"')
+_START = re.compile(rb'\s*\{\s*"kind"\s*:\s*"program"')
 _PIECE = 1 << 16
+
+
+def starts_as_program(path: Path) -> bool:
+    """Tell whether a file starts as one that `write_program` wrote, which may be larger than other workloads."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return bool(_START.match(file.read(64)))
+    except OSError:
+        return False
 
 
 def is_program(text: str) -> bool:

@@ -1,108 +1,116 @@
 """This records one forward pass of a module as a program. The module and its weights are left as they are."""
 
-import copy
 import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import keystr, tree_map_with_path
+from torch.utils._pytree import tree_leaves
 
+from engine.base.dtypes import DTYPES
 from engine.base.errors import InputError, first_line
 from engine.base.values import shown
+from engine.workload.programs.copying import twin_copy
+from engine.workload.programs.devices import gpus_as_meta
 from engine.workload.programs.known_values import tensors_in
-from engine.workload.programs.recorder import Recorder, place_of
+from engine.workload.programs.recorder import Recorder
+from engine.workload.programs.schema import MAX_CALLS
 from engine.workload.programs.tape import DTYPE_NAMES, UnrecordableError
-from engine.workload.programs.twins import CudaAsMeta
 
-Runner = Callable[[Recorder, Any, Sequence[Any], Mapping[str, Any]], Any]
-"""A runner calls a module with its arguments and keywords, and keeps the recorder's `modules` up to date."""
+Pass = Callable[[Recorder], Callable[[], Any]]
+"""A pass makes the twins of its tensors, and returns the function that runs it and keeps `modules` up to date."""
 
 _FLOATS = ("fp32", "fp16", "bf16")
+_COMPILED = "._orig_mod"  # torch.compile wraps a module under this name
 
 
-def call_module(recorder: Recorder, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+class Recorded(NamedTuple):
+    fields: dict[str, Any]
+    returned: Any
+    """This is what the pass returned, with its tensors on the meta device."""
+
+
+def recorded_fields(
+    module: Any, args: Sequence[Any], kwargs: Mapping[str, Any], source: str, dtype: str | None = None
+) -> dict[str, Any]:
+    """Return the fields of the program, in evaluation mode and without gradients. Errors start with `source`.
+
+    With `dtype`, the module and its inputs are recorded as `.to(dtype)` would leave them.
+    """
+    return record(module_pass(module, args, kwargs), source, dtype).fields
+
+
+def module_pass(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Pass:
+    def prepared(recorder: Recorder) -> Callable[[], Any]:
+        for path, each in module.named_modules():
+            if isinstance(each, torch.jit.ScriptModule):
+                recorder.modules.append(path)
+                raise UnrecordableError("is TorchScript, which hides its modules; use the nn.Module that it came from")
+        twin, twin_args, twin_kwargs = twin_copy(recorder.twins, getattr(module, "_orig_mod", module), args, kwargs)
+        _follow_modules(twin, recorder)
+        twin.eval()  # an override of `train` may return nothing
+        return partial(twin, *twin_args, **twin_kwargs)
+
+    return prepared
+
+
+def _follow_modules(module: Any, recorder: Recorder) -> None:
     def enter(path: str, *_: object) -> None:
         recorder.modules.append(path)
         recorder.tape.modules += 1
 
-    def leave(*_: object) -> None:
-        recorder.modules.pop()
+    def leave(path: str, *_: object) -> None:
+        while recorder.modules.pop() != path:  # an inner module has raised, and this one has caught that
+            pass
 
-    for path, each in module.named_modules():
+    for name, each in module.named_modules():
+        path = name.replace(_COMPILED, "")
         each.register_forward_pre_hook(partial(enter, path), prepend=True)
-        each.register_forward_hook(leave)
-    return module.eval()(*args, **kwargs)
+        each.register_forward_hook(partial(leave, path))
 
 
-def recorded_fields(
-    module: Any, args: Sequence[Any], kwargs: Mapping[str, Any], source: str, run: Runner = call_module
-) -> dict[str, Any]:
-    """Return the fields of the program, in evaluation mode and without gradients. Errors start with `source`."""
-    if isinstance(module, torch.jit.ScriptModule):
-        raise InputError(f"{source}: is TorchScript, which hides its modules; give the nn.Module that it was made from")
-    recorder = Recorder()
+def torch_floats(dtype: str) -> Any:
+    """Return the dtype of PyTorch's that a module is recorded in, to run in one of the workload's dtypes."""
+    return getattr(torch, DTYPES[dtype].activation_dtype.stored_as)
+
+
+def record(forward: Pass, source: str, dtype: str | None = None, most_calls: int = MAX_CALLS) -> Recorded:
+    recorder = Recorder(torch_floats(dtype) if dtype else None, most_calls)
     try:
-        twin = _twin_of(getattr(module, "_orig_mod", module), recorder)  # torch.compile wraps a module so
-        inputs = tree_map_with_path(partial(_input_twin, recorder), (tuple(args), dict(kwargs)))
-        with recorder.recording(), CudaAsMeta():
-            returned = run(recorder, twin, *inputs)
-        outputs = [recorder.tape.place(each) for each in tensors_in(returned) if each.is_meta]
+        run = forward(recorder)
+        with torch.random.fork_rng(devices=[]), recorder.recording(), gpus_as_meta():
+            returned = run()
+        outputs = [recorder.tape.place(each) for each in tensors_in(tree_leaves(returned)) if each.is_meta]
     except Exception as error:  # the module's own code can raise anything
-        where = place_of(recorder.module, traceback.extract_tb(error.__traceback__))
-        cause = error if isinstance(error, UnrecordableError) else f"raises {_described(error)}"
+        where = recorder.place(traceback.extract_tb(error.__traceback__))
+        cause = error if isinstance(error, UnrecordableError) else f"raises {described(error)}"
         raise InputError(f"{source}: {where} {cause}") from error
     finally:
         recorder.tape.close()
     tape = recorder.tape
     if not tape.calls:
         raise InputError(f"{source}: the module launches nothing on these arguments; give it tensors that it works on")
-    dtype = _main_dtype(recorder, source)
-    return {
+    recorded_dtype = _main_dtype(recorder, source)
+    fields = {
         "kind": "program",
-        "dtype": dtype,
-        "recorded_dtype": dtype,
+        "dtype": recorded_dtype,
+        "recorded_dtype": recorded_dtype,
         "recorded_with": f"torch {torch.__version__.partition('+')[0]}",
         "notes": list(recorder.notes),
-        "parameters": sum(each.numel() for each in twin.parameters()),
+        "parameters": recorder.twins.parameters,
         "storages": tape.storages,
         "held": tape.held,
         "tensors": list(tape.tensors),
         "calls": tape.calls,
         "outputs": outputs,
     }
+    return Recorded(fields, returned)
 
 
-def _described(error: Exception) -> str:
+def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {shown(first_line(error), 300)}"
-
-
-def _twin_of(module: Any, recorder: Recorder) -> Any:
-    """Return a copy of the module whose tensors are twins. What the pass caches then stays out of the user's own."""
-    twins: dict[int, Any] = {}
-    for name, each in module.named_parameters():
-        twins[id(each)] = torch.nn.Parameter(recorder.twins.of(each, name, "parameter"), each.requires_grad)
-    attributes = [
-        (f"{path}.{name}".lstrip("."), value)
-        for path, each in module.named_modules()
-        for name, value in vars(each).items()
-        if isinstance(value, torch.Tensor) and value.dim()  # a scalar among them stays on the host
-    ]
-    for name, each in (*module.named_buffers(), *attributes):
-        if id(each) not in twins:
-            twins[id(each)] = recorder.twins.of(each, name, "buffer")
-    return copy.deepcopy(module, twins)
-
-
-def _input_twin(recorder: Recorder, path: Any, value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    name = keystr(path[1:]).replace("'", "").replace("][", ".").strip("[]")
-    twin = recorder.twins.of(value, f"input.{name}", "input")
-    recorder.tape.place(twin)  # so that an input's first view has the shape that the module was given
-    return twin
 
 
 def _main_dtype(recorder: Recorder, source: str) -> str:

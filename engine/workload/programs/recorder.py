@@ -3,6 +3,8 @@
 Ops on the CPU's tensors really run, as they would on the host, and are not recorded.
 """
 
+import sysconfig
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,35 +16,48 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from engine.base.values import shown
+from engine.workload.programs.devices import AUTOCAST
 from engine.workload.programs.known_values import KnownValues, call_with, tensors_in
+from engine.workload.programs.meta_calls import MetaCalls
 from engine.workload.programs.on_cuda import COMPOSITES, ON_CUDA, aten, with_host_scalars
 from engine.workload.programs.schema import MAX_CALLS
-from engine.workload.programs.tape import Tape, UnrecordableError, named_arguments
+from engine.workload.programs.tape import Tape, TooManyCallsError, UnrecordableError, custom_op_error, named_arguments
 from engine.workload.programs.twins import Twins
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _ALLOCATIONS = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
 _NOT_THE_MODULE = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _MOST_NOTES = 3
+_ONE_AT_A_TIME = threading.Lock()  # a recording registers kernels for the whole process
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self) -> None:
+    def __init__(self, floats: Any = None, most_calls: int = MAX_CALLS) -> None:
         super().__init__()
+        self._most_calls, self._meta = most_calls, MetaCalls()
         self.tape = Tape()
         self.known = KnownValues(self.tape)
-        self.twins = Twins(self.tape, self.known)
+        self.twins = Twins(self.tape, self.known, floats)
         self.modules: list[str] = []
         """The paths of the modules that are running, the innermost last."""
+        self.frames: Sequence[traceback.FrameSummary] | None = None
+        """A pass that replays an exported graph keeps the running node's stack here."""
         self.notes: dict[str, None] = {}
 
     @property
     def module(self) -> str:
         return self.modules[-1] if self.modules else ""
 
+    def place(self, frames: Sequence[traceback.FrameSummary]) -> str:
+        """Name the running module, and its line among the frames."""
+        line = own_line(frames if self.frames is None else self.frames)
+        return (f"the module {self.module}" if self.module else "the top module") + (line and f" at {line}")
+
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), self:
+        with _ONE_AT_A_TIME, torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), self:
             for func, on_cuda in COMPOSITES.items():
                 library.impl(func, partial(self._composite, func, on_cuda), "AutogradMeta")
             yield
@@ -60,11 +75,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if all(each.is_cpu for each in tensors) and (device is None or device.type == "cpu"):
             return func(*args, **kwargs)
         if func.namespace != "aten":
-            raise UnrecordableError(
-                f"calls the custom op {func.name()}, whose kernels are unknown; write it in PyTorch's own ops"
-            )
+            raise custom_op_error(func.name())
         if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-            raise UnrecordableError("runs under autocast, which is not recorded; convert the module with .to(dtype)")
+            raise UnrecordableError(AUTOCAST)
         arguments = named_arguments(func, args, kwargs)
         if self._is_download(func, arguments):
             return self._from_values(func, arguments)
@@ -94,11 +107,11 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             is_view = not written and all(tape.storage(each) in storages for each in outputs)
             if is_view or torch.Tag.inplace_view in func.tags:
                 tape.views += 1
-            elif func._schema.name.partition("::")[2] in _ALLOCATIONS:
-                self.known.allocate(returned)
-            elif any(each.numel() for each in outputs):
-                if len(tape.calls) == MAX_CALLS:
-                    raise UnrecordableError(f"makes over {MAX_CALLS:,} calls, the limit; record a smaller example")
+            elif func._schema.name.partition("::")[2] in _ALLOCATIONS or not any(each.numel() for each in outputs):
+                self.known.allocate([each for each in outputs if tape.storage(each) not in storages])
+            else:
+                if len(tape.calls) == self._most_calls:
+                    raise TooManyCallsError(f"passes the limit of {self._most_calls:,} calls; record a smaller example")
                 tape.add_call(func, arguments, outputs, self.module)
                 self.known.follow(func, arguments, outputs)
             return returned
@@ -117,7 +130,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             return aten.index.Tensor(arguments["self"], places)
         if is_dynamic and arguments.get("output_size") is None:
             return tree_map_only(torch.Tensor, _like_on_meta, self._from_values(func, arguments))
-        return call_with(func, arguments)
+        return self._meta.result(func, arguments)
 
     def _value(self, tensor: Any) -> Any:
         return self._from_values(aten.clone.default, {"self": tensor, "memory_format": None})
@@ -132,7 +145,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 "calls; remove that, or record the part before or after it"
             )
         if self.known.depends_on_example(tensors) and len(self.notes) < _MOST_NOTES:
-            where = place_of(self.module, traceback.extract_stack())
+            where = self.place(traceback.extract_stack())
             self.notes[f"The program follows the example's own values, which {where} reads on the host."] = None
         return self.known.on_cpu(func, arguments)
 
@@ -146,9 +159,12 @@ def _as_places(index: Any) -> list[Any]:
     return [index] if index is None or index.is_meta else list(map(_like_on_meta, index.nonzero(as_tuple=True)))
 
 
-def place_of(module: str, frames: Sequence[traceback.FrameSummary]) -> str:
-    """Name the module, and the innermost line that is neither PyTorch's nor ours."""
-    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, _NOT_THE_MODULE))]
-    own = [frame for frame in own if Path(frame.filename).name != "contextlib.py"]
-    line = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
-    return f"the module {module}{line}" if module else f"the top module{line}"
+def own_line(frames: Sequence[traceback.FrameSummary]) -> str:
+    """Return the file and number of the innermost line that is not Python's, PyTorch's or ours, if there is one."""
+
+    def is_own(file: Path) -> bool:
+        is_standard = file.is_relative_to(_STANDARD_LIBRARY) and "site-packages" not in file.parts
+        return not (is_standard or file.name.startswith("<frozen") or any(map(file.is_relative_to, _NOT_THE_MODULE)))
+
+    own = [frame for frame in frames if is_own(Path(frame.filename))]
+    return f"{shown(Path(own[-1].filename).name, 80)}:{own[-1].lineno}" if own else ""

@@ -17,7 +17,7 @@ from engine.workload.programs.program_file import write_program
 MAX_CALLS = 200_000
 _MAX_ELEMENTS = 1 << 44
 _MAX_AXES = 25  # as in PyTorch's CUDA kernels
-_MAX_TEXT = 200
+MAX_TEXT = 200
 
 _Count = Annotated[StrictInt, Field(ge=0, le=_MAX_ELEMENTS)]
 _Number = Annotated[float, Field(allow_inf_nan=False, ge=-1e30, le=1e30)]
@@ -27,8 +27,8 @@ _TensorDType = Annotated[
 
 
 def _printable(text: str) -> str:
-    if not text.isprintable() or len(text) > _MAX_TEXT:
-        raise ValueError(f"({shown(text)}) must be printable text of at most {_MAX_TEXT} characters")
+    if not text.isprintable() or len(text) > MAX_TEXT:
+        raise ValueError(f"({shown(text)}) must be printable text of at most {MAX_TEXT} characters")
     return text
 
 

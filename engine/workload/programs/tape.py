@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +20,14 @@ DTYPE_NAMES = {
 
 class UnrecordableError(Exception):
     """The module does something that a program cannot hold. The message continues "the module"."""
+
+
+class TooManyCallsError(UnrecordableError):
+    pass
+
+
+def custom_op_error(name: str) -> UnrecordableError:
+    return UnrecordableError(f"calls the custom op {name}, whose kernels are unknown; write it in PyTorch's own ops")
 
 
 class Tape:
@@ -108,11 +117,13 @@ def dtype_name(dtype: Any) -> str:
 
 def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return all of a call's arguments by their names in its schema, with the defaults filled in."""
-    declared = func._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | kwargs
-    return {
-        argument.name: given[argument.name] if argument.name in given else _default(argument) for argument in declared
-    }
+    defaults = _defaults(func)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+@cache
+def _defaults(func: Any) -> dict[str, Any]:
+    return {argument.name: _default(argument) for argument in func._schema.arguments}
 
 
 def _default(argument: Any) -> Any:

@@ -4,45 +4,78 @@ import math
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from engine.workload.programs.known_values import KnownValues
+from engine.workload.programs.schema import MAX_TEXT, StridedTensor
 from engine.workload.programs.tape import Tape, UnrecordableError
 
 _SAMPLE = 1 << 12
 _SMALL_STD = 0.02
-_ARRAY_MAKERS = (torch.tensor, torch.as_tensor, torch.asarray)
-_INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 
 
 class Twins:
-    """Tensors that share a storage get twins that share one too, as tied weights must."""
+    """Tensors that share a storage get twins that share one too, as tied weights must.
 
-    def __init__(self, tape: Tape, known: KnownValues) -> None:
-        self._tape, self._known = tape, known
+    With `floats`, the twins of floating-point tensors have that dtype.
+    """
+
+    def __init__(self, tape: Tape, known: KnownValues, floats: Any = None) -> None:
+        self._tape, self._known, self._floats = tape, known, floats
         self._storages: dict[int, tuple[Any, Any]] = {}
         """Each real storage is kept beside its twin, so that no other can take its `id`."""
+        self._inputs: list[int] = []
+        self._parameters: set[StridedTensor] = set()
 
-    def of(self, real: Any, name: str, role: str) -> Any:
-        if real.layout != torch.strided or real.is_nested or type(real) not in (torch.Tensor, torch.nn.Parameter):
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(each.shape) for each in self._parameters)
+
+    def of(self, real: Any, name: str, role: str, converts: bool = True) -> Any:
+        if torch.nn.parameter.is_lazy(real):
+            raise UnrecordableError(f"has {name}, which is lazy and has no shape yet; call the module once first")
+        is_wrapper = type(real).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if real.layout != torch.strided or real.is_nested or real.is_quantized or is_wrapper:
             raise UnrecordableError(f"has {name}, which is no plain dense tensor; convert it to one")
+        name = "".join(filter(str.isprintable, name))[-MAX_TEXT:]
+        dtype = self._floats if self._floats and converts and real.is_floating_point() else real.dtype
         storage = real.untyped_storage()
         is_new = id(storage) not in self._storages
         if is_new:
-            self._storages[id(storage)] = storage, torch.UntypedStorage(storage.nbytes(), device="meta")
-        twin = torch.empty(0, dtype=real.dtype, device="meta")
+            nbytes = storage.nbytes() // real.itemsize * dtype.itemsize
+            self._storages[id(storage)] = storage, torch.UntypedStorage(nbytes, device="meta")
+        twin = torch.empty(0, dtype=dtype, device="meta")
         twin.set_(self._storages[id(storage)][1], real.storage_offset(), real.shape, real.stride())
+        if role == "parameter":
+            self._parameters.add(self._tape.view(twin))
+        if role == "input":
+            self._tape.place(twin)  # so that an input's first view has the shape that the module was given
         if is_new:
-            self._tape.held.append({"storage": self._tape.storage(twin), "name": name, "role": role})
-            self._tape.held[-1] |= _drawn_like(real.detach(), name, role)
-            is_data = role == "parameter" or (role == "input" and real.is_floating_point())
-            if not (is_data or real.is_meta):
-                self._known.give(twin, real, is_example=role == "input")
+            self._hold(twin, real.detach(), name, role)
+            self._inputs += [id(storage)] if role == "input" else []
         return twin
 
     def constant(self, tensor: Any, module: str) -> Any:
         """Return the twin of a tensor that the pass makes on the host, or finds outside the module."""
-        return tensor if tensor.is_meta else self.of(tensor, f"{module}.constant".lstrip("."), "constant")
+        name = f"{module}.constant".lstrip(".")
+        return tensor if tensor.is_meta else self.of(tensor, name, "constant", converts=False)
+
+    def release_inputs(self) -> None:
+        """Leave the inputs' twins to their holders, since a pass frees a cache's tensors as it replaces them."""
+        while self._inputs:
+            del self._storages[self._inputs.pop()]
+
+    def _hold(self, twin: Any, real: Any, name: str, role: str) -> None:
+        held = {"storage": self._tape.storage(twin), "name": name, "role": role}
+        self._tape.held.append(held | _drawn_like(real, name, role))
+        if role == "parameter" or real.is_meta:
+            return
+        if role != "input" or not real.is_floating_point() or _is_additive_mask(real):
+            self._known.give(twin, real, is_example=role == "input")
+
+
+def _is_additive_mask(real: Any) -> bool:
+    is_hidden = real <= torch.finfo(real.dtype).min
+    return bool(is_hidden.any() and (is_hidden | (real == 0)).all())
 
 
 def _drawn_like(real: Any, name: str, role: str) -> dict[str, Any]:
@@ -57,35 +90,6 @@ def _drawn_like(real: Any, name: str, role: str) -> dict[str, Any]:
         return {"mean": float(f"{mean:.3g}"), "std": float(f"{abs(std):.3g}")}
     if role == "input":
         return {}
-    if sum(size > 1 for size in real.shape) > 1:
+    if real.numel() and sum(size > 1 for size in real.shape) > 1:
         return {"std": float(f"{math.prod(real.shape[1:] if real.dim() != 3 else real.shape[2:]) ** -0.5:.3g}")}
     return {"mean": float(name.endswith(("weight", "var", "gamma", "scale"))), "std": _SMALL_STD}
-
-
-class CudaAsMeta(TorchFunctionMode):  # type: ignore[misc]
-    """Under this mode, what a module puts on a GPU goes to the meta device."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        if func is torch.Tensor.cuda:
-            return args[0].to("meta")
-        if func is torch.Tensor.to and len(args) > 1 and is_gpu(args[1]):
-            args = (args[0], "meta", *args[2:])
-        if func in _INDEXING and isinstance(args[1], tuple):
-            args = (args[0], tuple(map(_on_host, args[1])), *args[2:])
-        if is_gpu(kwargs.get("device")):
-            kwargs["device"] = "meta"
-            if func in _ARRAY_MAKERS and not isinstance(args[0], torch.Tensor):  # on meta they drop their values
-                return func(*args, **kwargs | {"device": "cpu"}).to("meta")
-        return func(*args, **kwargs)
-
-
-def _on_host(index: Any) -> Any:
-    """PyTorch would make a list of indices into a meta tensor, without its values."""
-    is_list = isinstance(index, list) and index and all(type(each) is int for each in index)
-    return torch.tensor(index, device="cpu") if is_list else index
-
-
-def is_gpu(device: Any) -> bool:
-    is_named = isinstance(device, str | torch.device) and str(device).startswith(("cuda", "meta"))
-    return is_named or type(device) is int

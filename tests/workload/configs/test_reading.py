@@ -76,7 +76,7 @@ def changed(name, **keys):
 )  # fmt: skip
 def test_a_mistake_or_a_refusal_names_the_configs_own_key(load, config, message):
     with pytest.raises(engine.InputError) as error:
-        load(config)
+        load(config, implementation="native")
     assert str(error.value).startswith("c.json:") and names(error.value, message) and "\n" not in str(error.value)
 
 
@@ -134,7 +134,8 @@ def test_the_text_model_of_any_multimodal_config(load):
     text = {key: value for key, value in LLAMA.items() if key != "architectures"}
     outer = {"model_type": "new", "architectures": ["NewForConditionalGeneration"], "audio_config": {"layers": 1}}
     workload = load(outer | {"text_config": text, "torch_dtype": "bfloat16"})
-    assert workload == load(LLAMA, dtype="bf16", notes=["Only the text model is run: the audio tower is left out."])
+    notes = ["Only the text model is run: the audio tower is left out."]
+    assert workload == load(LLAMA, dtype="bf16", notes=notes, extra_parameters="unknown")
 
 
 def test_a_window_pattern_outlasts_an_override_of_layers(load):
@@ -175,6 +176,6 @@ def test_a_damaged_config_loads_or_gets_a_clear_error(tmp_path_factory, config, 
     path = tmp_path_factory.getbasetemp() / "damaged.json"
     path.write_text(json.dumps(config | data.draw(st.dictionaries(keys, VALUES, min_size=1, max_size=2))))
     try:
-        assert engine.load(path).kind in ("transformer", "conv")
+        assert engine.load(path, implementation="native").kind in ("transformer", "conv")
     except engine.InputError as error:
         assert str(error).startswith(str(path)) and "\n" not in str(error)

@@ -1,0 +1,23 @@
+"""This counts the parameters of a model that is described by its fields."""
+
+from engine.graph.graph import Graph
+from engine.workload.model_fields import UNKNOWN, ModelFields
+from engine.workload.models.transformer import transformer_graph
+from engine.workload.transformer import Transformer
+
+
+def parameters(model: ModelFields, graph: Graph) -> int | None:
+    """Count those of the whole model, although the graph may be one tensor-parallel rank's."""
+    if model.extra_parameters == UNKNOWN:
+        return None
+    if isinstance(model, Transformer) and model.tensor_parallel > 1:
+        graph = transformer_graph(model.model_copy(update={"tensor_parallel": 1}))
+    return _weights(graph) + int(model.extra_parameters or 0)
+
+
+def _weights(graph: Graph) -> int:
+    """Count the elements of all the weights, read by this pass or not, with tied ones once."""
+    deployment = graph.deployment
+    tensors = [tensor for op in (*graph.ops, *deployment.idle_ops) for tensor in op.inputs if tensor.is_weight]
+    tensors += [deployment.embedding] if deployment.embedding else []
+    return sum({each.name: each.base.size for each in tensors}.values())

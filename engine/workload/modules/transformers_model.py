@@ -1,0 +1,189 @@
+"""`implementation: transformers` records that library's module for a config."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from engine.base.errors import InputError, MachineError
+from engine.base.spellings import DTYPE_ALIASES
+from engine.base.values import MAX_LAYERS, choice, parse_dtype, shown, whole
+from engine.workload.configs.keys import Config
+from engine.workload.modules.no_downloads import no_downloads
+from engine.workload.modules.settings import Settings, parse_image, parse_size
+from engine.workload.modules.transformers_config import sections, set_layers, their_class, their_config
+from engine.workload.modules.transformers_inputs import Example, Sizes
+from engine.workload.modules.weightless import weightless
+from engine.workload.programs.record import Recorded, described, module_pass, record, torch_floats
+from engine.workload.programs.schema import MAX_CALLS
+from engine.workload.programs.tape import TooManyCallsError, UnrecordableError
+
+_BUILD = "build the model and its inputs in a function, and run model.py:build"
+_CACHES = ("past_key_values", "cache_params")
+_LEARNED_POSITIONS = re.compile(r"(?<!vision_model\.embeddings\.)(wpe|position_embeddings?|embed_positions)$")
+_MOST_TOKENS = 1 << 24
+_MOST_CALLS_BY_DEFAULT, _SHORT = 40_000, 64
+_CAVEATS = {
+    "quantization_config": "The checkpoint is quantised; here its weights have the workload's dtype.",
+    "auto_map": "The repository's own code is never run; this is transformers' model of the family.",
+}
+
+
+def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
+    image = settings.take("patches.image", parse_image), settings.take("image", parse_image)
+    sizes = Sizes(
+        settings.take("batch", parse_size) or 1,
+        settings.take("seq_len", parse_size),
+        settings.take("encoder.seq_len", parse_size),
+        image[0] or image[1],
+    )
+    mode = settings.take("mode", choice("forward", "prefill", "decode")) or "forward"
+    layers = settings.take("layers", whole(1, MAX_LAYERS))
+    task_head = settings.take("task_head", choice("none", "lm", "classifier"))
+    classes, logits = settings.take("classes", parse_size), settings.take("logits", choice("last", "all"))
+    settings.refuse_others("transformers' model", "change other sizes in a copy of the config")
+    dtype, document = settings.peek("dtype", parse_dtype) or _dtype(config), settings.document
+    if sizes.batch * max(sizes.seq_len or 2048, sizes.encoder_seq_len or 0) > _MOST_TOKENS:
+        raise document.error(("batch",), f"and seq_len give over {_MOST_TOKENS:,} tokens, the limit; make one smaller")
+    for key, note in _CAVEATS.items():
+        if config.get(key):
+            config.note(note)
+    with _quiet(), no_downloads():
+        kind, theirs = their_class(config, their_config(config), task_head)
+        if layers and not set_layers(theirs, layers):
+            raise document.error(("layers",), f"cannot be set for {kind.__name__}; change a copy of the config")
+        _resize(theirs, classes, sizes.image)
+        model = _built(kind, theirs, dtype, config.source)
+        example = Example(model, sizes)
+        _check_sizes(example, model, sizes, mode, settings, config)
+        run = partial(_recorded, model, mode, logits == "all", dtype, config.source)
+        try:
+            fields = run(example, MAX_CALLS if sizes.seq_len else _MOST_CALLS_BY_DEFAULT)
+        except InputError as error:
+            if sizes.seq_len or not isinstance(error.__cause__, TooManyCallsError):
+                raise
+            config.note(f"transformers' module loops over the positions, so seq_len is {_SHORT} unless it is set.")
+            fields = run(Example(model, replace(sizes, seq_len=_SHORT)), MAX_CALLS)
+    if example.skips_towers:
+        config.note("Only the text model is run. The other towers count among the parameters and the memory.")
+    return fields | {
+        "recorded_with": f"{fields['recorded_with']}, transformers {transformers.__version__}",
+        "notes": [*config.notes, *fields["notes"]],
+    }
+
+
+def _dtype(config: Config) -> str:
+    """Return the config's dtype if it has 16 bits, and else bf16, since in fp16 some models test their values."""
+    sections = (config, config.section("text_config"))
+    names = (each.text(key) for each in sections for key in ("dtype", "torch_dtype") if isinstance(each.get(key), str))
+    name = next(names, "bf16")
+    if (dtype := DTYPE_ALIASES.get(name, name)) in ("fp16", "bf16"):
+        return dtype
+    config.note(f"The config's dtype is {shown(name)}; without a choice of dtype, it runs in bf16.")
+    return "bf16"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Models log advice about training, and about packages that a recording does not use."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _resize(theirs: Any, classes: int | None, image: tuple[int, int] | None) -> None:
+    if classes:
+        theirs.num_labels = classes
+    for section in sections(theirs) if image else ():
+        if image and getattr(section, "image_size", None):
+            section.image_size = image[0] if image[0] == image[1] else list(image)
+
+
+def _built(kind: Any, theirs: Any, dtype: str, source: str) -> Any:
+    try:
+        with weightless():
+            model = kind._from_config(theirs, dtype=torch_floats(dtype))
+    except ImportError as error:
+        raise MachineError(f"{source}: {kind.__name__} needs another package: {described(error)}") from error
+    except Exception as error:  # each family has its own rules for its sizes
+        raise InputError(
+            f"{source}: transformers cannot build {kind.__name__}, and raises {described(error)}"
+        ) from error
+    for module in model.modules():  # a loop over the experts would need the router's scores
+        if getattr(getattr(module, "config", None), "_experts_implementation", None) == "auto":
+            module.config._experts_implementation = "grouped_mm"
+    return model
+
+
+def _check_sizes(example: Example, model: Any, sizes: Sizes, mode: str, settings: Settings, config: Config) -> None:
+    name, document = type(model).__name__, settings.document
+    is_image = bool(example.media and example.media.startswith("pixel"))
+    if mode != "forward" and not example.keeps_cache:
+        raise document.error(("mode",), f"({mode}) needs a decoder, and {name} keeps no cache; remove it")
+    if sizes.image and not is_image:
+        raise document.error(("image",), f"has no effect, since no image is given to {name}; remove it")
+    if sizes.encoder_seq_len and not example.has_encoder:
+        raise document.error(("encoder.seq_len",), f"has no effect, since {name} is one stack; set seq_len")
+    if sizes.seq_len and is_image and not example.has_tokens:
+        document.notices.append(f"{document.source}: seq_len is ignored, as the input is an image; set image instead")
+    length = example.length + (mode == "decode")
+    if example.has_tokens and example.positions and length > example.positions:
+        message = f"{length:,} positions are more than the {example.positions:,} that the model has"
+        if not example.skips_towers and any(_LEARNED_POSITIONS.search(path) for path, _ in model.named_modules()):
+            most = example.positions - (mode == "decode")
+            raise document.error(("seq_len",), f"is too long: {message}; set it to at most {most}")
+        config.note(f"{message}.")
+
+
+def _recorded(
+    model: Any, mode: str, all_logits: bool, dtype: str, source: str, example: Example, most_calls: int
+) -> dict[str, Any]:
+    options: dict[str, Any] = {"use_cache": mode != "forward"} if example.keeps_cache else {}
+    if "logits_to_keep" in example.takes and not all_logits:
+        options["logits_to_keep"] = 1
+
+    def run(inputs: dict[str, Any]) -> Recorded:
+        floats = torch_floats(dtype)
+        typed = {key: each.to(floats) if _is_floats(each) else each for key, each in inputs.items()}
+        return record(module_pass(model, (), typed | options), source, most_calls=most_calls)
+
+    errors = []
+    for inputs in example.candidates():
+        try:
+            recorded = run(inputs)
+            break
+        except InputError as error:
+            if isinstance(error.__cause__, UnrecordableError):
+                raise
+            errors.append(error)
+    else:
+        takes = f"{source}: {type(model).__name__} takes {model.main_input_name}, of which no example can be made"
+        raise InputError(f"{errors[0] if errors else takes}; {_BUILD}")
+    if mode == "decode":
+        recorded = run(_next_step(example, recorded.returned, source))
+    return recorded.fields | {"dtype": dtype}
+
+
+def _is_floats(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _next_step(example: Example, prefill: Any, source: str) -> dict[str, Any]:
+    """Return the inputs of one decoding step, with the cache that the prefill has filled."""
+    cache = {name: getattr(prefill, name) for name in _CACHES if getattr(prefill, name, None) is not None}
+    if not cache:
+        raise InputError(f"{source}: mode (decode) needs a cache, and transformers' model returns none; remove it")
+    if not example.has_encoder:
+        return {"input_ids": example.tokens(1), **cache}
+    encoded = transformers.modeling_outputs.BaseModelOutput(last_hidden_state=prefill.encoder_last_hidden_state)
+    return {"decoder_input_ids": example.tokens(1), "encoder_outputs": encoded, **cache}
