@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from engine.ops.aten.call import TorchCall
 from engine.workload.programs.graph import program_graph
-from engine.workload.programs.record import recorded_fields
+from engine.workload.programs.record import record
 from engine.workload.programs.recorder import Recorder
 from engine.workload.programs.schema import Program
 
@@ -38,12 +39,12 @@ def torch_programs(seed: str) -> Iterator[Program]:
     """Yield programs without end. Their calls stand alone, and none makes a model."""
     random = Random(seed)
 
-    def run(recorder: Recorder, *_: object) -> None:
+    def run(recorder: Recorder) -> None:
         for line in random.choices(list(_SHARES), list(_SHARES.values()), k=_LINES_AT_ONCE):
             line(_Lines(random, recorder))
 
     while True:
-        fields = recorded_fields(torch.nn.Module(), (), {}, "calibration", run)
+        fields = record(lambda recorder: partial(run, recorder), "calibration").fields
         yield Program.model_validate(fields)
 
 

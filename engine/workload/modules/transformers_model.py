@@ -28,7 +28,8 @@ _BUILD = "build the model and its inputs in a function, and run model.py:build"
 _CACHES = ("past_key_values", "cache_params")
 _LEARNED_POSITIONS = re.compile(r"(?<!vision_model\.embeddings\.)(wpe|position_embeddings?|embed_positions)$")
 _MOST_TOKENS = 1 << 24
-_MOST_CALLS_BY_DEFAULT, _SHORT = 40_000, 64
+_CALLS_OF_A_LOOP, _SHORT = 4000, 64
+"""A module that makes so many calls of its own loops over the positions, and gets this length by default."""
 _CAVEATS = {
     "quantization_config": "The checkpoint is quantised; here its weights have the workload's dtype.",
     "auto_map": "The repository's own code is never run; this is transformers' model of the family.",
@@ -64,7 +65,7 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
         _check_sizes(example, model, sizes, mode, settings, config)
         run = partial(_recorded, model, mode, logits == "all", dtype, config.source)
         try:
-            fields = run(example, MAX_CALLS if sizes.seq_len else _MOST_CALLS_BY_DEFAULT)
+            fields = run(example, MAX_CALLS if sizes.seq_len else _CALLS_OF_A_LOOP)
         except InputError as error:
             if sizes.seq_len or not isinstance(error.__cause__, TooManyCallsError):
                 raise
@@ -146,7 +147,7 @@ def _check_sizes(example: Example, model: Any, sizes: Sizes, mode: str, settings
 
 
 def _recorded(
-    model: Any, mode: str, all_logits: bool, dtype: str, source: str, example: Example, most_calls: int
+    model: Any, mode: str, all_logits: bool, dtype: str, source: str, example: Example, most_per_module: int
 ) -> dict[str, Any]:
     options: dict[str, Any] = {"use_cache": mode != "forward"} if example.keeps_cache else {}
     if "logits_to_keep" in example.takes and not all_logits:
@@ -155,7 +156,7 @@ def _recorded(
     def run(inputs: dict[str, Any]) -> Recorded:
         floats = torch_floats(dtype)
         typed = {key: each.to(floats) if _is_floats(each) else each for key, each in inputs.items()}
-        return record(module_pass(model, (), typed | options), source, most_calls=most_calls)
+        return record(module_pass(model, (), typed | options), source, most_per_module=most_per_module)
 
     errors = []
     for inputs in example.candidates():

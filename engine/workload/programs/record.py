@@ -76,8 +76,8 @@ def torch_floats(dtype: str) -> Any:
     return getattr(torch, DTYPES[dtype].activation_dtype.stored_as)
 
 
-def record(forward: Pass, source: str, dtype: str | None = None, most_calls: int = MAX_CALLS) -> Recorded:
-    recorder = Recorder(torch_floats(dtype) if dtype else None, most_calls)
+def record(forward: Pass, source: str, dtype: str | None = None, most_per_module: int = MAX_CALLS) -> Recorded:
+    recorder = Recorder(torch_floats(dtype) if dtype else None, most_per_module)
     try:
         run = forward(recorder)
         with torch.random.fork_rng(devices=[]), recorder.recording(), gpus_as_meta():

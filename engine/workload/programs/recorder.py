@@ -6,6 +6,7 @@ Ops on the CPU's tensors really run, as they would on the host, and are not reco
 import sysconfig
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -34,9 +35,9 @@ _ONE_AT_A_TIME = threading.Lock()  # a recording registers kernels for the whole
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, floats: Any = None, most_calls: int = MAX_CALLS) -> None:
+    def __init__(self, floats: Any = None, most_per_module: int = MAX_CALLS) -> None:
         super().__init__()
-        self._most_calls, self._meta = most_calls, MetaCalls()
+        self._most_per_module, self._calls, self._meta = most_per_module, Counter[str](), MetaCalls()
         self.tape = Tape()
         self.known = KnownValues(self.tape)
         self.twins = Twins(self.tape, self.known, floats)
@@ -110,8 +111,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             elif func._schema.name.partition("::")[2] in _ALLOCATIONS or not any(each.numel() for each in outputs):
                 self.known.allocate([each for each in outputs if tape.storage(each) not in storages])
             else:
-                if len(tape.calls) == self._most_calls:
-                    raise TooManyCallsError(f"passes the limit of {self._most_calls:,} calls; record a smaller example")
+                self._calls[self.module] += 1
+                if len(tape.calls) == MAX_CALLS or self._calls[self.module] > self._most_per_module:
+                    raise TooManyCallsError(f"passes the limit of {MAX_CALLS:,} calls; record a smaller example")
                 tape.add_call(func, arguments, outputs, self.module)
                 self.known.follow(func, arguments, outputs)
             return returned
