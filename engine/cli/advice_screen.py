@@ -78,13 +78,18 @@ def _items(advice: Advice) -> Part:
             if heading(item) != last:
                 lines += [*([Line("")] if last else []), Line(f"{heading(item)}:", "faint")]
                 last = heading(item)
-            steps = f" At {steps_text(item.steps)}." if item.steps and item.cause != OVERFLOW else ""
+            steps = f" At {steps_text(item.steps)}." if _needs_steps(item) else ""
             costs = [line for line in detail_lines(item) if line.startswith(("Error", "Try"))]
             details = (f"    {line}" for line in (cause_text(item) + steps, *costs))
             lines += room.prose([f"{rank:>2}. {headline_of(item)}.", *details], indent=4)
         return lines
 
     return Part(draw, "change", len(ranks), _LEAST_ITEMS, len(ranks))
+
+
+def _needs_steps(item: Item) -> bool:
+    """A change that starts with the modules to make it in has said where already."""
+    return bool(item.steps) and item.cause != OVERFLOW and not item.change.startswith("`")
 
 
 def top_advice(result: Result, profile: str | None = None) -> list[str]:
@@ -106,6 +111,6 @@ def _change_text(item: Item) -> str:
     options = f"; try {' '.join(item.options)}" if item.options else ""
     if item.cause == OVERFLOW:
         return item.change + options
-    steps = f" ({steps_text(item.steps, 1)})" if item.steps else ""
+    steps = f" ({steps_text(item.steps, 1)})" if _needs_steps(item) else ""
     alters = "" if item.keeps_function else "; this alters the model"
     return f"{item.change}{steps}, to save {saving_text(item)}{alters}{options}"

@@ -13,7 +13,7 @@ from engine.result.schema import Saving, SiteCost, StepResult, Variant
 from engine.runner.savings import outcome
 
 PACKING, EPILOGUE, ATTENTION, OTHER_KERNEL = "packing", "epilogue", "attention", "other kernel"
-REMOVED, ADDED = "removed", "added"
+ROTARY, REMOVED, ADDED = "rotary", "removed", "added"
 
 
 class Site(NamedTuple):
@@ -32,7 +32,8 @@ class Site(NamedTuple):
             return PACKING
         if len(before) <= len(after):
             return OTHER_KERNEL
-        return EPILOGUE if "gemm" in after else max(self.steps, key=lambda step: len(step.covers)).kind
+        main = max(self.steps, key=lambda step: len(step.covers))
+        return EPILOGUE if "gemm" in after else ROTARY if main.kind == "heads" else main.kind
 
 
 def sites(eager: Variant, ours: Variant) -> list[Site]:

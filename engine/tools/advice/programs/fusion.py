@@ -1,9 +1,8 @@
 """This tries a program on our kernels, and says in which modules PyTorch's own would be fused, packed or replaced."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from engine.analysis.folding import starred
 from engine.ops.aten.call import TorchCall
 from engine.result.advice import Item
 from engine.runner.eager_savings import ATTENTION, EPILOGUE, OTHER_KERNEL, PACKING, Site, sites
@@ -20,38 +19,48 @@ _MOST_OPS = 6
 def fusions(trials: Trials) -> Iterator[Item]:
     """The sites at which one change is made are one item, whichever modules they are in."""
     after = trials.after("every fusion", trials.workload, _FUSED)
-    alike: defaultdict[object, list[Site]] = defaultdict(list)
+    alike: defaultdict[str, list[Site]] = defaultdict(list)
     calls = calls_of(trials.graph)
     for site in sites(trials.before, after) if after else ():
-        # What a misaligned GEMM gains on another backend is its padding's to claim.
-        if site.calls and site.steps and Difference(*site).saved_us > 0 and not is_misaligned(Difference(*site)):
-            alike[site.rule, _what(site, calls)].append(site)
-    for group in alike.values():
+        # A misaligned GEMM gains on another backend for its alignment, which is no merit of a fusion.
+        is_unfair = site.rule in (PACKING, EPILOGUE) and is_misaligned(Difference(*site))
+        if site.calls and site.steps and Difference(*site).saved_us > 0 and not is_unfair:
+            alike[_change(site, calls)].append(site)
+    for change, group in alike.items():
         found, first = Difference.sum(Difference(*site) for site in group), group[0]
-        modules = [enclosing([calls[step.name].module for step in site.calls]) for site in group]
         yield found.item(
             cause={PACKING: "packing", OTHER_KERNEL: "backend"}.get(first.rule, "fusion"),
             why=_why(found, first),
-            change=f"{modules_text(modules)}: {_what(first, calls)}",
+            change=f"{modules_text([_module(site, calls) for site in group])}: {change}",
             options=list(_OPTIONS),
         )
 
 
-def _what(site: Site, calls: Mapping[str, TorchCall]) -> str:
-    gemms = [calls[step.name].module for step in site.calls if step.kind == "gemm"]
+def _module(site: Site, calls: Mapping[str, TorchCall]) -> str:
+    """Return the module to change: the one around the GEMMs, or else the last of those with most of the calls."""
+    if gemms := [calls[step.name].module for step in site.calls if step.kind == "gemm"]:
+        return enclosing(gemms)
+    return Counter(calls[step.name].module for step in reversed(site.calls)).most_common(1)[0][0]
+
+
+def _change(site: Site, calls: Mapping[str, TorchCall]) -> str:
+    others = [step for step in site.calls if step.kind != "gemm"]
     if site.rule == PACKING:
-        outer = enclosing([calls[step.name].module for step in site.calls])
-        names = [starred(module.removeprefix(f"{outer}.")) for module in dict.fromkeys(gemms) if module != outer]
-        return f"pack {_listed([f'`{name}`' for name in names]) or 'its projections'} into one linear layer"
+        outer = _module(site, calls)
+        modules = dict.fromkeys(calls[step.name].module for step in site.calls if step.kind == "gemm")
+        names = [f"`{module.removeprefix(f'{outer}.')}`" for module in modules if module != outer]
+        fused = f", and fuse {_ops(others)} into it" if others else ""
+        return f"pack {_listed(names) or 'its projections'} into one linear layer{fused}"
     if site.rule == ATTENTION:
         return "use scaled_dot_product_attention in place of its two products and the softmax"
     if site.rule == OTHER_KERNEL:
-        backends = sorted({step.backend or "gemmscope" for step in site.steps})
-        return f"run its {_ops(site.calls)} on {' or '.join(backends)}"
+        backends = " or ".join(sorted({step.backend or "gemmscope" for step in site.steps}))
+        gemm = "the misaligned GEMM" if is_misaligned(Difference(*site)) else "the GEMM"
+        return f"run {_ops(site.calls) if others else gemm} with the kernel of {backends}"
     if site.rule == EPILOGUE:
-        return f"fuse {_ops([step for step in site.calls if step.kind != 'gemm'])} into the GEMM"
+        return f"fuse {_ops(others)} into the GEMM"
     kernels = "one kernel" if len(site.steps) == 1 else f"{len(site.steps)} kernels"
-    return f"fuse {_ops(site.calls)} into {kernels}"
+    return f"fuse the calls of {_ops(site.calls)} into {kernels}"
 
 
 def _why(found: Difference, first: Site) -> str:
