@@ -1,5 +1,6 @@
 """The pages' one-line answers. They hold names from the file, so only `widgets.text` may show them."""
 
+import math
 from collections.abc import Iterable
 
 import pandas as pd
@@ -12,6 +13,7 @@ from engine.analysis.layers import worst_layer
 from engine.analysis.savings import baseline_us, total_saved
 from engine.analysis.trace_summary import brief
 from engine.result.figures import SAME_WITHIN
+from engine.result.programs import is_program
 from engine.result.schema import Result, Variant
 from engine.tools.standing import DTypeCost, Standing, dtype_costs, is_usual, subject
 
@@ -82,7 +84,9 @@ def _named(row: "pd.Series[str]", layers: pd.DataFrame) -> str:
 
 def most_fused(result: Result) -> Variant | None:
     """Return the variant that fuses most beyond the framework, preferring the dtype that the other answers use."""
-    fused, dtype = (variant for variant in result.variants if baselines(variant)), subject(result).dtype
+    fused, dtype = [variant for variant in result.variants if baselines(variant)], subject(result).dtype
+    if is_program(result):  # several of its usual variants fuse by every rule, so the fastest goes first
+        fused.sort(key=lambda variant: variant.time_us or math.inf)
     return max(fused, key=lambda v: (baselines(v) != ["none"], v.fusion == "full", v.dtype == dtype), default=None)
 
 

@@ -1,5 +1,6 @@
 """`gemmscope run` reads a workload, profiles it, and saves and prints the result."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -72,4 +73,5 @@ def _save_plan(path: Path, fields: dict[str, Any], selection: Selection) -> None
 
     (backend, fusion), limit = selection.asked[0], selection.error_budget
     heading = f"# Found for an error budget of {limit:g}. Run it with --backend {backend} --fusion {fusion}.\n"
-    save_beside(path, heading + yaml_text(fields), "the plan")
+    is_program = fields.get("kind") == "program"  # which is read only as JSON, and so can have no heading
+    save_beside(path, json.dumps(fields) + "\n" if is_program else heading + yaml_text(fields), "the plan")

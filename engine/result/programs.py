@@ -72,10 +72,11 @@ def program_lines(variants: Iterable[Variant]) -> Iterator[str]:
 
 
 def main_program_lines(result: Result) -> list[str]:
-    """Return the sentences on the first eager variant and on the fastest of ours."""
+    """Return the sentences on an error budget's choice, or else on the first eager variant and the fastest of ours."""
+    chosen = [each for each in result.variants if result.error_budget and each.id == result.error_budget.chosen]
     ours = (each for each in result.variants if not is_eager(each) and each.time_us)
     eager = [each for each in result.variants if is_eager(each)]
-    return list(program_lines([*eager[:1], *sorted(ours, key=lambda each: each.time_us or 0)[:1]]))
+    return list(program_lines(chosen or [*eager[:1], *sorted(ours, key=lambda each: each.time_us or 0)[:1]]))
 
 
 def _share(steps: Sequence[StepResult], variant: Variant) -> str:

@@ -27,7 +27,9 @@ def emulated_call(op: TorchCall, values: Mapping[str, Array]) -> list[Array]:
     arrays |= {name: rounded(arrays[name], round_to_tf32) for name in read_in_tf32(op)}
     updated = (op.inputs[place].name for place in op.updates if place is not None)
     arrays |= {name: np.array(arrays[name]) for name in updated}
-    flat = {name: torch.from_numpy(np.require(array, requirements="CW").reshape(-1)) for name, array in arrays.items()}
+    flat = {
+        name: torch.from_numpy(np.require(array, requirements=["C", "W"]).reshape(-1)) for name, array in arrays.items()
+    }
     storages = [flat[each.name] for each in op.inputs]
     is_wide = any(each.dtype.bits > 32 and not each.dtype.is_index for each in op.results)
     bound = BoundCall(op, "cpu", None if is_wide else torch.float32)

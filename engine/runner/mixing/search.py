@@ -16,6 +16,7 @@ from engine.runner.devices import Device
 from engine.runner.mixing.model_mixes import model_mixes
 from engine.runner.result_builder import ResultBuilder
 from engine.runner.runs import Run, Strategy, stored_workload, timed
+from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList, Workload, with_dtype
 
 _ACTIVATIONS_SHARE = 0.3  # errors add in squares, so this leaves 95% of the limit
@@ -42,9 +43,9 @@ class Search:
         builder.update(each.run for each in singles)
         if all(self._error(each.variant) is None and each.variant.status == "ok" for each in singles):
             reach = singles[0].variant.error_coverage.description or ""
-            raise MachineError(
-                f"the output's error is unknown, so no budget can be kept. {reach} Use --set to shrink it"
-            )
+            way_out = "Record a smaller module" if isinstance(self.workload, Program) else "Use --set to shrink it"
+            way_out = way_out if singles[0].variant.error_coverage.source else "Run it without a budget for the times"
+            raise MachineError(f"the output's error is unknown, so no budget can be kept. {reach} {way_out}")
         best_single, mix = self._fastest(singles), None
         try:
             mix = self._fastest_mix(singles, _time_us(best_single.variant) if best_single else math.inf)
