@@ -102,7 +102,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         "phase": step.ops[0].phase,
         "dtype": dtype,
         "ops": [op.label for op in step.ops],
-        "covers": [op.name for op in step.ops],
+        "covers": _covers(plan.graph, step),
         "backend": step.backend,
         "gemm": _shape(step.gemm),
         "count": plan.graph.counts.get(layer, 1),
@@ -126,6 +126,13 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         "notes": notes,
     }
     return StepResult.computed(work, found, rates(useful_flops, max(compute_us, memory_us), timed.time_us), vars(error))
+
+
+def _covers(graph: Graph, step: Step) -> list[str]:
+    """A program's steps cover PyTorch's calls in every variant, so that ours can be set beside torch/eager."""
+    if graph.recording and graph.recording.eager:
+        return [call for op in step.ops for call in graph.recording.covers.get(op.name, ())]
+    return [op.name for op in step.ops]
 
 
 def _layers(steps: Sequence[StepResult], parts: Sequence[Totals], timing: PlanTiming) -> Iterator[LayerResult]:
