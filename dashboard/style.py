@@ -92,7 +92,7 @@ def dtype_colour(dtype: object) -> str:
 
 def _colour(name: object, palette: dict[str, str]) -> str:
     """Return the palette's colour, or a spare one that follows from the name, so that it is the same in every chart."""
-    if not isinstance(name, str) or name in ("", "other"):
+    if not isinstance(name, str) or name in ("", "other", "the rest"):
         return OTHER_COLOUR
     return palette.get(name) or _SPARE_COLOURS[zlib.crc32(name.encode(errors="replace")) % len(_SPARE_COLOURS)]
 

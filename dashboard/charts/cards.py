@@ -37,7 +37,7 @@ def few_bars(
 def stacked_layers(totals: pd.DataFrame, title: str) -> go.Figure:
     """Chart one variant's time in each layer, stacked by its largest kinds of step."""
     largest = totals.groupby("kind")["value"].sum().nlargest(_MOST_KINDS).index
-    merged = totals.assign(kind=totals["kind"].where(totals["kind"].isin(largest), "other"))
+    merged = totals.assign(kind=totals["kind"].where(totals["kind"].isin(largest), "the rest"))
     figure = layers_by_kind(sum_by(merged, ["variant", "source", "layer", "kind"], ["value"]), "time_us", title)
     figure.update_xaxes(_few_ticks(totals["layer"])).update_yaxes(title=None)
     return _small(figure).update_layout(bargap=0.15)

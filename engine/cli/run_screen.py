@@ -15,6 +15,7 @@ from engine.cli.layout import Line
 from engine.cli.notes import FRAMEWORK, alarms, screen_notes
 from engine.cli.screen import Part, Room, Screen, sentences, table
 from engine.cli.step_summary import kinds_text, longest_steps
+from engine.result.figures import SAME_WITHIN
 from engine.result.programs import EAGER_MEANING, count_text, is_eager, is_program, main_program_lines
 from engine.result.schema import Result, Saving, Variant
 from engine.tools.standing import fits, is_tie, leaders, subject
@@ -177,7 +178,8 @@ def _fusion_lines(result: Result, preferred: Variant) -> Iterator[str]:
 def _against_eager(variant: Variant, savings: list[Saving]) -> str:
     by_rule = sorted((-saved_us, rule) for rule, saved_us in saved_us_by_rule(savings).items() if saved_us)
     gains = [f"{rule} {time_text(-lost_us)}" for lost_us, rule in by_rule[:_MOST_RULES] if lost_us < 0]
-    losses = [f" The largest loss is {rule}, {time_text(lost_us)}." for lost_us, rule in by_rule[-1:] if lost_us > 0]
+    least_us = SAME_WITHIN * (variant.time_us or 0)
+    losses = [f" The largest loss is {rule}, {time_text(us)}." for us, rule in by_rule[-1:] if us > least_us]
     most = f" Most is from {', '.join(gains)}." if gains else ""
     return f"Against torch/eager, {variant.id} {_change_text(Saved.by(savings))}.{most}{''.join(losses)}"
 

@@ -102,7 +102,7 @@ class GpuExecutor:
     def store(self, values: Array, dtype: DType) -> Array:
         if dtype.scales:
             return quantised(values, dtype)
-        if dtype.is_index:
+        if dtype.is_index or dtype.bits > 32:
             return values.astype(dtype.storage)
         return values.astype(cp.float32, copy=False).astype(dtype.storage, copy=False)
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from engine.result.figures import total
-from engine.result.programs import EAGER, is_eager
+from engine.result.programs import EAGER, TORCH, is_eager
 from engine.result.schema import Saving, SiteCost, StepResult, Variant
 from engine.runner.savings import outcome
 
 PACKING, EPILOGUE, ATTENTION, OTHER_KERNEL = "packing", "epilogue", "attention", "other kernel"
-ROTARY, REMOVED, ADDED = "rotary", "removed", "added"
+ROTARY, REMOVED, ADDED, UNCHANGED = "rotary", "removed", "added", "unchanged"
 
 
 class Site(NamedTuple):
@@ -25,6 +25,8 @@ class Site(NamedTuple):
         """Name the change, by the largest thing that it does."""
         if not (self.calls and self.steps):
             return REMOVED if self.calls else ADDED
+        if all(step.backend == TORCH for step in self.steps) and len(self.calls) == len(self.steps):
+            return UNCHANGED
         before, after = ([step.kind for step in side] for side in self)
         if "attention" in after and "attention" not in before:
             return ATTENTION

@@ -1,6 +1,7 @@
 """The error pass of recorded programs is compared with PyTorch running the same modules."""
 
 import copy
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -162,6 +163,21 @@ def test_an_index_out_of_range_stops_the_pass_before_it_is_used():
 
     coverage = eager(gemmscope.from_module(Lookup(4, 8), torch.randn(16))).error_coverage
     assert "it stops because embedding would index past the end of an axis of 4" in coverage.description
+
+
+def test_no_tensor_waits_for_the_collector_of_cycles():
+    """The commands all but turn that off, so such tensors would add up to every weight in float64."""
+    program = gemmscope.from_module(image_net(), torch.randn(2, 3, 12, 12))
+    eager(program)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        eager(program)
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_without_pytorch_the_times_still_come(monkeypatch):

@@ -63,6 +63,9 @@ def program_errors(
         except (MachineError, ValueError) as error:  # the steps before it are still worth having
             stop = STOPS_BECAUSE + first_line(error)
         coverage = _coverage(walk, done, stop, sizes, uncut, executor.source)
+        own = {op.name for ops in walk.lockstep.partitions for op in ops}
+        if lacking := sum(op.name not in own for op in runs[min(plans)][1].graph.plain.ops):
+            coverage.description = f"{coverage.description} It lacks {lacking:,} ops, as its sizes suit other ones."
         found.update(zip(plans, walk.errors(coverage), strict=True))
     return [found[place] for place in range(len(runs))]
 

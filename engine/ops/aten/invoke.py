@@ -51,13 +51,7 @@ class BoundCall:
 
     def arguments(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """Return the operator's arguments, given a tensor for each of the op's inputs."""
-
-        def filled(value: Any) -> Any:
-            if isinstance(value, Input):
-                return tensors[value.place]
-            return [filled(item) for item in value] if isinstance(value, tuple) else value
-
-        arguments = self._fixed | {name: filled(value) for name, value in self._with_tensors}
+        arguments = self._fixed | {name: _filled(value, tensors) for name, value in self._with_tensors}
         if self.op.operator == "cat":
             arguments["tensors"] = [tensors[0].new_empty(0) if each is None else each for each in arguments["tensors"]]
         return arguments
@@ -111,6 +105,13 @@ def _operator(target: str) -> Any:
     if not isinstance(found, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(found.name()):
         raise MachineError(f"PyTorch {torch.__version__} has no operator {target}; record the program with it again")
     return found
+
+
+def _filled(value: Any, tensors: Sequence[Any]) -> Any:
+    """A nested function that called itself would be a cycle, and keep the tensors until the next collection."""
+    if isinstance(value, Input):
+        return tensors[value.place]
+    return [_filled(item, tensors) for item in value] if isinstance(value, tuple) else value
 
 
 def _holds_input(value: Any) -> bool:

@@ -5,7 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from engine.ops.aten.call import TorchCall
 from engine.result.advice import Item
-from engine.runner.eager_savings import ATTENTION, EPILOGUE, OTHER_KERNEL, PACKING, Site, sites
+from engine.runner.eager_savings import (
+    ADDED,
+    ATTENTION,
+    EPILOGUE,
+    OTHER_KERNEL,
+    PACKING,
+    REMOVED,
+    UNCHANGED,
+    Site,
+    sites,
+)
 from engine.tools.advice.difference import Difference, Steps
 from engine.tools.advice.kernels import is_misaligned
 from engine.tools.advice.programs.modules import calls_of, enclosing, modules_text
@@ -19,19 +29,20 @@ _MOST_OPS = 6
 def fusions(trials: Trials) -> Iterator[Item]:
     """The sites at which one change is made are one item, whichever modules they are in."""
     after = trials.after("every fusion", trials.workload, _FUSED)
-    alike: defaultdict[str, list[Site]] = defaultdict(list)
+    alike: defaultdict[object, list[Site]] = defaultdict(list)
     calls = calls_of(trials.graph)
     for site in sites(trials.before, after) if after else ():
         # A misaligned GEMM gains on another backend for its alignment, which is no merit of a fusion.
         is_unfair = site.rule in (PACKING, EPILOGUE) and is_misaligned(Difference(*site))
-        if site.calls and site.steps and Difference(*site).saved_us > 0 and not is_unfair:
-            alike[_change(site, calls)].append(site)
-    for change, group in alike.items():
+        if site.rule not in (REMOVED, ADDED, UNCHANGED) and Difference(*site).saved_us > 0 and not is_unfair:
+            ops = frozenset(op for step in site.calls for op in step.ops)  # as a norm has, with a residual or without
+            alike[(site.rule, ops) if site.rule == "norm" else _change(site, calls)].append(site)
+    for group in alike.values():
         found, first = Difference.sum(Difference(*site) for site in group), group[0]
         yield found.item(
             cause={PACKING: "packing", OTHER_KERNEL: "backend"}.get(first.rule, "fusion"),
             why=_why(found, first),
-            change=f"{modules_text([_module(site, calls) for site in group])}: {change}",
+            change=f"{modules_text([_module(site, calls) for site in group])}: {_change(first, calls)}",
             options=list(_OPTIONS),
         )
 
