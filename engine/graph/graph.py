@@ -121,7 +121,7 @@ class Recording:
     A tensor that both graphs have under one name holds the same values in the same order, though its shape may differ.
     """
     covers: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Each op has the eager calls that it does the work of. A call has one op at most, and none if it is not needed."""
+    """Each op has the eager calls that it came from, which it shares with any other ops of the same pattern."""
     moved: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Each eager tensor that now lies in another has a view of itself here, beside the view that is equal to it."""
 

@@ -131,7 +131,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
 def _covers(graph: Graph, step: Step) -> list[str]:
     """A program's steps cover PyTorch's calls in every variant, so that ours can be set beside torch/eager."""
     if graph.recording and graph.recording.eager:
-        return [call for op in step.ops for call in graph.recording.covers.get(op.name, ())]
+        return list(dict.fromkeys(call for op in step.ops for call in graph.recording.covers.get(op.name, ())))
     return [op.name for op in step.ops]
 
 

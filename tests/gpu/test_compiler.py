@@ -30,6 +30,7 @@ from tests.helpers import (
     window_step,
 )
 from tests.ops.examples import EXAMPLES, example_plan
+from tests.passes.kernel_cases import KERNEL_CASES, case_graph, case_plans
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -86,6 +87,13 @@ def test_memory_kernels(capability):
     elsewhere = {KERNELS / f"{name}.cu" for name in ("quantise", "decode_attention", "tiled_attention")}
     assert {launch.source.file for launch in launches[1:]} | elsewhere == set(KERNELS.glob("*.cu"))
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
+
+
+def test_the_kernels_of_recorded_programs():
+    steps = (step for name in KERNEL_CASES for plan in case_plans(case_graph(name))[1:] for step in plan.steps)
+    launches = {each.source: each for each in (memory_launch(step) for step in steps if not step.backend)}
+    assert {source.name for source in launches} == {"elementwise", "heads", "tiled_attention"}
+    assert all(" 0 bytes spill stores" in log for log in build(list(launches.values()), 90))
 
 
 @pytest.mark.parametrize("capability", [89, 90, 120])

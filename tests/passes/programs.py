@@ -9,6 +9,7 @@ import gemmscope
 from engine.base.arrays import NUMPY
 from engine.graph.data import draw
 from engine.graph.op import evaluate
+from engine.numerics.programs.stand_ins import stand_in
 from engine.passes.precision import decompose
 from engine.plan.planner import make_plan
 from tests.plan.as_launched import run
@@ -81,7 +82,11 @@ def source_arrays(graph):
 
 def float64_values(graph):
     values = source_arrays(graph)
-    evaluate(NUMPY, graph.ops, values)
+    for op in graph.ops:
+        if (output := stand_in(op, NUMPY, values)) is not None:
+            values[op.output.name] = output
+        else:
+            evaluate(NUMPY, [op], values)
     return values
 
 
@@ -99,8 +104,8 @@ def checked(program, strategies=(("cublas", "none"), ("hgemm", "full"))):
         assert_equal(found[name], wanted[name], name)
     for name, (own, view) in recording.moved.items():
         assert_equal(view.select(NUMPY, found[view.name]), own.select(NUMPY, wanted[name]), name)
-    covered = [name for op in graph.ops for name in recording.covers[op.name]]
-    assert len(covered) == len(set(covered)) and set(covered) <= {op.name for op in eager.ops}
+    covered = {name for op in graph.plain.ops for name in recording.covers[op.name]}
+    assert {op.name for op in eager.ops if op.flops} <= covered <= {op.name for op in eager.ops}
     assert graph.flops == eager.flops
     for backend, fusion in strategies:
         stored = run(make_plan(graph, backend, fusion), source_arrays(graph))

@@ -9,6 +9,7 @@ from scipy.special import erf, expit
 
 from engine.base.arrays import NUMPY
 from engine.graph.op import evaluate
+from engine.numerics.programs.stand_ins import stand_in
 from engine.ops.attention import Attention
 from engine.ops.epilogue import EpilogueOp, epilogue_operands, epilogue_tensors
 from engine.ops.norm import Norm
@@ -69,6 +70,8 @@ def _launched(step, operands):
     if step.kind == "attention" and step.backend != "torch":
         return [_attention(step, operands)]
     values = dict(zip((tensor.name for tensor in step.inputs), operands, strict=True))
+    if (output := stand_in(step.anchor, NUMPY, values)) is not None:
+        return [output]
     pointwise = [op for op in step.ops if isinstance(op, EpilogueOp)]
     is_half_a_gate = sum(getattr(op, "part", "whole") != "whole" for op in pointwise) == 1
     assert len(step.ops) == 1 or not is_half_a_gate

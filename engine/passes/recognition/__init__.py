@@ -9,9 +9,11 @@ from engine.passes.recognition.finish import finished_graph
 from engine.passes.recognition.norms import recognise_norms
 from engine.passes.recognition.packing import pack_siblings
 from engine.passes.recognition.products import recognise_linear_layers, recognise_products
+from engine.passes.recognition.repeats import drop_repeats
 from engine.passes.recognition.rotary import recognise_rotary
 
 _PASSES = (
+    drop_repeats,
     recognise_linear_layers,
     pack_siblings,  # while the projections' readers are still PyTorch's calls, which take any strides
     recognise_gates,

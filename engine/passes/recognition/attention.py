@@ -67,7 +67,7 @@ def _replace(flow: Dataflow, found: AttentionCalls | None, biases: Biases) -> No
         Softmax, "softmax", (scores, *extras), square,
         heads=heads, causal=found.is_causal, biased=bool(extras), is_safe=found.is_safe and bool(extras),
     )  # fmt: skip
-    heir, result = ops[-1], found.result
+    result = found.result
     order = (*sorted(range(3), key=lambda axis: -result.strides[axis]), 3)
     row = _row_read(flow, result, value_width)
     output = stored(result, result.size // row, row)
@@ -79,7 +79,7 @@ def _replace(flow: Dataflow, found: AttentionCalls | None, biases: Biases) -> No
     )  # fmt: skip
     if context is not output:
         add(JoinHeads, "merge", (permuted(context, order),), output, order=order)
-    flow.replace([last], ops, heir)
+    flow.replace([last], ops)
 
 
 def _row_read(flow: Dataflow, result: Tensor, default: int) -> int:

@@ -24,6 +24,7 @@ from engine.passes.recognition.views import (
 )
 
 _WIDEST_HEAD = 256
+_MOST_CALLS = 8  # from the first product to the softmax
 
 
 class AttentionCalls(NamedTuple):
@@ -70,7 +71,7 @@ def spelled_out(flow: Dataflow, softmax: TorchCall) -> AttentionCalls | None:
     if not 2 <= len(scores.shape) <= 4 or softmax.result.is_strided:
         return None
     shape = (1, 1, *scores.shape)[-4:]
-    before, context = _scores(flow, scores), _context(flow, softmax.result)
+    before, context = _scores(flow, scores, scores.shape), _context(flow, softmax.result)
     if not (before and context):
         return None
     product, scale, terms = before
@@ -86,41 +87,41 @@ def spelled_out(flow: Dataflow, softmax: TorchCall) -> AttentionCalls | None:
     return AttentionCalls(softmax.module, last, q, k, v, result, scale * factor, terms, False, is_safe)
 
 
-def _scores(flow: Dataflow, tensor: Tensor) -> tuple[Matmul, float, tuple[Term, ...]] | None:
-    """Follow the softmax's input back to a product. Return that, its scale, and the terms that are added after it."""
-    shape, scale, terms = tensor.shape, 1.0, list[Term]()
-    while not tensor.is_strided and flow.sole_reader(tensor):
-        call = flow.writer(tensor, "bmm", "mm", "mul", "div", "add", "masked_fill", "clone", "_to_copy")
-        if not call or call.result.is_strided or call.result.dtype.bits < flow.dtype.bits:
-            return None
-        if isinstance(call, Matmul):
-            return call, scale, tuple(reversed(terms))
-        tensor = call.inputs[0]
-        if factor := _factor(call):
-            scale *= factor
-        elif call.operator in ("add", "masked_fill"):
-            if scale != 1 or call.result.shape != shape or not (masked := _masked(flow, call)):
-                return None
-            tensor = masked[0]
-            terms.append(masked[1])
-        elif call.operator not in ("clone", "_to_copy") or not flow.is_exact_cast(call):
-            return None
-        if tensor.shape != call.result.shape:
-            return None
-    return None
+class _Scores(NamedTuple):
+    """The softmax's input is a product times a scale, with the terms added after that."""
+
+    product: Matmul
+    scale: float
+    terms: tuple[Term, ...]
 
 
-def _masked(flow: Dataflow, call: TorchCall) -> tuple[Tensor, Term] | None:
-    """Return the scores before a call that masks them, and the term that it amounts to."""
-    if len(call.inputs) != 2:
+def _scores(flow: Dataflow, tensor: Tensor, shape: Shape, most_calls: int = _MOST_CALLS) -> _Scores | None:
+    call = flow.writer(tensor, "bmm", "mm", "mul", "div", "add", "masked_fill", "clone", "_to_copy")
+    if not (call and most_calls and flow.sole_reader(tensor)) or tensor.is_strided or call.result.is_strided:
         return None
-    if call.operator == "masked_fill":
-        return (call["self"], Term(call["mask"], hides=True)) if number(call["value"]) == -math.inf else None
-    for scores, term in either_order(call) if is_plain_sum(call) else ():
-        is_float = not term.dtype.is_index and term.dtype.bits <= 32
-        if is_float and term.name != scores.name and scores.shape == call.result.shape and _scores(flow, scores):
-            return scores, Term(term)
+    if isinstance(call, Matmul):
+        return _Scores(call, 1.0, ())
+
+    def before(operand: Tensor) -> _Scores | None:
+        return _scores(flow, operand, shape, most_calls - 1) if operand.shape == call.result.shape else None
+
+    if call.operator in ("clone", "_to_copy"):
+        return before(call.inputs[0]) if flow.is_exact_cast(call) else None
+    if factor := _factor(call):
+        found = before(call.inputs[0])
+        return found._replace(scale=found.scale * factor) if found and not found.terms else None
+    for operand, term in _terms(flow, call) if call.result.shape == shape else ():
+        if term.tensor.name != operand.name and (found := before(operand)):
+            return found._replace(terms=(*found.terms, term))
     return None
+
+
+def _terms(flow: Dataflow, call: TorchCall) -> list[tuple[Tensor, Term]]:
+    """Return each way to read a call as scores and a term. A mask of a wider dtype could overflow in the program's."""
+    if len(call.inputs) == 2 and call.operator == "masked_fill" and number(call["value"]) == -math.inf:
+        return [(call["self"], Term(call["mask"], hides=True))]
+    pairs = either_order(call) if len(call.inputs) == 2 and is_plain_sum(call) else ()
+    return [(scores, Term(term)) for scores, term in pairs if term.dtype == flow.dtype]
 
 
 def _factor(call: TorchCall) -> float | None:

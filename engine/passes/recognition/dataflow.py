@@ -119,18 +119,21 @@ class Dataflow:
             self._constants[value, length] = self.tensor(f"({value:g}s)", (length,), is_weight=True, mean=value, std=0)
         return self._constants[value, length]
 
-    def replace(self, old: Sequence[Op], new: Sequence[Op], heir: Op | None = None) -> None:
-        """Put the new ops where the first old one is. The `heir`, or else the first of them, covers all that goes."""
+    def replace(self, old: Sequence[Op], new: Sequence[Op]) -> None:
+        """Put the new ops where the first old one is. Together they cover all that goes."""
         slot, index = self.position(old[0])
         covered = [name for op in old for name in self._remove(op)]
         for count, op in enumerate(new):
             self._add(op, slot, index + count)
-        unread = [tensor for op in old for tensor in op.inputs]
+        unread, keeps_products = [tensor for op in old for tensor in op.inputs], not any(op.flops for op in new)
         while unread:
-            if (producer := self.producer(unread.pop())) and self._is_unread(producer, keeps_products=False):
+            if (producer := self.producer(unread.pop())) and self._is_unread(producer, keeps_products):
                 covered += self._remove(producer)
                 unread += producer.inputs
-        self.covers |= {op.name: [] for op in new} | {(heir or new[0]).name: covered}
+        self.covers |= {op.name: list(dict.fromkeys(covered)) for op in new}
+
+    def drop(self, op: Op) -> None:
+        self._remove(op)
 
     def insert_before(self, op: Op, new: Op) -> None:
         self._add(new, *self.position(op))

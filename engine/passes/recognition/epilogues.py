@@ -16,7 +16,7 @@ from engine.ops.residual import Residual
 from engine.passes.recognition.activations import activation_of
 from engine.passes.recognition.dataflow import Dataflow, either_order, is_plain_sum, stored
 from engine.passes.recognition.products import as_vector
-from engine.passes.recognition.views import as_stored, axes_of, columns, is_same, merged, reshaped
+from engine.passes.recognition.views import as_stored, columns, is_in_order, is_same, reshaped
 
 _GATED = {function: name for name, function in GATES.items()}
 
@@ -72,7 +72,7 @@ def recognise_gates(flow: Dataflow) -> None:
             continue
         function, gate, up, activation, call = found
         halves = (columns(both, 0, half), columns(both, half, gemm.n))
-        if all(map(_is_in_order, (as_stored(gate, call.result), as_stored(up, call.result)), halves)):
+        if all(map(is_in_order, (as_stored(gate, call.result), as_stored(up, call.result)), halves)):
             output, opened = stored(call.result, both.shape[0], half), flow.tensor(activation.name, halves[0].shape)
             first = Activation(
                 name=activation.name, layer=call.layer, inputs=(both,), output=opened, function=function,
@@ -82,17 +82,9 @@ def recognise_gates(flow: Dataflow) -> None:
             flow.replace([call, activation], [first, second])
 
 
-def _is_in_order(view: Tensor, wanted: Tensor) -> bool:
-    is_placed = (view.name, view.offset) == (wanted.name, wanted.offset)
-    return is_placed and merged(axes_of(view)) == merged(axes_of(wanted))
-
-
 def recognise_epilogues(flow: Dataflow) -> None:
     for gemm in flow.each(Gemm):
-        ops = with_bias(flow, gemm)
-        readers = flow.readers(ops[-1].output)
-        if len(readers) == 1 and isinstance(readers[0], Residual) and readers[0].inputs[0].name == ops[-1].output.name:
-            ops += readers
+        ops = _with_epilogue_so_far(flow, gemm)
         while found := next_in_epilogue(flow, ops):
             call, op = found
             flow.replace([call], [op])
@@ -104,6 +96,15 @@ def recognise_epilogues(flow: Dataflow) -> None:
             continue
         if _is_sum_of_two(flow, total):
             flow.replace([total], [_residual(total, reshaped(total.inputs[0], *x.shape), total.inputs[1])])
+
+
+def _with_epilogue_so_far(flow: Dataflow, gemm: Gemm) -> list[Op]:
+    """Earlier passes may have given a GEMM its bias, and either a gate or what `addmm` adds."""
+    ops = with_bias(flow, gemm)
+    x, readers = ops[-1].output, flow.readers(ops[-1].output)
+    is_gate = readers and all(isinstance(op, Activation) and op.is_gate for op in readers)
+    is_sum = len(readers) == 1 and isinstance(readers[0], Residual) and readers[0].inputs[0].name == x.name
+    return [*ops, *sorted(readers, key=flow.position)] if is_gate or is_sum else ops
 
 
 def next_in_epilogue(flow: Dataflow, ops: list[Op]) -> tuple[TorchCall, EpilogueOp] | None:

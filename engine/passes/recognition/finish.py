@@ -28,7 +28,7 @@ def finished_graph(flow: Dataflow) -> Graph:
     bases = _weight_matrices(ops) | {tensor.name: tensor for op in ops for tensor in op.outputs}
     places = {op.name: place for place, op in enumerate(eager.ops)}
     covers = {op.name: tuple(sorted(flow.covers[op.name], key=places.__getitem__)) for op in ops}
-    moved = {name: (own, _rebased(view, bases)) for name, (own, view) in flow.moved.items()}
+    moved = {name: (own, _rebased(view, bases)) for name, (own, view) in flow.moved.items() if view.name in bases}
     graph = replace(
         eager,
         ops=tuple(_with_bases(op, bases) for op in ops),

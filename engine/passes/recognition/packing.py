@@ -7,11 +7,12 @@ from itertools import accumulate, groupby
 from engine.base.arrays import Layout
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
+from engine.ops.aten.call import TorchCall
 from engine.ops.bias import Bias
 from engine.ops.gemm import Gemm
 from engine.passes.recognition.dataflow import Dataflow
 from engine.passes.recognition.epilogues import gate_of, next_in_epilogue, with_bias
-from engine.passes.recognition.views import columns, permuted
+from engine.passes.recognition.views import columns, is_in_order, permuted, viewed
 
 _READS_SLICES = ("pointwise", "copy", "attention", "norm", "gemm")
 """Calls of these families may read a part of the packed result."""
@@ -25,6 +26,38 @@ def pack_siblings(flow: Dataflow) -> None:
         gemms = [op for op in run if isinstance(op, Gemm) and _can_be_sliced(flow, op)] if key else []
         for siblings in _sibling_sets(flow, gemms) if len(gemms) > 1 else ():
             _pack(flow, siblings, packed)
+    for gemm in flow.each(Gemm):
+        _put_gate_first(flow, gemm, packed)
+
+
+def _put_gate_first(flow: Dataflow, gemm: Gemm, packed: Weights) -> None:
+    """Swap the halves of a layer whose second half is the gate of its first, since our kernels have the gate first."""
+    layer, half = with_bias(flow, gemm), gemm.n // 2
+    both = layer[-1].output
+    gate = gate_of(flow, both) if _shared_input(gemm) and not (gemm.n % 2 or gemm.packs) else None
+    if not gate or gate.gate.offset != half or flow.is_output(both):
+        return
+    readers = [op for op in flow.readers(both) if isinstance(op, TorchCall) and op.overwritten is None]
+    views = [each for op in readers for each in op.inputs if each.name == both.name]
+    halves = {start: columns(both, start, start + half) for start in (half, 0)}
+    if len(readers) < len(flow.readers(both)) or any(each.dtype != both.dtype for each in views):
+        return
+    if not all(each.offset in halves and is_in_order(each, halves[each.offset]) for each in views):
+        return
+    matrices = [permuted(columns(permuted(_matrix(gemm), (1, 0)), start, start + half), (1, 0)) for start in halves]
+    vectors = [columns(op.inputs[1], start, start + half) for op in layer[1:] for start in halves]
+    ops = _packed_ops(flow, gemm, gemm.name, matrices, vectors, packed)
+    for op in readers:
+        inputs = (
+            viewed(ops[-1].output, t.shape, t.strides, half - t.offset) if t.name == both.name else t for t in op.inputs
+        )
+        flow.update(op, replace(op, inputs=tuple(inputs)))
+    flow.replace(layer, ops)
+
+
+def _matrix(gemm: Gemm) -> Tensor:
+    """Return the weight with a row for each of the output's columns."""
+    return permuted(gemm.inputs[1], (1, 0)) if gemm.trans_w else gemm.inputs[1]
 
 
 def _shared_input(op: Op) -> tuple[str, Tensor] | None:
@@ -55,8 +88,21 @@ def _sibling_sets(flow: Dataflow, gemms: Sequence[Gemm]) -> Iterator[list[Gemm]]
 
 def _pack(flow: Dataflow, gemms: Sequence[Gemm], packed: Weights) -> None:
     layers, first = [with_bias(flow, gemm) for gemm in gemms], min(gemms, key=flow.position)
-    names, n = tuple(gemm.name for gemm in gemms), sum(gemm.n for gemm in gemms)
+    names, vectors = tuple(gemm.name for gemm in gemms), list[Tensor]()
+    if any(len(layer) > 1 for layer in layers):
+        vectors = [ops[1].inputs[1] if ops[1:] else flow.constant(0, ops[0].output.shape[1]) for ops in layers]
     name = flow.op_name(_joined(names))
+    ops = _packed_ops(flow, replace(first, packs=names), name, list(map(_matrix, gemms)), vectors, packed)
+    for gemm, layer, stop in zip(gemms, layers, accumulate(gemm.n for gemm in gemms), strict=True):
+        flow.redirect(layer[-1].output, columns(ops[-1].output, stop - gemm.n, stop))
+    flow.replace([first, *(op for layer in layers for op in layer if op is not first)], ops)
+
+
+def _packed_ops(
+    flow: Dataflow, like: Gemm, name: str, matrices: Sequence[Tensor], vectors: Sequence[Tensor], packed: Weights
+) -> list[Op]:
+    """Return a GEMM whose weight is the matrices one below another, and its bias if there are vectors."""
+    m, n, k = like.m, sum(each.shape[0] for each in matrices), like.k
 
     def weight(suffix: str, parts: Sequence[Tensor], *shape: int) -> Tensor:
         if (key := tuple((part.name, part) for part in parts)) not in packed:
@@ -64,23 +110,12 @@ def _pack(flow: Dataflow, gemms: Sequence[Gemm], packed: Weights) -> None:
             packed[key] = flow.tensor(f"{name}.{suffix}", shape, is_weight=True, std=std, parts=tuple(parts))
         return packed[key]
 
-    matrices = [permuted(gemm.inputs[1], (1, 0)) if gemm.trans_w else gemm.inputs[1] for gemm in gemms]
-    ops: list[Op] = [
-        replace(
-            first, name=name, inputs=(first.inputs[0], weight("weight", matrices, n, first.k)),
-            output=flow.tensor(name, (first.m, n)), n=n, trans_w=False, w=Layout(first.k), y=Layout(n), packs=names,
-        )
-    ]  # fmt: skip
-    if any(len(layer) > 1 for layer in layers):
-        vectors = [
-            layer[1].inputs[1] if len(layer) > 1 else flow.constant(0, gemm.n)
-            for gemm, layer in zip(gemms, layers, strict=True)
-        ]
-        inputs, output = (ops[0].output, weight("bias", vectors, n)), flow.tensor(f"{name}.biased", (first.m, n))
-        ops.append(Bias(name=flow.op_name(f"{name}.bias"), layer=first.layer, inputs=inputs, output=output))
-    for gemm, layer, stop in zip(gemms, layers, accumulate(gemm.n for gemm in gemms), strict=True):
-        flow.redirect(layer[-1].output, columns(ops[-1].output, stop - gemm.n, stop))
-    flow.replace([first, *(op for layer in layers for op in layer if op is not first)], ops)
+    inputs, product = (like.inputs[0], weight("weight", matrices, n, k)), flow.tensor(name, (m, n))
+    gemm = replace(like, name=name, inputs=inputs, output=product, n=n, trans_w=False, w=Layout(k), y=Layout(n))
+    if not vectors:
+        return [gemm]
+    inputs, output = (product, weight("bias", vectors, n)), flow.tensor(f"{name}.biased", (m, n))
+    return [gemm, Bias(name=flow.op_name(f"{name}.bias"), layer=like.layer, inputs=inputs, output=output)]
 
 
 def _joined(names: Sequence[str]) -> str:

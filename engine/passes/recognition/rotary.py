@@ -100,6 +100,9 @@ def _replace(flow: Dataflow, found: _Rotation, order: tuple[int, ...]) -> bool:
     norm = flow.producer(x)
     if isinstance(norm, Norm) and norm.output.shape[-1] == x.shape[-1] and _is_whole_heads(x):
         unnormed = through(x, norm.output, norm.inputs[0])
+        dense = flow.writer(norm.inputs[0], "clone")  # PyTorch's own norms take only contiguous rows
+        if unnormed and dense and flow.sole_reader(unnormed):
+            unnormed = through(unnormed, dense.result, dense.inputs[0])
         if unnormed and _in_rows(unnormed) and all(each.is_weight for each in norm.inputs[1:]):
             x, gains = unnormed, list(norm.inputs[1:])
             norm_fields = {"norm": "layer" if norm.is_centred else "rms", "eps": norm.eps}

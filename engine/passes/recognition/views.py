@@ -87,6 +87,12 @@ def merged(axes: Sequence[Axis]) -> list[Axis]:
     return found
 
 
+def is_in_order(view: Tensor, wanted: Tensor) -> bool:
+    """Tell whether two views have the same elements in the same order, whatever their shapes."""
+    is_placed = (view.name, view.offset) == (wanted.name, wanted.offset)
+    return is_placed and merged(axes_of(view)) == merged(axes_of(wanted))
+
+
 def traced(view: Tensor, result: Tensor, source: Tensor) -> tuple[list[list[Axis]], int] | None:
     """Find a view of a dense `result` in a `source` of the same shape that has the same values.
 
@@ -122,7 +128,7 @@ def through(view: Tensor, result: Tensor, source: Tensor) -> Tensor | None:
     found = traced(view, result, source)
     if not found or any(len(pieces) > 1 for pieces in found[0]):
         return None
-    return with_axes(source, [pieces[0] if pieces else Axis(1, 1) for pieces in found[0]], found[1])
+    return with_axes(source, [pieces[0] if pieces else Axis(1, 0) for pieces in found[0]], found[1])
 
 
 def as_rows(tensor: Tensor, width: int) -> Tensor:
