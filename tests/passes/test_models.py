@@ -85,7 +85,7 @@ def test_every_backend_fusion_set_and_dtype_is_predicted(name):
         fusion="none,framework,epilogues,full", dtype="fp32,tf32,fp16,bf16,fp8,fp8_row", error=False,
     )  # fmt: skip
     lacking = {("hgemm", dtype) for dtype in ("fp32", "tf32")}
-    lacking |= {(backend, dtype) for backend in ("cublas", "hgemm") for dtype in ("fp8", "fp8_row") if name == "llama"}
+    lacking |= {(backend, dtype) for backend in ("cublas", "hgemm") for dtype in ("fp8", "fp8_row")}
     assert {(each.backend, each.dtype) for each in result.skipped} == lacking
     assert all(variant.time_us > 0 for variant in result.variants)
     assert len({variant.flops for variant in result.variants}) == 1

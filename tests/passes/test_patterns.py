@@ -85,6 +85,10 @@ RECOGNISED = {
         lambda m, x, cos, sin: rotated(x, cos[:, None], sin[:, None]) + 1, [(2, 6, 4, 16), ANGLES, ANGLES],
         "rotary add",
     ),
+    "rotary embedding in fp32": (
+        lambda m, x, angles: rotated(x.float(), angles.float().cos(), angles.float().sin()).bfloat16(),
+        [HEADS, ANGLES], "copy copy cos sin rotary",
+    ),
     "attention of three axes": (lambda m, q, k, v: softmax(scores(q, k) / 4, -1) @ v, [X] * 3, "attention"),
     "attention with a scaled query and a filled mask": (
         lambda m, q, k, hidden: softmax(scores(q * 0.3, k).masked_fill(hidden, -math.inf), -1) @ k,

@@ -12,7 +12,7 @@ from engine.graph.op import Op
 from engine.graph.tensor import Shape, Tensor
 from engine.ops.aten.call import Input, TorchCall
 from engine.ops.aten.table import class_of
-from engine.passes.recognition.views import is_dense, is_same, through
+from engine.passes.recognition.views import is_dense, is_same, through, viewed
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 
@@ -42,6 +42,7 @@ class Dataflow:
         self._op_names, self._tensor_names = UniqueNames(self._ops), UniqueNames(dtypes)
         self._modules = {op.name: op.module for op in eager.ops if isinstance(op, TorchCall)}
         self._module_sizes = Counter(self._modules.values())
+        self._casts: dict[str, str] = {}
         self._constants: dict[tuple[float, int], Tensor] = {}
         for op in reversed(eager.ops):
             if self._is_unread(op):
@@ -139,16 +140,20 @@ class Dataflow:
         self._add(new, *self.position(op))
         self.covers[new.name] = []
 
-    def cast_before(self, op: TorchCall, tensor: Tensor) -> Tensor:
-        """Add a call that converts a tensor's whole base to the program's dtype, and return its result."""
-        name = self.op_name(f"{op.name}.cast")
-        result, target = self.tensor(name, tensor.base.shape), "_to_copy.default"
-        cast = class_of(target)(
-            name=name, layer=op.layer, inputs=(tensor.base,), output=result, results=(result,), updates=(None,),
-            target=target, arguments=(("self", Input(0)), ("dtype", self.dtype.name)),
-        )  # fmt: skip
-        self.insert_before(op, cast)
-        return result
+    def in_own_dtype(self, tensor: Tensor, reader: Op) -> Tensor:
+        """Return a view in the program's dtype. If it has another, a call before the reader converts its whole base."""
+        if tensor.dtype == self.dtype:
+            return tensor
+        cast = self._ops.get(self._casts.get(tensor.name, ""))
+        if not cast or self.position(cast) > self.position(reader):
+            name, target = self.op_name(f"{tensor.name}.cast"), "_to_copy.default"
+            result, self._casts[tensor.name] = self.tensor(name, tensor.base.shape), name
+            cast = class_of(target)(
+                name=name, layer=reader.layer, inputs=(tensor.base,), output=result, results=(result,), updates=(None,),
+                target=target, arguments=(("self", Input(0)), ("dtype", self.dtype.name)),
+            )  # fmt: skip
+            self.insert_before(reader, cast)
+        return viewed(cast.output, tensor.shape, tensor.strides, tensor.offset)
 
     def name_after_module(self, op: Op) -> None:
         """Give an op that does all the work of one module that module's name."""

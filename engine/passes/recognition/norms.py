@@ -138,9 +138,7 @@ def _replace(flow: Dataflow, found: _Found, width: int) -> None:
         return
     x = x if x.is_strided else as_rows(x, width)
     vectors = [
-        reshaped(each if each.dtype == flow.dtype else flow.cast_before(last, each), width)
-        if each
-        else flow.constant(default, width)
+        reshaped(flow.in_own_dtype(each, last), width) if each else flow.constant(default, width)
         for each, default in zip(given[: 1 + found.is_centred], (1, 0), strict=False)
     ]
     norm = Norm(

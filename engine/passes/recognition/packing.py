@@ -28,6 +28,16 @@ def pack_siblings(flow: Dataflow) -> None:
             _pack(flow, siblings, packed)
     for gemm in flow.each(Gemm):
         _put_gate_first(flow, gemm, packed)
+    for gemm in flow.each(Gemm):
+        _store_by_rows(flow, gemm, packed)
+
+
+def _store_by_rows(flow: Dataflow, gemm: Gemm, packed: Weights) -> None:
+    """Store a weight of [k, n] as [n, k], which FP8 needs, if that changes no alignment and duplicates nothing."""
+    is_aligned = not (gemm.n % flow.dtype.per_vector or gemm.k % flow.dtype.per_vector)
+    if gemm.trans_w and is_aligned and _shared_input(gemm) and flow.sole_reader(gemm.inputs[1]):
+        (transposed,) = _packed_ops(flow, gemm, gemm.name, [_matrix(gemm)], (), packed)
+        flow.update(gemm, replace(transposed, output=gemm.output))
 
 
 def _put_gate_first(flow: Dataflow, gemm: Gemm, packed: Weights) -> None:

@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from engine.base.dtypes import FP32
 from engine.graph.tensor import Tensor
 from engine.ops.aten.call import TorchCall
 from engine.ops.aten.pointwise import Pointwise
@@ -64,9 +65,27 @@ def _rotation(flow: Dataflow, call: TorchCall) -> _Rotation | None:
             continue
         for x, cos in either_order(straight):
             for swapped, sin in either_order(crossed):
-                tensors = (x, cos, sin, call.result)
-                if x.shape == shape and all(t.dtype == flow.dtype for t in tensors) and _is_swapped(flow, swapped, x):
-                    return _Rotation(call, x, broadcast(cos, shape), broadcast(sin, shape))
+                source = _before_cast(flow, x)
+                if x.shape != shape or source.dtype != flow.dtype or not _is_swapped(flow, swapped, source):
+                    continue
+                if all(each.dtype in (flow.dtype, FP32) for each in (cos, sin)) and (last := _narrowed(flow, call)):
+                    return _Rotation(last, source, broadcast(cos, shape), broadcast(sin, shape))
+    return None
+
+
+def _before_cast(flow: Dataflow, view: Tensor) -> Tensor:
+    cast = flow.writer(view, "_to_copy")
+    is_widened = cast and (cast.inputs[0].dtype, view.dtype) == (flow.dtype, FP32)
+    return (through(view, cast.result, cast.inputs[0]) if cast and is_widened else None) or view
+
+
+def _narrowed(flow: Dataflow, call: TorchCall) -> TorchCall | None:
+    """Return the call, or for a rotation in fp32 the cast that takes it back to the program's dtype."""
+    if call.result.dtype == flow.dtype:
+        return call
+    cast = flow.sole_reader(call.result)
+    if isinstance(cast, TorchCall) and cast.operator == "_to_copy" and cast.result.dtype == flow.dtype:
+        return cast if flow.is_plain(cast) and is_same(cast.inputs[0], call.result) else None
     return None
 
 
@@ -75,7 +94,7 @@ def _is_swapped(flow: Dataflow, tensor: Tensor, x: Tensor) -> bool:
     if not (joined and _joins_two_by_column(joined) and (negated := flow.call(joined.inputs[0], "neg"))):
         return False
     halves = (columns(x, 0, width // 2), columns(x, width // 2, width))
-    return all(map(is_same, (joined.inputs[1], negated.inputs[0]), halves))
+    return all(map(is_same, (_before_cast(flow, joined.inputs[1]), _before_cast(flow, negated.inputs[0])), halves))
 
 
 def _joins_two_by_column(call: TorchCall) -> bool:
@@ -103,7 +122,7 @@ def _replace(flow: Dataflow, found: _Rotation, order: tuple[int, ...]) -> bool:
         dense = flow.writer(norm.inputs[0], "clone")  # PyTorch's own norms take only contiguous rows
         if unnormed and dense and flow.sole_reader(unnormed):
             unnormed = through(unnormed, dense.result, dense.inputs[0])
-        if unnormed and _in_rows(unnormed) and all(each.is_weight for each in norm.inputs[1:]):
+        if unnormed and _in_rows(unnormed):
             x, gains = unnormed, list(norm.inputs[1:])
             norm_fields = {"norm": "layer" if norm.is_centred else "rms", "eps": norm.eps}
     if not (rows := _in_rows(x)) or (rows["heads"] != x.shape[1] and tables[0].shape[0] > x.shape[2]):
@@ -118,9 +137,10 @@ def _replace(flow: Dataflow, found: _Rotation, order: tuple[int, ...]) -> bool:
         if flow.redirected(result, output) is None:
             return False
         flow.redirect(result, output)
+    angles = [flow.in_own_dtype(each, last) for each in (tables[0], tables[1])]
     op = Heads(
         name=flow.op_name(f"{last.module}.rotary".lstrip(".")), layer=last.layer,
-        inputs=(x.base, *gains, tables[0], tables[1]), output=output,
+        inputs=(x.base, *gains, *angles), output=output,
         rotated=range(cos.shape[-1]), has_sines=True, **rows, **norm_fields,
     )  # fmt: skip
     flow.replace(old, [op])
