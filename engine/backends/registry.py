@@ -79,6 +79,8 @@ def cannot_run(name: str, graph: Graph, capability: int) -> str | None:
     dtypes = dict.fromkeys(op.dtype for op in ops if not op.backend and op.dtype.name in DTYPES)
     if graph.recording:
         dtypes[graph.recording.dtype] = None
+    if name not in BACKENDS and graph.dtype_label in DTYPES:  # even if no GEMM could take that dtype
+        dtypes[DTYPES[graph.dtype_label]] = None
     for dtype in sorted(dtypes, key=lambda dtype: not dtype.scales):  # FP8 is what the user asked for
         if reason := backend.lacks(dtype, capability):
             if dtype.scales and dtype.name not in backend.dtypes and capability >= backend.min_capability:

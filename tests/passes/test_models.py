@@ -9,7 +9,7 @@ from engine.graph.data import draw, draw_block
 from engine.graph.tensor import Tensor
 from engine.passes.precision import decompose, linear_gemms
 from engine.workload.schema import with_dtype
-from tests.passes.programs import checked, kernels, model_program
+from tests.passes.programs import checked, function_program, kernels, model_program
 
 _DECODER = "rms_norm gemm {} attention gemm+residual rms_norm gemm+silu+gate gemm+residual rms_norm gemm"
 _PRE_NORM = "layer_norm gemm+bias attention gemm+bias+residual layer_norm gemm+bias+{} gemm+bias+residual layer_norm"
@@ -96,6 +96,12 @@ def test_fp8_scales_the_rows_that_each_gemm_reads():
     gemms = linear_gemms(graph.ops)
     assert [op.dtype.name for op in gemms] == ["fp8_row"] * 5
     assert all((op.inputs[0].shape, op.inputs[1].shape) == ((op.m, op.k), (op.n, op.k)) for op in gemms)
+
+
+def test_pytorch_runs_once_where_no_gemm_can_take_fp8():
+    program = function_program(lambda m, x: x @ m.w, (4, 10), w=(10, 8))
+    result = gemmscope.profile(program, device="h100", backend="torch", dtype="bf16,fp8", error=False)
+    assert ([each.id for each in result.variants], len(result.skipped)) == (["torch/eager/bf16"], 1)
 
 
 def test_step_dtypes_name_a_gemm_by_its_module_and_a_packed_one_by_any_part():

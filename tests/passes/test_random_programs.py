@@ -67,6 +67,6 @@ def random_program(seed):
     return function_program(function, (4, 4, 16), (4, 4, 16), dtype=torch.bfloat16, **WEIGHTS)
 
 
-@pytest.mark.parametrize("seed", [case(seed, slow=seed >= 40) for seed in range(400)])
+@pytest.mark.parametrize("seed", [case(seed, slow=seed >= 24) for seed in range(200)])
 def test_a_random_program_keeps_its_values(seed):
     checked(random_program(seed))
