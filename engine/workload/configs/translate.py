@@ -88,6 +88,9 @@ def translate(config: Config, task_head: str | None = None) -> Translation:
     outer, config = config, text_model(config)
     _note_caveats(config, _CAVEATS)
     _refuse_unmodelled(config)
+    if outer.has("model_type") and not config.has("model_type"):  # transformers knows its own sections' families
+        message = str(config.error("model_type", "must name the text model's family"))
+        raise UnmodelledError(message, f"the family {shown(outer.text('model_type'))}")
     family = _family(config)
     config = replace(
         config,

@@ -14,6 +14,8 @@ _IMAGE = 224
 _SAMPLES, _FRAMES = 160_000, 1000
 """Ten seconds of speech have so many samples, and so many frames of features."""
 _FEATURES = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_dim", "feature_size")
+CACHES = ("cache", "past_key_values", "cache_params")
+"""transformers has had these names for the cache that a model takes and returns."""
 _MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "input_values")
 
 
@@ -43,7 +45,7 @@ class Example:
             and not self._is_causal_lm()
         ):
             return bool(self._text.is_decoder)  # BERT and its kin take a cache that only a decoder fills
-        return "past_key_values" in self.takes or "cache_params" in self.takes or self._is_causal_lm()
+        return any(name in self.takes for name in CACHES) or self._is_causal_lm()
 
     def _is_causal_lm(self) -> bool:
         return bool(self._model.can_generate())

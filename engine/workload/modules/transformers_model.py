@@ -18,14 +18,13 @@ from engine.workload.configs.keys import Config
 from engine.workload.modules.no_downloads import no_downloads
 from engine.workload.modules.settings import Settings, parse_image, parse_size
 from engine.workload.modules.transformers_config import sections, set_layers, their_class, their_config
-from engine.workload.modules.transformers_inputs import Example, Sizes
+from engine.workload.modules.transformers_inputs import CACHES, Example, Sizes
 from engine.workload.modules.weightless import weightless
 from engine.workload.programs.record import Recorded, described, module_pass, record, torch_floats
 from engine.workload.programs.schema import MAX_CALLS
 from engine.workload.programs.tape import TooManyCallsError, UnrecordableError
 
 _BUILD = "build the model and its inputs in a function, and run model.py:build"
-_CACHES = ("past_key_values", "cache_params")
 _LEARNED_POSITIONS = re.compile(r"(?<!vision_model\.embeddings\.)(wpe|position_embeddings?|embed_positions)$")
 _MOST_TOKENS = 1 << 24
 _CALLS_OF_A_LOOP, _SHORT = 4000, 64
@@ -181,9 +180,11 @@ def _is_floats(value: Any) -> bool:
 
 def _next_step(example: Example, prefill: Any, source: str) -> dict[str, Any]:
     """Return the inputs of one decoding step, with the cache that the prefill has filled."""
-    cache = {name: getattr(prefill, name) for name in _CACHES if getattr(prefill, name, None) is not None}
-    if not cache:
-        raise InputError(f"{source}: mode (decode) needs a cache, and transformers' model returns none; remove it")
+    filled = next((prefill[name] for name in CACHES if name in prefill), None)
+    taken = next((name for name in CACHES if name in example.takes), None)
+    if filled is None or taken is None:
+        raise InputError(f"{source}: mode (decode) needs a cache, and transformers' model has none; remove it")
+    cache = {taken: filled}
     if not example.has_encoder:
         return {"input_ids": example.tokens(1), **cache}
     encoded = transformers.modeling_outputs.BaseModelOutput(last_hidden_state=prefill.encoder_last_hidden_state)

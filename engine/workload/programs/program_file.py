@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from engine.base.errors import InputError
 from engine.base.files import write_atomically
 from engine.base.json_nesting import MAX_NESTING, Nesting
+from engine.base.values import shown
 from engine.workload.document import Document
 
 MAX_PROGRAM_MIB = 128
@@ -38,8 +40,17 @@ def read_program(text: str, source: str) -> Document:
     for start in range(0, len(text), _PIECE):
         if max(nesting.depths(text[start : start + _PIECE].encode())) > MAX_NESTING:
             raise InputError(f"{source}: nests deeper than the limit of {MAX_NESTING}; record the program again")
+
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise InputError(f"{source}: {shown(repeated)} is given twice; remove one")
+        return fields
+
     try:
-        return Document(source, json.loads(text))
+        return Document(source, json.loads(text, object_pairs_hook=once_each))
+    except InputError:
+        raise
     except json.JSONDecodeError as error:
         raise InputError(f"{source}:{error.lineno}: is not valid JSON, or is cut short: {error.msg}") from None
     except ValueError:

@@ -18,6 +18,7 @@ MAX_CALLS = 200_000
 _MAX_ELEMENTS = 1 << 44
 _MAX_AXES = 25  # as in PyTorch's CUDA kernels
 MAX_TEXT = 200
+_SIZES = ("batch", "seq_len", "layers", "image")
 
 _Count = Annotated[StrictInt, Field(ge=0, le=_MAX_ELEMENTS)]
 _Number = Annotated[float, Field(allow_inf_nan=False, ge=-1e30, le=1e30)]
@@ -152,6 +153,14 @@ class Program(WorkloadFields):
         """Write the program as a workload file, which opens without PyTorch."""
         fields = {"kind": self.kind} | self.model_dump(mode="json", exclude_defaults=True) | {"dtype": self.dtype}
         write_program(Path(path_text("path", path)), fields)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_sizes(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (field := next((key for key in _SIZES if key in data), None)):
+            way_out = "record the module again with another example, or run model.py:build, which --set can change"
+            raise FieldError(f"is fixed when a program is recorded; {way_out}", field)
+        return data
 
     @model_validator(mode="after")
     def _refers_to_own_parts(self) -> Self:
