@@ -11,6 +11,7 @@ from dashboard.style import speedup_text
 from engine.base.files import bundled
 from engine.base.units import time_text
 from tests.dashboard.driver import example
+from tests.formats.kinds import FORMAT_2
 
 DATA = Path(__file__).parents[1] / "data"
 CONFIG = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4,
@@ -117,6 +118,27 @@ def test_every_upload_is_predicted_as_its_file_is_and_none_replaces_another(dash
     assert len([label for label in dashboard.field("Workload").options if "upload" in label]) == len(texts)
     first_csv = list(found)[3]
     assert times(dashboard.visit("what_if", workload=first_csv)) == found[first_csv]
+
+
+def test_a_saved_program_is_predicted_in_any_dtype_and_keeps_its_sizes(page):
+    file = FORMAT_2 / "program.json"
+    assert times(page.upload("net.json", file.read_bytes())) == engines_times(file)
+    assert times(page.enter({"Dtype": "fp16"})) == engines_times(file, dtype="fp16")
+    assert "batch is fixed" in page.enter({"Other fields": "batch=4"}).said("text")
+    assert "cut short" in page.upload("cut.json", file.read_bytes()[:900]).said("text")
+
+
+def test_an_upload_is_never_recorded_or_unpickled(page, tmp_path):
+    for name, text, way_out in (
+        ("model.py", "open('ran', 'w').close()", "gemmscope record"),
+        ("model.pt2", "PK", "gemmscope record"),
+        ("model.pt", "weights", "pickled checkpoint"),
+        ("config.json", '{"model_type": "olmo2"}', "gemmscope record"),
+    ):
+        assert way_out in page.upload(name, text.encode()).said("text")
+    page.upload("config.json", json.dumps(CONFIG).encode())
+    assert "gemmscope record" in page.enter({"Other fields": "implementation=transformers"}).said("text")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_bad_upload_keeps_the_loaded_model_and_gives_its_name_and_line(page):

@@ -10,6 +10,7 @@ from engine.simulate.catalogue import read_profile
 from engine.tools.sweep.journal import load_sweep
 
 FORMAT_1 = Path(__file__).with_name("format1")
+FORMAT_2 = Path(__file__).with_name("format2")
 READERS = {
     "result": Result.load,
     "sweep": load_sweep,
