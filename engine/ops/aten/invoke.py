@@ -78,8 +78,11 @@ class BoundCall:
             raise MachineError(f"the shape of {self.op.name} depends on data: it is {shape}, and was {result.shape}")
         if _is_laid_out_as(value, result):
             return value.as_strided((result.base.size,), (1,), 0)
-        storage, self.has_copied = value.new_empty(result.base.size), True
-        view_of(storage, result).copy_(value)
+        try:
+            storage, self.has_copied = value.new_empty(result.base.size), True
+            view_of(storage, result).copy_(value)
+        except RuntimeError as error:
+            raise MachineError(f"{self.op.name} cannot be laid out as it was recorded: {first_line(error)}") from None
         return storage
 
     def _decoded(self, name: str, kind: str, value: Any) -> Any:

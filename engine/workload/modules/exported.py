@@ -21,7 +21,7 @@ from engine.workload.modules.settings import Settings
 from engine.workload.programs.devices import AUTOCAST
 from engine.workload.programs.record import described, record, torch_floats
 from engine.workload.programs.recorder import Recorder
-from engine.workload.programs.tape import DTYPE_NAMES, UnrecordableError, custom_op_error
+from engine.workload.programs.tape import DTYPE_NAMES, UnrecordableError, custom_op_error, higher_order_error
 
 _ARITHMETIC = "add sub mul truediv floordiv mod neg pos eq ne lt le gt ge and_ or_"
 _ON_SIZES: dict[str, Callable[..., Any]] = {
@@ -171,7 +171,7 @@ class _Replay:
             return self._run(args[1] if args[0] else args[2], args[3])
         if name.startswith(("auto_functionalized", "with_effects", "triton", "call_torchbind")):
             raise custom_op_error(shown(next((each for each in args if isinstance(each, str)), name), 80))
-        raise UnrecordableError(f"uses {shown(name)}, a higher-order op that is not recorded; write it as plain ops")
+        raise higher_order_error(shown(name))
 
     def _decoded(self, argument: dict[str, Any], values: dict[str, Any]) -> Any:
         ((kind, value),) = argument.items()

@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -43,7 +44,7 @@ def _imported(path: Path, source: str) -> Iterator[dict[str, Any]]:
     sys.modules[name], sys.argv = module, [str(path)]
     sys.path.insert(0, folder)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), _own_defaults():
             with _explained(source, "the file"), weightless():
                 exec(compile(path.read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
             yield vars(module)
@@ -52,6 +53,18 @@ def _imported(path: Path, source: str) -> Iterator[dict[str, Any]]:
         sys.modules.pop(name, None)
         if folder in sys.path:
             sys.path.remove(folder)
+
+
+@contextmanager
+def _own_defaults() -> Iterator[None]:
+    """A default dtype that the file sets lasts only for its recording, and a default device is ignored."""
+    dtype, has_gradients = torch.get_default_dtype(), torch.is_grad_enabled()
+    try:
+        with patch.object(torch, "set_default_device", lambda device: None):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.set_grad_enabled(has_gradients)
 
 
 @contextmanager

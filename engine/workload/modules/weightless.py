@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from engine.workload.programs.devices import is_gpu
 from engine.workload.programs.known_values import tensors_in
+from engine.workload.programs.twins import WITHOUT_VALUES
 
 _SMALL_ELEMENTS = 1 << 18
 _BUDGET_BYTES = 384 << 20
@@ -71,7 +72,8 @@ class _LargeOnMeta(TorchDispatchMode):  # type: ignore[misc]
         is_on_meta = any(each.is_meta for each in tensors_in((args, kwargs)))
         if is_on_meta and func._schema.is_mutable and args and isinstance(args[0], torch.Tensor):
             if not args[0].is_meta:
-                raise RuntimeError("a weight's values are written into another tensor, and weights have none here")
+                WITHOUT_VALUES.add(args[0].untyped_storage())
+                return args[0]
             if torch.Tag.nondeterministic_seeded in func.tags and func._schema.arguments[0].alias_info:
                 return args[0]  # initialising takes long even on the meta device
         if is_on_meta:

@@ -74,6 +74,7 @@ def gpus_as_meta() -> Iterator[None]:
     with (
         patch.object(torch.autocast, "__init__", autocast),
         patch.object(torch, "is_autocast_enabled", is_autocast_enabled),
+        patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False),  # it has no form for this device
         _GpusAsMeta(),
     ):
         yield

@@ -11,7 +11,6 @@ from engine.base.errors import InputError
 from engine.base.names import UniqueNames
 from engine.base.values import shown
 from engine.graph.data import RandomIndices
-from engine.graph.fusion_group import FusionGroup
 from engine.graph.graph import Deployment, Graph, Recording
 from engine.graph.tensor import Tensor, View, contiguous_strides
 from engine.ops.aten.call import Input, TorchCall, operator_of
@@ -19,6 +18,7 @@ from engine.ops.aten.table import class_of
 from engine.workload.programs.memory import peak_bytes
 from engine.workload.programs.names import layers_of, step_names
 from engine.workload.programs.schema import Argument, Call, Held, Program, TensorId
+from engine.workload.programs.sense import makes_sense
 
 
 @dataclass(frozen=True)
@@ -155,14 +155,7 @@ class _GraphOfCalls:
         return Tensor(name, before.shape, before.dtype)
 
     def _require_sense(self, index: int, op: TorchCall) -> None:
-        """Refuse a call that an edit has left without the arguments or the sizes that its operator has."""
-        try:
-            work = op.work(FusionGroup((op,)))
-            is_sound = min(work.m, work.n, work.k, work.batch, work.group, work.taps, work.stride) >= 1
-            is_sound = is_sound and work.written_bytes > 0 and min(op.flops, op.workspace_bytes) >= 0
-        except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError):
-            is_sound = False
-        if not is_sound:
+        if not makes_sense(op):
             raise InputError(
                 f"{shown(self._program.name)}: calls.{index} has arguments that do not suit {op.target}; "
                 "record the program again"

@@ -24,6 +24,10 @@ Pass = Callable[[Recorder], Callable[[], Any]]
 
 _FLOATS = ("fp32", "fp16", "bf16")
 _COMPILED = "._orig_mod"  # torch.compile wraps a module under this name
+_FAST_PATH = (
+    "nn.MultiheadAttention is recorded without its fast path, which PyTorch may take in inference to launch fewer "
+    "kernels; torch.backends.mha.set_fastpath_enabled(False) gives the pass that is recorded."
+)
 
 
 class Recorded(NamedTuple):
@@ -48,6 +52,8 @@ def module_pass(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
             if isinstance(each, torch.jit.ScriptModule):
                 recorder.modules.append(path)
                 raise UnrecordableError("is TorchScript, which hides its modules; use the nn.Module that it came from")
+            if isinstance(each, torch.nn.MultiheadAttention) and each.batch_first:
+                recorder.notes[_FAST_PATH] = None
         twin, twin_args, twin_kwargs = twin_copy(recorder.twins, getattr(module, "_orig_mod", module), args, kwargs)
         _follow_modules(twin, recorder)
         twin.eval()  # an override of `train` may return nothing

@@ -23,7 +23,14 @@ from engine.workload.programs.known_values import KnownValues, call_with, tensor
 from engine.workload.programs.meta_calls import MetaCalls
 from engine.workload.programs.on_cuda import COMPOSITES, ON_CUDA, aten, with_host_scalars
 from engine.workload.programs.schema import MAX_CALLS
-from engine.workload.programs.tape import Tape, TooManyCallsError, UnrecordableError, custom_op_error, named_arguments
+from engine.workload.programs.tape import (
+    Tape,
+    TooManyCallsError,
+    UnrecordableError,
+    custom_op_error,
+    higher_order_error,
+    named_arguments,
+)
 from engine.workload.programs.twins import Twins
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -35,6 +42,8 @@ _ONE_AT_A_TIME = threading.Lock()  # a recording registers kernels for the whole
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True  # so that they come here to be refused
+
     def __init__(self, floats: Any = None, most_per_module: int = MAX_CALLS) -> None:
         super().__init__()
         self._most_per_module, self._calls, self._meta = most_per_module, Counter[str](), MetaCalls()
@@ -68,6 +77,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            raise higher_order_error(func.name())
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
         if is_composite and func not in COMPOSITES:  # only under inference mode are these not taken apart already
             with self:

@@ -18,6 +18,10 @@ MAX_CALLS = 200_000
 _MAX_ELEMENTS = 1 << 44
 _MAX_AXES = 25  # as in PyTorch's CUDA kernels
 MAX_TEXT = 200
+_LEADING_NAMES = """condition self input query key mask value attn_mask end weight bias running_mean running_var indices
+    index min max real imag"""
+_LEADING = {name: place for place, name in enumerate(_LEADING_NAMES.split())}
+"""Tools reorder a JSON object's keys. These arguments, and then the rest by name, give tensors PyTorch's order."""
 _SIZES = ("batch", "seq_len", "layers", "image")
 
 _Count = Annotated[StrictInt, Field(ge=0, le=_MAX_ELEMENTS)]
@@ -100,7 +104,8 @@ def _argument(value: Any, is_nested: bool = False) -> Argument:
 def _arguments(mapping: Any) -> Arguments:
     if not isinstance(mapping, dict):
         raise ValueError(f"({shown(mapping)}) must map the names of the op's arguments to their values")
-    return tuple((_printable(str(name)), _argument(value)) for name, value in mapping.items())
+    pairs = ((_printable(str(name)), _argument(value)) for name, value in mapping.items())
+    return tuple(sorted(pairs, key=lambda pair: (_LEADING.get(pair[0], len(_LEADING)), pair[0])))
 
 
 def _as_json(value: Argument) -> Any:

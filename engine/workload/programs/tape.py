@@ -30,6 +30,11 @@ def custom_op_error(name: str) -> UnrecordableError:
     return UnrecordableError(f"calls the custom op {name}, whose kernels are unknown; write it in PyTorch's own ops")
 
 
+def higher_order_error(name: str) -> UnrecordableError:
+    what = "is control flow on data" if name in ("cond", "while_loop") else "holds other ops"
+    return UnrecordableError(f"uses {name}, which {what} and is not recorded; write one way through it as plain ops")
+
+
 class Tape:
     """A tape keeps no tensor alive, so that it sees when the module lets go of each."""
 

@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -11,6 +12,9 @@ from engine.workload.programs.tape import Tape, UnrecordableError
 
 _SAMPLE = 1 << 12
 _SMALL_STD = 0.02
+
+WITHOUT_VALUES: WeakSet[Any] = WeakSet()
+"""While a module was built without weights, something that has no values was written into these storages."""
 
 
 class Twins:
@@ -50,7 +54,7 @@ class Twins:
         if role == "input":
             self._tape.place(twin)  # so that an input's first view has the shape that the module was given
         if is_new:
-            self._hold(twin, real.detach(), name, role)
+            self._hold(twin, twin if storage in WITHOUT_VALUES else real.detach(), name, role)
             self._inputs += [id(storage)] if role == "input" else []
         return twin
 

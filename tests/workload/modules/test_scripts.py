@@ -61,6 +61,12 @@ def exiting():
 
 def reading():
     return float(nn.Linear(2, 2).weight.detach().sum())
+
+def copying():
+    net = nn.Linear(2, 2)
+    net.register_buffer("average", torch.zeros(2).copy_(net.bias.detach()))
+    net.register_forward_hook(lambda module, args, y: y if module.average.sum() else -y)
+    return net, torch.ones(2)
 """
 
 
@@ -124,6 +130,7 @@ def test_weights_are_not_allocated_and_buffers_keep_their_values(script):
         (":raising", {}, "raising() at net.py:44 raises KeyError"),
         (":exiting", {}, "raises SystemExit"),
         (":reading", {}, "net.py:50 ... without weights"),
+        (":copying", {}, "net.py:55 ... control flow on data"),
         (":typed", {}, "needs count; add --set count="),
         (":typed", {"count": "many"}, "count (many) must be a whole number"),
         (":build", {"seq_len": 8}, "seq_len cannot be set ... batch_size, width"),
@@ -137,6 +144,13 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(script, function, settings
         gemmscope.load(script + function, **settings)
     assert str(error.value).startswith(script) and names(error.value, message)
     assert (sys.path, sys.argv) == (path, arguments) and not torch.nn.Linear(2, 2).weight.is_meta
+
+
+def test_a_files_defaults_last_only_for_its_recording():
+    lines = ("import torch", "torch.set_default_dtype(torch.float16)", "torch.set_default_device('cuda')")
+    Path("defaults.py").write_text("\n".join((*lines, "def build(): return torch.nn.Linear(2, 2), torch.ones(2, 2)")))
+    assert gemmscope.load("defaults.py:build").dtype == "fp16"
+    assert (torch.ones(1).dtype, torch.ones(1).is_cpu) == (torch.float32, True)
 
 
 def test_a_file_that_is_missing_or_does_not_compile_is_named():

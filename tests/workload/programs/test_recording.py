@@ -35,6 +35,7 @@ def under_autocast(self, x):
         (lambda self, x: doubled(x), "custom op gemmscope_tests::double"),
         (lambda self, x: x @ x, "raises RuntimeError"),
         (lambda self, x: x.to(torch.float8_e5m2), "float8_e5m2"),
+        (lambda self, x: torch.ops.higher_order.cond(x.any(), torch.sin, torch.cos, (x,)), "control flow on data"),
         (under_autocast, "autocast"),
     ],
 )
@@ -89,6 +90,13 @@ def test_pytorchs_own_encoder_sees_that_a_mask_is_causal():
     program = gemmscope.from_module(encoder, torch.ones(5, 2, 8), nn.Transformer.generate_square_subsequent_mask(5))
     (call,) = (call for call in program.calls if "attention" in call.op)
     assert dict(call.args)["is_causal"] and "attn_mask" not in dict(call.args)
+
+
+def test_pytorchs_own_encoder_is_recorded_without_its_fast_path_and_says_so():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    padding = {"src_key_padding_mask": torch.tensor([[False, False, True]])}
+    program = gemmscope.from_module(encoder, torch.ones(1, 3, 8), kwargs=padding)
+    assert "scaled_dot_product_attention" in ops_of(program) and "fast path" in program.notes[0]
 
 
 def test_tied_weights_are_counted_and_held_once():
