@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -48,6 +49,16 @@ def both(a: Value | None, b: Value | None, text: Callable[[Value], str]) -> str:
 def interval(time_us: float | None, low_us: float | None, high_us: float | None) -> str:
     """Return the ends of a prediction's interval, as shares of its time."""
     return f"{low_us / time_us - 1:+.0%} {high_us / time_us - 1:+.0%}" if time_us and low_us and high_us else ""
+
+
+def path_lines(path: str, width: int) -> str:
+    """Break a module's long path after its dots, so that it does not push a table's figures out."""
+    lines = [""]
+    for part in re.findall(r"[^.]*\.|[^.]+", path):
+        if lines[-1] and len(lines[-1]) + len(part) > width:
+            lines.append("")
+        lines[-1] += part
+    return "\n".join(lines)
 
 
 def counted(count: int, noun: str) -> str:

@@ -21,7 +21,7 @@ from engine.analysis.folding import is_block, path_pattern, starred
 from engine.analysis.summary import borrows_backends, fold_steps, layer_order, shape_text, tuning_gain_us
 from engine.base.units import with_human_times
 from engine.cli.advice_screen import top_advice
-from engine.cli.cells import MAX_ROWS, Row, duration, interval, largest, number, size
+from engine.cli.cells import MAX_ROWS, Row, duration, interval, largest, number, path_lines, size
 from engine.cli.savings_report import print_rule_savings, print_site_savings
 from engine.cli.table import print_filled, print_side_by_side, print_table
 from engine.result.programs import program_lines
@@ -110,7 +110,7 @@ def _print_steps(variant: Variant, console: Console) -> None:
     folded, names_backends = fold_steps(variant), borrows_backends(variant)
     rows = [
         (
-            step.name,
+            path_lines(step.name, console.width // 3),
             _ops(step.first.ops, console.width // 5),
             (step.first.backend or "") if names_backends else "",
             shape_text(step.first.gemm) or (size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),

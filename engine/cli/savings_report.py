@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from engine.analysis.folded_savings import BASELINES, Saved, against, fold_savings, saved_us_by_rule, total_difference
-from engine.cli.cells import Row, duration, largest, number, size
+from engine.cli.cells import Row, duration, largest, number, path_lines, size
 from engine.cli.table import print_side_by_side, print_table
 from engine.result.schema import Variant
 
@@ -40,7 +40,12 @@ def print_site_savings(variant: Variant, console: Console) -> None:
     )
     shown = [folded[index] for index in kept]
     rows = [
-        row((s.site, s.rule, _OUTCOMES[s.outcome]), s.sites, s.saved, [b for b in folds if key in folds[b]])
+        row(
+            (path_lines(s.site, console.width // 3), s.rule, _OUTCOMES[s.outcome]),
+            s.sites,
+            s.saved,
+            [b for b in folds if key in folds[b]],
+        )
         for key, s in shown
     ]
     for baseline, savings in entries.items():

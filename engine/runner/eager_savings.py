@@ -14,6 +14,7 @@ from engine.runner.savings import outcome
 
 PACKING, EPILOGUE, ATTENTION, OTHER_KERNEL = "packing", "epilogue", "attention", "other kernel"
 ROTARY, REMOVED, ADDED, UNCHANGED = "rotary", "removed", "added", "unchanged"
+_KEPT_SITE = "(PyTorch's own)"
 
 
 class Site(NamedTuple):
@@ -71,13 +72,17 @@ def with_eager_savings(variants: Sequence[Variant]) -> list[Variant]:
 
 
 def _savings(eager: Variant, ours: Variant) -> Iterator[Saving]:
-    for site in sites(eager, ours):
+    found = sites(eager, ours)
+    kept = [site for site in found if site.rule == UNCHANGED]  # which are many, and no finding one by one
+    all_kept = Site([call for site in kept for call in site.calls], [step for site in kept for step in site.steps])
+    for site in [*(site for site in found if site.rule != UNCHANGED), all_kept]:
         before, after = map(_cost, site)
         if (before.steps, before.time_us) != (after.steps, after.time_us):
             first = (site.calls or site.steps)[0]
             where = {"site": first.name, "layer": first.layer, "rule": site.rule, "baseline": EAGER}
-            found = {"source": ours.source, "outcome": outcome(before, after), "before": before, "after": after}
-            yield Saving.computed(where, found)
+            where |= {"site": _KEPT_SITE, "layer": _KEPT_SITE} if site is all_kept else {}
+            costs = {"source": ours.source, "outcome": outcome(before, after), "before": before, "after": after}
+            yield Saving.computed(where, costs)
 
 
 def _cost(steps: Sequence[StepResult]) -> SiteCost:

@@ -14,6 +14,7 @@ from engine.graph.op import evaluate
 from engine.numerics.programs import error_pass
 from engine.numerics.programs.masks import masked_places
 from engine.numerics.sampling import CPU_BUDGET
+from engine.passes.precision import decompose
 from engine.workload.programs.graph import program_graph
 
 torch = pytest.importorskip("torch")
@@ -140,6 +141,19 @@ def test_a_sample_computes_what_the_module_does_on_a_smaller_input(module, examp
     np.testing.assert_allclose(graph.outputs[0].select(NUMPY, values[graph.outputs[0].name]), wanted, atol=1e-9)
 
 
+def test_a_sample_has_the_ops_of_the_whole_program():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    with torch.device("meta"):
+        module = transformers.LlamaModel(transformers.LlamaConfig(**sizes)).bfloat16()
+    program = gemmscope.from_module(module, torch.randint(100, (4, 256)))
+    sample = sample_program(program, [program_graph(program)], TIGHT)
+    whole, sampled = ([(op.name, op.label) for op in decompose(each).ops] for each in (program, sample.program))
+    assert sample.sizes == {"vocab": 32, "batch": 2, "seq_len": 64}
+    assert "rotary" in dict(whole).values()
+    assert sampled == whole
+
+
 def test_the_coverage_says_where_and_why_it_stops(monkeypatch):
     class Mixer(nn.Sequential):
         def forward(self, x):
@@ -186,4 +200,4 @@ def test_without_pytorch_the_times_still_come(monkeypatch):
     variant = eager(program)
     assert variant.time_us
     assert (variant.error, variant.error_coverage.source) == (None, None)
-    assert "need PyTorch; install the extra `torch`" in variant.error_coverage.description
+    assert "needs PyTorch; install the extra `torch`" in variant.error_coverage.description

@@ -32,7 +32,7 @@ def program_errors(
     """Return the errors of plans of one program, which may be in other dtypes in their own workloads."""
     lack = _lack_of_torch(executor.source)
     found = {
-        place: PlanErrors(ErrorCoverage(description=f"The error is unknown, since PyTorch's own ops need {lack}."))
+        place: PlanErrors(ErrorCoverage(description=f"The error pass of PyTorch's own calls needs {lack}."))
         for place, (_, plan) in enumerate(runs)
         if lack and any(isinstance(op, TorchCall) for op in plan.graph.ops)
     }

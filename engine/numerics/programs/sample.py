@@ -52,7 +52,9 @@ def _halved(length: int, excess: float, least: int) -> int:
 
 
 def _with_cut(sample: Sample, name: str, axes: dict[StridedTensor, int], length: int) -> Sample:
-    if shorter := shortened(sample.program, axes, length):
+    """The tables that follow from positions are cut if they can be, since the passes recognise only whole ones."""
+    attempts = (True, False) if name == "seq_len" else (False,)
+    if shorter := next(filter(None, (shortened(sample.program, axes, length, each) for each in attempts)), None):
         return sample._replace(program=shorter, sizes=sample.sizes | {name: length})
     return sample._replace(uncut=[*sample.uncut, name])
 

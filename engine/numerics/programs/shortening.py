@@ -24,10 +24,13 @@ Shapes = list[tuple[int, ...]]
 _MOST_CHOICES = 8  # of axes that might be the dimension, in one call; every subset of them may be tried
 
 
-def shortened(program: Program, axes: Mapping[StridedTensor, int], new: int) -> Program | None:
-    """Return the program with these axes of its inputs or weights cut to `new`, or None if its calls forbid that."""
+def shortened(program: Program, axes: Mapping[StridedTensor, int], new: int, has_positions: bool) -> Program | None:
+    """Return the program with these axes of its inputs or weights cut to `new`, or None if its calls forbid that.
+
+    With `has_positions`, each `arange` of the axes' length counts along them, and is cut too.
+    """
     try:
-        shorter = _Shortener(program, axes, new).program()
+        shorter = _Shortener(program, axes, new, has_positions).program()
         program_graph(shorter)
     except (UncuttableError, InputError, MachineError):
         return None
@@ -37,8 +40,8 @@ def shortened(program: Program, axes: Mapping[StridedTensor, int], new: int) -> 
 class _Shortener:
     """What does not depend on the cut tensors, such as a mask, keeps its size, and its readers take its first part."""
 
-    def __init__(self, program: Program, axes: Mapping[StridedTensor, int], new: int) -> None:
-        self._program = program
+    def __init__(self, program: Program, axes: Mapping[StridedTensor, int], new: int, has_positions: bool) -> None:
+        self._program, self._has_positions = program, has_positions
         (old,) = {view.shape[axis] for view, axis in axes.items()}
         self._cut = Cut(1, old, new)
         self._cuts = {view.storage: storage_cuts(view, {axis: [self._cut]}) for view, axis in axes.items()}
@@ -88,6 +91,9 @@ class _Shortener:
                     changes = enumerate(zip(view.shape, shape, strict=True))
                     axes = {axis: cut_axes.get(pair, [Cut(1, *pair)]) for axis, pair in changes if pair[0] != pair[1]}
                     self._cuts[view.storage] = storage_cuts(view, axes)
+        elif self._has_positions and op.operator == "arange" and self._counts_positions(op):
+            sizes = {"end": self._cut.new}
+            self._cuts[written[0].storage] = storage_cuts(written[0], {0: [self._cut]})
         updated = dict(zip(read, views, strict=True))
         results = [updated.get(view) or self._view(view).view for view in written]
         if cut_axes and [each.shape for each in results] != shapes[: len(results)]:
@@ -102,6 +108,9 @@ class _Shortener:
 
         arguments = tuple((name, sizes.get(name, argument(value))) for name, value in call.args)
         return call.model_copy(update={"args": arguments, "outputs": tuple(map(self._place, results))})
+
+    def _counts_positions(self, op: TorchCall) -> bool:
+        return op.result.dtype.is_index and op.result.shape == (op["end"],) == (self._cut.old,)
 
     def _sound_inputs(
         self, op: TorchCall, inputs: Sequence[CutView], lengths: Mapping[int, int]

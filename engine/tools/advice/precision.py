@@ -81,6 +81,6 @@ def _add_errors(item: Item, trials: Trials, workload: Workload, narrowed: Worklo
         name for name, step in after.steps.items() if step.accumulated_error is not None and name in before.steps
     ]
     if not reached:
-        raise MachineError(after.coverage.description)
+        raise MachineError((after.coverage.description or "").removesuffix("."))
     item.error_before, item.error_after = (side.steps[reached[-1]].accumulated_error for side in (before, after))
     item.error_of = reached[-1]
