@@ -22,10 +22,12 @@ _WORKLOADS = (
 )
 
 WorkloadName = Annotated[str, typer.Argument(help=_WORKLOADS)]
-Backends = Annotated[list[str] | None, typer.Option(metavar="A,B", help="{backends}.")]
+Backends = Annotated[list[str] | None, typer.Option(metavar="A,B", help="{backends}; torch for a program.")]
 Fusions = Annotated[
     list[str] | None,
-    typer.Option(metavar="A,B", help="none, framework (PyTorch's fusions on our kernels), epilogues, full."),
+    typer.Option(
+        metavar="A,B", help="none, framework (PyTorch's fusions on our kernels), epilogues, full; eager for a program."
+    ),
 ]
 DTypes = Annotated[list[str] | None, typer.Option(metavar="A,B", help="{dtypes}.")]
 Settings = Annotated[
