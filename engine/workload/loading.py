@@ -77,7 +77,7 @@ def read(name: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Reading:
 def read_module(name: str, overrides: Mapping[str, Any]) -> Reading:
     """Read what can be recorded, which for a config is transformers' module."""
     document, origin = _open(name)
-    if origin is None and not any(keyword(key) == "weights" for key in (*document.fields, *overrides)):
+    if origin is None:
         raise InputError(
             f"{document.source}: is a workload already, with no module to record; give model.py:build, a .pt2, "
             "timm:NAME or a config.json"

@@ -51,6 +51,7 @@ def test_the_commands_are_found():
 def test_a_command_of_the_readme_works(command, tmp_path):
     for name, source in FILES.items():
         shutil.copy(source, tmp_path / name)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "path" / "to").mkdir(parents=True)
     (tmp_path / "path" / "to" / "config.json").write_text(CONFIG)
     if command[0] in ("run", "advise", "sweep") and not os.environ.get("GEMMSCOPE_ALL_MODELS"):
@@ -58,7 +59,9 @@ def test_a_command_of_the_readme_works(command, tmp_path):
     environment = os.environ | {"XDG_DATA_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([GEMMSCOPE, *command], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert "Traceback" not in done.stderr and not re.search(r"\wWarning: ", done.stderr), done.stderr
-    if any(command[: len(start)] == start for start in NEED_A_GPU):
+    if any(".py:" in word for word in command):  # PyTorch is too large to install here; test_scripts.py runs it
+        assert done.returncode == 3 and "gemmscope[torch]" in done.stderr, done.stderr
+    elif any(command[: len(start)] == start for start in NEED_A_GPU):
         assert done.returncode == 3 and done.stderr.startswith("error: "), done.stderr
     else:
         assert done.returncode == 0 and re.search(r"\d", done.stdout), done.stderr

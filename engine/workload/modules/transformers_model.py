@@ -47,19 +47,22 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
     layers = settings.take("layers", whole(1, MAX_LAYERS))
     task_head = settings.take("task_head", choice("none", "lm", "classifier"))
     classes, logits = settings.take("classes", parse_size), settings.take("logits", choice("last", "all"))
-    settings.refuse_others("transformers' model", "change other sizes in a copy of the config")
+    settings.refuse_others(
+        "transformers' model",
+        "other fields are for the native implementation, but a copy of the config can have other sizes",
+    )
     dtype, document = settings.peek("dtype", parse_dtype) or _dtype(config), settings.document
     if sizes.batch * max(sizes.seq_len or 2048, sizes.encoder_seq_len or 0) > _MOST_TOKENS:
         raise document.error(("batch",), f"and seq_len give over {_MOST_TOKENS:,} tokens, the limit; make one smaller")
     for key, note in _CAVEATS.items():
         if config.get(key):
             config.note(note)
-    with _quiet(), no_downloads():
+    with _explained(config.source), _quiet(), no_downloads():
         kind, theirs = their_class(config, their_config(config), task_head)
         if layers and not set_layers(theirs, layers):
             raise document.error(("layers",), f"cannot be set for {kind.__name__}; change a copy of the config")
         _resize(theirs, classes, sizes.image)
-        model = _built(kind, theirs, dtype, config.source)
+        model = _built(kind, theirs, dtype)
         example = Example(model, sizes)
         _check_sizes(example, model, sizes, mode, settings, config)
         run = partial(_recorded, model, mode, logits == "all", dtype, config.source)
@@ -90,6 +93,20 @@ def _dtype(config: Config) -> str:
 
 
 @contextmanager
+def _explained(source: str) -> Iterator[None]:
+    """transformers imports a family only when it is asked for, and each family has its own rules for its sizes."""
+    try:
+        yield
+    except (InputError, MachineError):
+        raise
+    except ImportError as error:
+        cause = described(error.__cause__ or error)
+        raise MachineError(f"{source}: transformers lacks a package that works, and raises {cause}") from error
+    except Exception as error:
+        raise InputError(f"{source}: transformers cannot build the model, and raises {described(error)}") from error
+
+
+@contextmanager
 def _quiet() -> Iterator[None]:
     """Models log advice about training, and about packages that a recording does not use."""
     verbosity = transformers.logging.get_verbosity()
@@ -109,16 +126,9 @@ def _resize(theirs: Any, classes: int | None, image: tuple[int, int] | None) -> 
             section.image_size = image[0] if image[0] == image[1] else list(image)
 
 
-def _built(kind: Any, theirs: Any, dtype: str, source: str) -> Any:
-    try:
-        with weightless():
-            model = kind._from_config(theirs, dtype=torch_floats(dtype))
-    except ImportError as error:
-        raise MachineError(f"{source}: {kind.__name__} needs another package: {described(error)}") from error
-    except Exception as error:  # each family has its own rules for its sizes
-        raise InputError(
-            f"{source}: transformers cannot build {kind.__name__}, and raises {described(error)}"
-        ) from error
+def _built(kind: Any, theirs: Any, dtype: str) -> Any:
+    with weightless():
+        model = kind._from_config(theirs, dtype=torch_floats(dtype))
     for module in model.modules():  # a loop over the experts would need the router's scores
         if getattr(getattr(module, "config", None), "_experts_implementation", None) == "auto":
             module.config._experts_implementation = "grouped_mm"
@@ -168,7 +178,8 @@ def _recorded(
             errors.append(error)
     else:
         takes = f"{source}: {type(model).__name__} takes {model.main_input_name}, of which no example can be made"
-        raise InputError(f"{errors[0] if errors else takes}; {_BUILD}")
+        way_out = "set dtype to fp32, which it may need" if errors and "scalar type" in str(errors[0]) else _BUILD
+        raise InputError(f"{errors[0] if errors else takes}; {way_out}")
     if mode == "decode":
         recorded = run(_next_step(example, recorded.returned, source))
     return recorded.fields | {"dtype": dtype}

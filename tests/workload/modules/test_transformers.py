@@ -142,6 +142,7 @@ def test_a_module_that_loops_over_its_positions_is_short_by_default(load, monkey
         (TINY["resnet"], {"layers": 1}, "layers cannot be set for ResNetForImageClassification"),
         (TINY["vit"], {"task_head": "lm"}, "no vit model with task_head lm"),
         (TINY["llama"] | {"hidden_size": "wide"}, {}, "transformers rejects the config: ... hidden_size"),
+        (OLMO | {"intermediate_size": -1}, {}, "cannot build the model"),
         (OLMO | {"num_hidden_layers": 10**6}, {}, "limit of 1,000 layers"),
         ({"model_type": "new", "auto_map": {"AutoModel": "new.New"}}, {}, "model_type ... own code is never run"),
     ],
@@ -171,6 +172,21 @@ def test_the_hub_is_offline_while_a_model_is_built(load, monkeypatch):
     )
     load(OLMO, seq_len=4)
     assert seen == [True] and not huggingface_hub.is_offline_mode()
+
+
+def test_no_kernel_is_loaded_from_the_hub():
+    if not transformers.utils.is_kernels_available():
+        pytest.skip("needs the package kernels, without which transformers loads none")
+    import kernels
+
+    with no_downloads(), pytest.raises(FileNotFoundError, match="loads no kernels"):
+        kernels.get_kernel("someone/kernel")
+
+
+def test_a_family_that_cannot_be_imported_is_the_machines_failure(load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.models.helium.modeling_helium", None)
+    with pytest.raises(gemmscope.MachineError, match="modeling_helium"):
+        load(config("helium", SIZES, "HeliumForCausalLM"))
 
 
 def test_a_refusal_has_the_way_to_transformers(load, monkeypatch):
