@@ -35,6 +35,7 @@ def workload_fields(result: Result) -> dict[str, str]:
     fields: dict[str, object] = {}
     for key, value in result.workload.items():
         fields |= {f"{key}.{name}": inner for name, inner in value.items()} if isinstance(value, dict) else {key: value}
+    fields.pop("extra_parameters", None)  # it follows from the other fields, and changes no figure but the count
     if is_program(result):
         fields.pop("outputs", None)  # these are places in its list of tensors
     return plain_fields(fields)

@@ -58,14 +58,20 @@ class Archive:
         if payload["use_pickle"]:
             raise UnrecordableError(f"has {name}, which is pickled and no plain tensor; export it with plain ones")
         like = empty_like_meta(meta, dtype)
+        saved, nbytes = torch_dtype(meta["dtype"]), self._members[member].file_size
+        if not nbytes:
+            return like
         if member not in self._storages:
-            saved, nbytes = torch_dtype(meta["dtype"]), self._members[member].file_size
             elements = max(nbytes // saved.itemsize, like.untyped_storage().nbytes() // dtype.itemsize)
             self._storages[member] = torch.empty(elements, dtype=dtype, device="meta")
-            if has_values and 0 < nbytes <= min(_MOST_VALUE_BYTES, self._left_bytes):
+            if has_values and nbytes <= min(_MOST_VALUE_BYTES, self._left_bytes):
                 self._left_bytes -= nbytes
                 self._storages[member] = torch.frombuffer(bytearray(self._read(member)), dtype=saved).to(dtype)
         return self._storages[member].as_strided(like.shape, like.stride(), like.storage_offset())
+
+    def is_hollow(self, name: str) -> bool:
+        """Tell whether a tensor was saved without values. All such share one file, whether they are tied or not."""
+        return not self._members[self._payloads[name][0]].file_size
 
     def example_inputs(self) -> list[Any]:
         """Return the example's tensors, or none if the archive lacks them, or has them in classes of its own."""

@@ -64,8 +64,9 @@ class _Replay:
         self._graph, self._specs = module["graph"], module["signature"]["input_specs"]
         self._saved_floats = self._main_floats()
         self._floats = torch_floats(dtype) if dtype else self._saved_floats
+        self._read = set(_names([each["arg"] for node in self._graph["nodes"] for each in node["inputs"]]))
         self._running: list[str] = []
-        self.notes = []
+        self.notes: list[str] = []
         if self._floats != self._saved_floats:
             saved = DTYPE_NAMES[self._saved_floats]
             self.notes.append(f"The graph was exported in {saved}, so it has the casts that the module makes in that.")
@@ -98,18 +99,29 @@ class _Replay:
         if "as_tensor" not in argument:
             return self._decoded(argument, {})
         name = argument["as_tensor"]["name"]
+        if kind == "parameter" and self._archive.is_hollow(details["parameter_name"]) and self._seems_tied(name):
+            unread = shown(details["parameter_name"], 100)
+            self.notes.append(f"The archive has no weights, so {unread}, which is never read, is taken to be tied.")
+            return None
         dtype = self._dtype(values[name]["dtype"])
         if kind in _HELD:
             name, meta = details[f"{kind}_name"], values[name]
             real = self._archive.held(name, meta, dtype, has_values=kind != "parameter")
             is_on_host = kind == "tensor_constant" and not real.dim() and not real.is_meta
-            return real if is_on_host else self._recorder.twins.of(real, name, _HELD[kind])
+            twin = real if is_on_host else self._recorder.twins.of(real, name, _HELD[kind])
+            return twin.requires_grad_(meta["requires_grad"])  # which decides how matmul folds its batch
         real, example = empty_like_meta(values[name], dtype), next(examples, None)
         if example is not None and (example.shape, example.stride()) == (real.shape, real.stride()):
             real = example.to(dtype)
         elif not dtype.is_floating_point:
             self.notes.append(f"The archive has no values to read for {shown(name)}, so zeros stand in for them.")
         return self._recorder.twins.of(real, f"input.{name}", "input")
+
+    def _seems_tied(self, name: str) -> bool:
+        """A graph reads tied parameters under only one of their names."""
+        values = self._graph["tensor_values"]
+        read = (spec["parameter"]["arg"]["name"] for spec in self._specs if "parameter" in spec)
+        return name not in self._read and any(each in self._read and values[each] == values[name] for each in read)
 
     def _run(self, graph: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
         """Each value is dropped after its last reader, as in the module that PyTorch makes of the graph."""

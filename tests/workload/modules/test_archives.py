@@ -68,11 +68,21 @@ def test_a_language_model_in_another_dtype(tmp_path):
     assert "model.model.layers.1.mlp.down_proj" in {call.module for call in program.calls}
 
 
-def test_one_from_a_gpu_needs_neither_that_nor_its_weights(archive, tmp_path):
-    on_gpu = edited(archive, tmp_path / "a.pt2", ".json", lambda text: text.replace(b'"cpu"', b'"cuda"'))
+def test_one_from_the_meta_device_keeps_its_weights_apart_unless_they_are_tied(tmp_path):
+    with torch.device("meta"):
+        net = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+        net[2].weight = net[0].weight
+    program = gemmscope.load(saved(tmp_path / "a.pt2", net, (TOKENS.to("meta"),)))
+    assert program.parameters == 2 * 64 + 2 * 8 and "taken to be tied" in program.notes[0]
+
+
+def test_one_from_a_gpu_needs_neither_that_nor_its_weights(archive, tmp_path, monkeypatch):
+    on_gpu = edited(archive, tmp_path / "tied.pt2", ".json", lambda text: text.replace(b'"cpu"', b'"cuda"'))
     assert b'"cuda"' in on_gpu.read_bytes()
-    hollow = edited(on_gpu, tmp_path / "tied.pt2", ("weight_0", "weight_1"), lambda content: b"")
-    assert gemmscope.load(hollow) == gemmscope.load(archive)
+    opened, read = [], zipfile.ZipFile.read
+    monkeypatch.setattr(zipfile.ZipFile, "read", lambda self, info: opened.append(info.filename) or read(self, info))
+    assert gemmscope.load(on_gpu) == gemmscope.load(archive)
+    assert opened and not [name for name in opened if "/weight_" in name]
 
 
 def test_a_custom_op_or_control_flow_names_the_module_and_the_line(tmp_path):
