@@ -57,10 +57,16 @@ def _imported(path: Path, source: str) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def _own_defaults() -> Iterator[None]:
-    """A default dtype that the file sets lasts only for its recording, and a default device is ignored."""
+    """A default dtype that the file sets lasts only for its recording, and a default device is ignored.
+
+    transformers' `from_pretrained` is kept from putting the Hub's kernels, which are custom ops, in place of layers.
+    """
     dtype, has_gradients = torch.get_default_dtype(), torch.is_grad_enabled()
     try:
-        with patch.object(torch, "set_default_device", lambda device: None):
+        with (
+            patch.object(torch, "set_default_device", lambda device: None),
+            patch.dict("os.environ", USE_HUB_KERNELS="NO"),
+        ):
             yield
     finally:
         torch.set_default_dtype(dtype)

@@ -12,6 +12,7 @@ import torch
 import gemmscope
 from tests.helpers import ROOT
 from tests.workload.messages import names
+from tests.workload.programs.tiny import language_model
 
 SCRIPT = """
 from __future__ import annotations
@@ -156,6 +157,14 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(script, function, settings
         gemmscope.load(script + function, **settings)
     assert str(error.value).startswith(script) and names(error.value, message)
     assert (sys.path, sys.argv) == (path, arguments) and not torch.nn.Linear(2, 2).weight.is_meta
+
+
+def test_a_function_can_load_a_pretrained_model():
+    model, _ = language_model("gpt2")
+    model.save_pretrained("saved")
+    loads = "transformers.AutoModelForCausalLM.from_pretrained('saved').cuda()"
+    Path("loads.py").write_text(f"import torch, transformers\ndef build(): return {loads}, torch.ones(1, 4).long()")
+    assert gemmscope.load("loads.py:build").parameters == model.num_parameters()
 
 
 def test_a_files_defaults_last_only_for_its_recording():
