@@ -173,7 +173,9 @@ def advise(
 @app.command()
 def calibrate(
     device: Annotated[str, typer.Option(metavar="cuda[:N]", help="The GPU to measure.")] = "cuda",
-    seconds: Annotated[int, typer.Option(min=20, max=3600, help="How long to measure; fitting takes 15 more.")] = 80,
+    seconds: Annotated[
+        int, typer.Option(min=20, max=3600, help="How long to measure; PyTorch adds half as much.")
+    ] = 80,
     files: Annotated[
         list[Path] | None,
         typer.Option("--from", metavar="FILE", help="Fit to kept measurements or a CSV of times instead; repeatable."),

@@ -15,6 +15,7 @@ from engine.result.specs import Specs
 from engine.result.stored import read_stored, write_readable
 
 FORMAT = 2
+MAX_KERNELS = 1000
 
 Time = Annotated[float, Field(ge=1e-3, le=1e12)]
 _StepCount = Annotated[int, Field(ge=0, le=10**9)]
@@ -34,7 +35,7 @@ _RANGES = {
 class Sample(NamedTuple):
     family: str
     time_us: Time
-    kernels: Annotated[int, Field(ge=0, le=1000)] | None
+    kernels: Annotated[int, Field(ge=0, le=MAX_KERNELS)] | None
     work: Work
 
 

@@ -97,6 +97,10 @@ RECOGNISED = {
     "attention with positions before sequences": (
         lambda m, x: scaled_dot_product_attention(*[x.permute(1, 2, 0, 3)] * 3), [HEADS], "attention",
     ),
+    "PyTorch's unfused attention, with a query that sees no key": (
+        lambda m, q, k, seen: scaled_dot_product_attention(q[0], k[0], k[1], seen),
+        [HEADS, HEADS, torch.ones(6, 6, dtype=torch.bool).tril(-1)], "where attention",
+    ),
     "a chain through views": (lambda m, x, y: (x * m.g).view(12, 16).exp() - y.T[:, :1], [X, (3, 12)], "chain"),
 }  # fmt: skip
 

@@ -88,7 +88,11 @@ class TorchCall(Op):
         return 0
 
     def elements_read(self) -> tuple[int, ...]:
-        return tuple(map(distinct_elements, self.inputs))
+        """A view that is given twice is read once."""
+        firsts = {(each.name, each): place for place, each in reversed(list(enumerate(self.inputs)))}
+        return tuple(
+            distinct_elements(each) if firsts[each.name, each] == place else 0 for place, each in enumerate(self.inputs)
+        )
 
     @property
     def elements_written(self) -> int:

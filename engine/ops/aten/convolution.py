@@ -40,6 +40,14 @@ class TorchConvolution(TorchCall):
             return 0
         return int(self["input"].nbytes + self["weight"].nbytes + self.result.nbytes)
 
+    def elements_read(self) -> tuple[int, ...]:
+        """A stride that is longer than the window skips pixels."""
+        x, under_windows = self["input"], self.result.size // self.result.shape[1] * self.depth * self.groups
+        counts = zip(self.inputs, super().elements_read(), strict=True)
+        return tuple(
+            min(count, under_windows) if each is x and not self["transposed"] else count for each, count in counts
+        )
+
     def work(self, group: FusionGroup) -> Work:
         """Describe the implicit GEMM of each group, with the pixels as its rows."""
         x, weight, size = self["input"], self["weight"], self.dtype.itemsize

@@ -11,7 +11,8 @@ from engine.ops.aten.call import TorchCall, memory_order
 
 _BY_COST = {
     "": """abs add addcmul bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min complex eq
-        floor ge gt hardsigmoid hardswish hardtanh isinf isnan le leaky_relu lerp logical_and logical_not logical_or
+        floor ge gt hardsigmoid hardswish hardtanh isinf isnan
+        isneginf le leaky_relu lerp logical_and logical_not logical_or
         logical_xor lt masked_fill maximum minimum mul nan_to_num ne neg relu round rsub sgn sign sub threshold trunc
         where _prelu_kernel __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift""",
     "divide": "addcdiv div floor_divide fmod reciprocal remainder rsqrt sqrt",

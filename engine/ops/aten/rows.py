@@ -57,7 +57,7 @@ class Scan(_AlongAxes):
 
 
 class TorchSoftmax(_AlongAxes):
-    names = ("_log_softmax", "_safe_softmax", "_softmax")
+    names = ("_log_softmax", "_softmax")
     family, kernel = "softmax", "softmax"
 
     @property

@@ -15,6 +15,7 @@ from engine.passes.recognition.views import (
     axes_of,
     broadcast,
     is_dense,
+    is_same,
     permuted,
     reshaped,
     storage_order,
@@ -71,7 +72,10 @@ def spelled_out(flow: Dataflow, softmax: TorchCall) -> AttentionCalls | None:
     if not 2 <= len(scores.shape) <= 4 or softmax.result.is_strided:
         return None
     shape = (1, 1, *scores.shape)[-4:]
-    before, context = _scores(flow, scores, scores.shape), _context(flow, softmax.result)
+    guard = _zeroing_hidden_rows(flow, softmax)
+    if not (guard or flow.sole_reader(scores)):
+        return None
+    before, context = _scores(flow, scores, scores.shape), _context(flow, (guard or softmax).result)
     if not (before and context):
         return None
     product, scale, terms = before
@@ -83,8 +87,20 @@ def spelled_out(flow: Dataflow, softmax: TorchCall) -> AttentionCalls | None:
     q, k, v = (_by_head(each, shape) for each in (*product.factors, context.factors[1]))
     q, k, v, factor = _sources(flow, q, permuted(k, (0, 1, 3, 2)), v)
     last, result = _merged_heads(flow, context, reshaped(context.result, *shape[:3], v.shape[3]))
-    is_safe = softmax.operator == "_safe_softmax"
-    return AttentionCalls(softmax.module, last, q, k, v, result, scale * factor, terms, False, is_safe)
+    return AttentionCalls(softmax.module, last, q, k, v, result, scale * factor, terms, False, bool(guard))
+
+
+def _zeroing_hidden_rows(flow: Dataflow, softmax: TorchCall) -> TorchCall | None:
+    """Return the call by which PyTorch's unfused attention gives zeros to a row whose scores are all minus infinity."""
+    where, scores = flow.sole_reader(softmax.result), softmax.inputs[0]
+    if not isinstance(where, TorchCall) or where.operator != "where" or flow.call(where["other"], "_softmax") is None:
+        return None
+    zero, rows = flow.call(where["self"], "scalar_tensor"), flow.call(where["condition"], "all")
+    hidden = rows and flow.call(rows["self"], "isneginf")
+    if not (zero and rows and hidden) or zero["s"] != 0 or rows["dim"] != softmax["dim"] or not rows["keepdim"]:
+        return None
+    is_alone = len(flow.readers(scores)) == 2 and not flow.is_output(scores)
+    return where if is_alone and is_same(hidden["self"], scores) and is_same(where["other"], softmax.result) else None
 
 
 class _Scores(NamedTuple):
@@ -97,13 +113,14 @@ class _Scores(NamedTuple):
 
 def _scores(flow: Dataflow, tensor: Tensor, shape: Shape, most_calls: int = _MOST_CALLS) -> _Scores | None:
     call = flow.writer(tensor, "bmm", "mm", "mul", "div", "add", "masked_fill", "clone", "_to_copy")
-    if not (call and most_calls and flow.sole_reader(tensor)) or tensor.is_strided or call.result.is_strided:
+    if not (call and most_calls) or tensor.is_strided or call.result.is_strided:
         return None
     if isinstance(call, Matmul):
         return _Scores(call, 1.0, ())
 
     def before(operand: Tensor) -> _Scores | None:
-        return _scores(flow, operand, shape, most_calls - 1) if operand.shape == call.result.shape else None
+        is_link = operand.shape == call.result.shape and flow.sole_reader(operand)
+        return _scores(flow, operand, shape, most_calls - 1) if is_link else None
 
     if call.operator in ("clone", "_to_copy"):
         return before(call.inputs[0]) if flow.is_exact_cast(call) else None

@@ -14,7 +14,7 @@ from engine.graph.work import Work
 from engine.ops.aten.call import TorchCall
 from engine.ops.aten.invoke import BoundCall, torch
 from engine.plan.steps import Step
-from engine.result.measurements import Measurements, Sample
+from engine.result.measurements import MAX_KERNELS, Measurements, Sample
 from engine.result.profile import HostCosts
 from engine.simulate.work import work_of
 from engine.tools.calibration.torch_cases import affordable_calls, torch_programs
@@ -64,7 +64,7 @@ def summarised(timed: dict[TorchCall, CallTime], view_us: float, module_us: floa
     for op, found in timed.items():
         work = work_of(Step((op,), op.backend))
         host_us[work.kernel].append(found.host_us)
-        if found.launched:
+        if 0 < len(found.launched) <= MAX_KERNELS:  # cuDNN may run a convolution one group at a time
             samples.setdefault(work, Sample(_FAMILY, float(f"{found.time_us:.4g}"), len(found.launched), work))
     call_us = {kernel: round(min(1e3, median(spent)), 1) for kernel, spent in sorted(host_us.items())}
     return list(samples.values()), HostCosts(call_us=call_us, view_us=round(view_us, 2), module_us=round(module_us, 2))

@@ -177,8 +177,8 @@ class _Lines:
         x = self._image()
         match self._random.randrange(5):
             case 0 | 1:
-                narrow = torch.empty_like(x[:, : self._choice((x.shape[1], 32))])
-                torch.cat([x, *[narrow] * self._choice((1, 1, 2, 3, 8, 16))], dim=1)
+                narrow, count = x[:, : self._choice((x.shape[1], 32))], self._choice((1, 1, 2, 3, 8, 16))
+                torch.cat([x, *(torch.empty_like(narrow) for _ in range(count))], dim=1)
             case 2:
                 functional.pad(x, (0, 1, 0, 1))
             case _:

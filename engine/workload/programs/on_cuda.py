@@ -114,6 +114,14 @@ def _stack(arguments: Arguments, record: Record) -> Any:
     return torch.cat([each.unsqueeze(arguments["dim"]) for each in arguments["tensors"]], arguments["dim"])
 
 
+def _safe_softmax(arguments: Arguments, record: Record) -> Any:
+    """Unfused attention gives zeros to a row whose scores are all minus infinity, which takes four more kernels."""
+    scores, dim = arguments["self"], arguments["dim"]
+    weights, is_hidden = scores.softmax(dim, dtype=arguments["dtype"]), scores.isneginf()
+    zero = torch.scalar_tensor(0.0, dtype=weights.dtype, device=weights.device)
+    return torch.where(is_hidden.all(dim, keepdim=True), zero, weights)
+
+
 def _as_parts(func: Any, arguments: Arguments, record: Record) -> Any:
     return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments.values())
 
@@ -124,8 +132,13 @@ def _whole(arguments: Arguments, record: Record) -> Any:
 
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 _RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-_OF_PARTS = (aten.constant_pad_nd.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor, aten.repeat.default)
-_ROW_WISE = (aten.native_layer_norm, aten._softmax, aten._safe_softmax, aten._log_softmax)
+_OF_PARTS = (
+    aten.constant_pad_nd.default,
+    aten.masked_fill.Scalar,
+    aten.masked_fill.Tensor,
+    aten.repeat.default,
+)
+_ROW_WISE = (aten.native_layer_norm, aten._softmax, aten._log_softmax)
 _POOLS = (aten.max_pool2d_with_indices, aten.avg_pool2d, aten._adaptive_avg_pool2d)
 
 COMPOSITES: dict[Any, Callable[[Arguments, Record], Any]] = {
@@ -142,6 +155,7 @@ ON_CUDA: dict[Any, Callable[[Arguments, Record], Any]] = {
     aten.roll.default: _roll,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
+    aten._safe_softmax.default: _safe_softmax,
     **{packet.default: _on_dense_input for packet in _ROW_WISE},
     **{packet.default: _in_own_layout for packet in _POOLS},
     **dict.fromkeys(_ARITHMETIC, _arithmetic),

@@ -14,6 +14,7 @@ from engine.result.profile import Fit, HostCosts, Interval, PassFit, Profile, Sc
 from engine.simulate.catalogue import shipped
 from engine.simulate.kinds import KINDS, kinds_of
 from engine.simulate.passes import uses_pdl
+from engine.simulate.simulator import Simulator
 from engine.simulate.work import Table, work_of
 from engine.tools.calibration.accuracy import FOLDS, digest, interval_of
 from engine.tools.calibration.cases import case_sources, small_steps
@@ -31,11 +32,21 @@ def check_targets(accuracy):
     assert all(0.85 <= scores[cases].covered <= 0.95 for cases in ("cuBLAS GEMMs", "all steps", *in_fp8))
 
 
-@pytest.mark.parametrize(("gpu", "fitted_to"), [("h100", ["h100"]), case("h200", ["h100", "h200"], slow=True)])
-def test_a_refit_meets_the_targets_and_agrees_with_the_profile_that_ships(gpu, fitted_to):
-    runs = [run for name in fitted_to for run in kept_runs(name)]
-    refitted, stated = fit_profile(runs, gpu).accuracy, shipped(gpu).accuracy
+@pytest.mark.parametrize(
+    ("gpu", "fitted_to", "has_pytorch"),
+    [
+        ("h100", ["h100"], False),
+        case("h100", ["h100"], True, slow=True),
+        case("h200", ["h100", "h200"], False, slow=True),
+    ],
+)
+def test_a_refit_meets_the_targets_and_agrees_with_the_profile_that_ships(gpu, fitted_to, has_pytorch):
+    runs = [run for name in fitted_to for run in kept_runs(name) if has_pytorch or not run.steps[0].work.eager]
+    refitted = fit_profile(runs, gpu).accuracy
+    stated = [score for score in shipped(gpu).accuracy if has_pytorch or "PyTorch" not in score.cases]
     check_targets(refitted)
+    for found, score in zip(refitted, stated, strict=True):
+        assert "PyTorch" not in score.cases or found.mean == pytest.approx(score.mean, abs=0.005)
     assert [(score.cases, score.count) for score in refitted] == [(score.cases, score.count) for score in stated]
     assert refitted[0].mean == pytest.approx(stated[0].mean, abs=0.003)
     assert refitted[0].p95 == pytest.approx(stated[0].p95, abs=0.02)
@@ -108,6 +119,19 @@ def test_the_cases_reach_every_kind_and_follow_their_seed():
     assert set(kinds_of(Table.of(list(map(work_of, steps))))) == {kind for kind in KINDS if "torch" not in kind}
     assert drawn(90, 2 << 30, 1, 2) == drawn(90, 2 << 30, 1, 2) != drawn(90, 2 << 30, 2, 2)
     assert {uses_pdl(step, 90) for step in small_steps(90)} == {False, True}
+
+
+def test_pytorchs_kinds_are_fitted_where_there_are_enough_calls_and_else_borrowed():
+    ours, *_, theirs = kept_runs("h100")
+    plain = [step for step in ours.steps if step.family == "linear" and step.work.dtype == "fp16"]
+    calls = {kernel: [s for s in theirs.steps if s.work.kernel == kernel] for kernel in ("torch_vector", "torch_norm")}
+    slower = [step._replace(time_us=2 * step.time_us) for step in calls["torch_vector"]]
+    profile = fit_profile([theirs.model_copy(update={"steps": [*plain, *slower, *calls["torch_norm"][:40]]})], "gpu")
+    assert profile.fits.keys() == {"vendor", "torch_vector"} and profile.host == theirs.host
+    samples = [calls["torch_vector"][0], calls["torch_norm"][0]]
+    fitted, borrowed = Simulator(profile).rows([sample.work for sample in samples])
+    assert fitted.time_us == pytest.approx(2 * samples[0].time_us, rel=0.1) and not fitted.outside
+    assert borrowed.time_us == pytest.approx(samples[1].time_us, rel=0.2) and borrowed.outside
 
 
 def test_pytorchs_cases_reach_all_its_kinds_and_follow_their_seed():
