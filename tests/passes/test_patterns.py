@@ -144,6 +144,10 @@ NEAR_MISSES = {
     "a causal mask over more keys than queries": (
         lambda m, x: scaled_dot_product_attention(x[:, :, :3], x, x, is_causal=True), [HEADS], "torch.attention",
     ),
+    "attention in fp32 that stays so": (
+        lambda m, x: softmax(scores(x.float(), x.float()), -1) @ x.float(), [HEADS],
+        "copy copy torch.bmm torch.softmax copy torch.bmm",
+    ),
     "weights that are returned": (
         lambda m, x: on(lambda weights: (weights @ x, weights), softmax(scores(x, x), -1)),
         [X], "gemm torch.softmax gemm",

@@ -79,14 +79,16 @@ def spelled_out(flow: Dataflow, softmax: TorchCall) -> AttentionCalls | None:
     if not (before and context):
         return None
     product, scale, terms = before
-    tensors = (*product.inputs, product.result, *context.inputs, context.result)
-    if any(each.dtype != flow.dtype for each in tensors) or context.result.is_strided:
+    if context.result.is_strided:
         return None
     if product.result.shape[-2:] != shape[2:] or context.factors[0].shape[-2:] != shape[2:]:
         return None
     q, k, v = (_by_head(each, shape) for each in (*product.factors, context.factors[1]))
     q, k, v, factor = _sources(flow, q, permuted(k, (0, 1, 3, 2)), v)
-    last, result = _merged_heads(flow, context, reshaped(context.result, *shape[:3], v.shape[3]))
+    last, result = _narrowed(flow, context, reshaped(context.result, *shape[:3], v.shape[3]))
+    if any(each.dtype != flow.dtype for each in (q, k, v, result)):
+        return None
+    last, result = _merged_heads(flow, last, result)
     return AttentionCalls(softmax.module, last, q, k, v, result, scale * factor, terms, False, bool(guard))
 
 
@@ -166,6 +168,16 @@ def _by_head(factor: Tensor, shape: Shape) -> Tensor:
     return with_axes(factor, [Axis(shape[0], shape[1] * stride), Axis(shape[1], stride), rows, cols])
 
 
+def _narrowed(flow: Dataflow, context: TorchCall, result: Tensor) -> tuple[TorchCall, Tensor]:
+    """Take in the cast back from fp32, which PyTorch's unfused attention computes in, as fused kernels do inside."""
+    call = flow.sole_reader(result)
+    if result.dtype == flow.dtype or not isinstance(call, TorchCall) or call.operator != "_to_copy":
+        return context, result
+    is_whole = flow.is_plain(call) and flow.is_exact_cast(call) and is_dense(call.inputs[0])
+    moved = through(result, call.inputs[0], call.result) if is_whole else None
+    return (call, moved) if moved and is_dense(moved) and storage_order(moved)[-1] == 3 else (context, result)
+
+
 def _merged_heads(flow: Dataflow, context: TorchCall, result: Tensor) -> tuple[TorchCall, Tensor]:
     """Take in a copy that puts the heads side by side. Return the last call, and the result as a view of its own."""
     call = flow.sole_reader(result)
@@ -189,8 +201,9 @@ def _sources(flow: Dataflow, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, T
 def _source(flow: Dataflow, view: Tensor, takes_factors: bool, takes_groups: bool) -> tuple[Tensor, float]:
     scale = 1.0
     while (call := flow.writer(view, "clone", "cat", "_to_copy", "mul", "div")) and flow.sole_reader(view):
-        factor = 1.0 if is_copy(flow, call) else _factor(call) if takes_factors else None
-        if not factor or call.inputs[0].dtype != view.dtype:
+        widens = call.operator == "_to_copy" and call.inputs[0].dtype == flow.dtype and flow.is_exact_cast(call)
+        factor = 1.0 if widens or is_copy(flow, call) else _factor(call) if takes_factors else None
+        if not factor or not (widens or call.inputs[0].dtype == view.dtype):
             break
         if not (found := traced(view, call.result, broadcast(call.inputs[0], call.result.shape))):
             break

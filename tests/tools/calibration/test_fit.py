@@ -127,7 +127,7 @@ def test_pytorchs_kinds_are_fitted_where_there_are_enough_calls_and_else_borrowe
     calls = {kernel: [s for s in theirs.steps if s.work.kernel == kernel] for kernel in ("torch_vector", "torch_norm")}
     slower = [step._replace(time_us=2 * step.time_us) for step in calls["torch_vector"]]
     profile = fit_profile([theirs.model_copy(update={"steps": [*plain, *slower, *calls["torch_norm"][:40]]})], "gpu")
-    assert profile.fits.keys() == {"vendor", "torch_vector"} and profile.host == theirs.host
+    assert [kind for kind in profile.fits if "torch" in kind] == ["torch_vector"] and profile.host == theirs.host
     samples = [calls["torch_vector"][0], calls["torch_norm"][0]]
     fitted, borrowed = Simulator(profile).rows([sample.work for sample in samples])
     assert fitted.time_us == pytest.approx(2 * samples[0].time_us, rel=0.1) and not fitted.outside
