@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from engine.base.progress import Progress
 from engine.numerics.findings import Findings, PlanErrors
 from engine.numerics.lockstep import Executor, Lockstep
-from engine.numerics.programs.error_pass import program_errors
 from engine.numerics.sample_plans import affordable, sample_plans
 from engine.numerics.sampling import Budget, sample, sampled_sizes
 from engine.numerics.threads import in_turn, side_by_side
@@ -34,6 +33,8 @@ def error_pass(
     """
     workload, full = runs[0][0], runs[0][1].graph.plain
     if isinstance(workload, Program):
+        from engine.numerics.programs.error_pass import program_errors
+
         return program_errors(workload, runs, executor, budget, progress, has_steps)
     budget = budget.for_workload(workload)
     sampled = sample(workload, budget)

@@ -14,7 +14,6 @@ from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 from engine.ops.gemm import Gemm
 from engine.ops.quantise import Quantise
-from engine.passes.recognition import recognised
 from engine.workload.models import plain_graph
 from engine.workload.schema import GemmList, Workload, has_lm_head
 from engine.workload.transformer import LM_HEAD
@@ -38,7 +37,10 @@ def with_precision(plain: Graph, workload: Workload, full: Graph | None = None) 
 
     A program's calls become our ops first.
     """
-    plain = recognised(plain)
+    if plain.recording:
+        from engine.passes.recognition import recognised  # no other workload need wait for its many modules
+
+        plain = recognised(plain)
     rows = workload.gemms if isinstance(workload, GemmList) else ()
     asked = {row.dtype or workload.dtype for row in rows} or {workload.dtype}
     if not (workload.step_dtypes or workload.accumulate != FULL_SUMS or any(DTYPES[name].scales for name in asked)):

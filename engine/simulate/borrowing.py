@@ -69,7 +69,8 @@ def _is_like_vendor(kind: str, gpu: Specs) -> bool:
 
 
 def _donor(kind: str) -> Profile | None:
-    return next((profile for profile in map(shipped, _CALIBRATED) if kind in profile.fits), None)
+    names = _CALIBRATED if KINDS[kind].is_measured else ()
+    return next((profile for profile in map(shipped, names) if kind in profile.fits), None)
 
 
 def _nearest(profile: Profile) -> Profile:

@@ -59,6 +59,8 @@ class Kind:
     """The dtype whose peak rate it has."""
     split_from: str | None = None
     """The older kind that it takes its steps from. They stay of that kind for a profile that lacks this one."""
+    is_measured: bool = True
+    """A calibration has cases of the kind. Without any, it always has its starting constants."""
 
 
 def _kernel(*names: str) -> Callable[[Table], Mask]:
@@ -243,7 +245,9 @@ KINDS = {
         convolution_parts,
         CONVOLUTION,
     ),
-    "torch_other": Kind("ops that gemmscope does not know", _kernel("torch_other"), elementwise_parts, ELEMENTWISE),
+    "torch_other": Kind(
+        "ops that gemmscope does not know", _kernel("torch_other"), elementwise_parts, ELEMENTWISE, is_measured=False
+    ),
 }
 
 

@@ -84,7 +84,7 @@ def test_a_calibrated_profile_has_every_kind_that_the_engine_runs(gpu):
     plans = (plan_of(small(name), backend, "full") for name in SMALL for backend in BACKENDS)
     kinds = set(kinds_of(Table.of([work_of(step) for plan in plans for step in plan.distinct_steps])))
     assert len(kinds) > 12 and kinds <= shipped(gpu).fits.keys()
-    assert KINDS.keys() ^ shipped(gpu).fits.keys() == {"torch_other"}  # which is priced by its bytes
+    assert shipped(gpu).fits.keys() == {name for name, kind in KINDS.items() if kind.is_measured}
 
 
 @pytest.mark.parametrize("gpu", ["h100", "t4"])
