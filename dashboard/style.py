@@ -36,6 +36,7 @@ KIND_COLOURS = {
     "quantise": "#EE8866",
     "embedding": "#FFAABB",
     "reduction": "#BBCC33",
+    "recurrent": "#7F3C8D",
     # Only traces and programs have these, so they can share the colours of kinds that only our own models have.
     "convolution": "#AA4499",
     "communication": "#117733",

@@ -194,9 +194,12 @@ class Lockstep:
     def _finish(self, variant: VariantPass) -> None:
         outputs = self._outputs()
         found, wanted = ([self._selected(t, arrays) for t in outputs] for arrays in (variant.live, self._reference))
-        variant.error = distance(found, wanted).relative
+        variant.error = self._output_error(found, wanted)
         if self.has_steps and self._has_logits() and outputs[-1].shape[-1] > 1:
             variant.head = head_agreement(self._executor.lib, found[-1], wanted[-1])
+
+    def _output_error(self, found: Sequence[Array], wanted: Sequence[Array]) -> float | None:
+        return distance(found, wanted).relative
 
     def _outputs(self) -> Sequence[Tensor]:
         return self._graph.outputs

@@ -1,9 +1,9 @@
 """This works out where a plan's activations live and how much GPU memory it needs, before anything is allocated."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from engine.base.units import aligned
+from engine.plan.allocators import BestFit, SameSizes
 from engine.plan.steps import Plan, PlannedPartition, Stage
 
 _CONTEXT_BYTES = 640 << 20  # measured on an H100: the CUDA context, and the libraries' kernels and workspaces
@@ -24,12 +24,11 @@ class Arena:
 
 
 def lay_out(plan: Plan) -> Arena:
-    """Reuse the most recently freed buffer of the same size, as a framework's caching allocator does."""
+    """Place every activation, and reuse its buffer after its last reader."""
     offsets: dict[str, int] = {}
     updated: dict[str, str] = {}
     live: dict[str, int] = {}
-    free: defaultdict[int, list[int]] = defaultdict(list)
-    end = cache_bytes = 0
+    allocator, cache_bytes = BestFit() if plan.graph.recording else SameSizes(), 0
     for partition in plan.partitions:
         for step in partition.steps:
             overwrites = step.overwrites
@@ -42,17 +41,15 @@ def lay_out(plan: Plan) -> Arena:
                 elif source and not step.in_place:
                     updated[tensor.name] = source
                     continue
-                elif free[size] and not tensor.cache:
-                    offsets[tensor.name] = free[size].pop()
                 else:
-                    offsets[tensor.name], end = end, end + size
+                    offsets[tensor.name] = allocator.fresh(size) if tensor.cache else allocator.take(size)
                 if tensor.cache:
                     cache_bytes += size
                 else:
                     live[tensor.name] = size
         for name in sorted(partition.last_uses & live.keys()):
-            free[live.pop(name)].append(offsets[name])
-    return Arena(offsets, updated, end, cache_bytes)
+            allocator.free(offsets[name], live.pop(name))
+    return Arena(offsets, updated, allocator.end, cache_bytes)
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,12 @@ from engine.simulate.torch_model import (
     CONVOLUTION,
     ELEMENTWISE,
     INDEXING,
+    RECURRENT,
     ROW_WISE,
     WINDOWED,
     convolution_parts,
     elementwise_parts,
+    recurrent_parts,
     row_wise_parts,
     windowed_parts,
 )
@@ -244,6 +246,9 @@ KINDS = {
         lambda work: (work.kernel == "torch_convolution") & (work.batch > 1),
         convolution_parts,
         CONVOLUTION,
+    ),
+    "torch_recurrent": Kind(
+        "recurrent layers", _kernel("torch_recurrent"), recurrent_parts, RECURRENT, is_measured=False
     ),
     "torch_other": Kind(
         "ops that gemmscope does not know", _kernel("torch_other"), elementwise_parts, ELEMENTWISE, is_measured=False

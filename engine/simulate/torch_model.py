@@ -34,6 +34,7 @@ CONVOLUTION = MEMORY | {
     "transpose_us": 4.0,
     "transpose_cost": 1.3,
 }
+RECURRENT = MEMORY | {"launch_us": 2.0, "sm_flops_per_clock": 2000.0, "tf32_cost": 2.0}
 
 _ROWS_PER_SM = 4  # as many blocks as an SM walks rows with at once
 _TILE_ROWS, _TILE_COLS, _LEAST_COLS = 128, 128, 32
@@ -93,6 +94,13 @@ def convolution_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     return _parts(fixed_us, rounds * tile_us, traffic_us, c)._replace(
         kernels=1 + 3 * is_transposed, fill=tiles / (waves * gpu.sms), waves=waves, tile_area=_TILE_ROWS * cols
     )
+
+
+def recurrent_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
+    """Predict a chain of cells, each of which is a GEMM and a kernel for its gates, and waits for the one before."""
+    kernels, pace = 2 * work.batch, sm_flops_per_us(work.with_columns(dtype=np.full(len(work), "fp16")), gpu, c)
+    busy_us = work.flops * np.where(work.itemsize == 4, c["tf32_cost"], 1) / (pace * gpu.sms)
+    return _parts(kernels * c["launch_us"], busy_us, memory_us(work, gpu, c), c)._replace(kernels=kernels)
 
 
 def _function_clocks(work: Table, c: Constants) -> Floats:

@@ -53,7 +53,8 @@ class Table:
         """Return the FLOPs of a GEMM or a convolution, or of the unmasked part of attention's two."""
         is_attention = np.isin(self.kernel, ("attention", "torch_attention"))
         products = (
-            np.isin(self.kernel, ("gemm", "torch_grouped", "torch_convolution")) + 2.0 * is_attention * self.visible
+            np.isin(self.kernel, ("gemm", "torch_grouped", "torch_convolution", "torch_recurrent"))
+            + 2.0 * is_attention * self.visible
         )
         return np.asarray(2 * products * self.m * self.n * self.k * self.batch)
 

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import gemmscope
 from benchmarks import eager
@@ -80,6 +82,26 @@ def test_attention_is_fused_unless_its_mask_is_strided():
     apart = works(functional.scaled_dot_product_attention, q, q, q, meta(1, 64, 64, 4).permute(0, 3, 1, 2))
     assert (fused.kernel, fused.backend, fused.bias) == ("attention", "cudnn", 1)
     assert [work.dtype for work in apart if work.kernel == "gemm"] == ["fp32", "fp32"]
+
+
+def test_attention_is_not_fused_where_the_module_forbids_it():
+    def unfused(q):
+        with sdpa_kernel(SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(q, q, q)
+
+    assert [work.kernel for work in works(unfused, meta(2, 4, 64, 32))].count("gemm") == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "batch_first": True}])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_has_pytorchs_flops_and_is_marked_as_uncalibrated(kind, options):
+    with torch.device("meta"):
+        net, x = kind(256, 512, num_layers=2, **options), torch.empty(12, 32, 256)
+    with FlopCounterMode(display=False) as counter:
+        net(x)
+    (step,) = (step for step in predicted(net, x).steps if step.kind == "recurrent")
+    cells = 2 * (2 * 32 if options else 12)
+    assert step.flops == counter.get_total_flops() and step.kernels == 2 * cells and step.prediction.outside
 
 
 def test_a_cache_that_starts_empty_is_concatenated_and_a_lone_tensor_copied():

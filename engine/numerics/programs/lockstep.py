@@ -12,7 +12,7 @@ from engine.graph.data import source_values
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
 from engine.graph.tolerance import rounding_error
-from engine.numerics.distances import Distance
+from engine.numerics.distances import Distance, distance
 from engine.numerics.lockstep import Executor, Lockstep, PartitionErrors, StepError, VariantPass
 from engine.numerics.programs.indices import require_indices_in_range
 from engine.numerics.programs.masks import masked_places
@@ -25,6 +25,7 @@ from engine.plan.steps import Plan, Step
 
 _HEADS = ("lm_head", "head", "fc", "classifier")
 """A last layer with such a name gives logits."""
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson", "native_dropout")
 
 
 class ProgramLockstep(Lockstep):
@@ -59,6 +60,8 @@ class ProgramLockstep(Lockstep):
         lib, reference = self._executor.lib, self._reference
         for op in ops:
             if isinstance(op, TorchCall):
+                if op.operator.startswith(_RANDOM):
+                    raise MachineError(f"{op.name} draws random numbers, which the reference cannot draw alike")
                 require_indices_in_range(op, lib, reference)
             if (output := stand_in(op, lib, reference)) is None:
                 super()._evaluate((op,))
@@ -102,6 +105,11 @@ class ProgramLockstep(Lockstep):
     def _outputs(self) -> Sequence[Tensor]:
         outputs = self._graph.outputs[: self._returned] or self._graph.outputs
         return [each for each in outputs if not each.dtype.is_index] or outputs
+
+    def _output_error(self, found: Sequence[Array], wanted: Sequence[Array]) -> float | None:
+        """Take the worst output's error. Pooled with a large KV cache, that of the logits would hardly count."""
+        errors = [distance([ours], [theirs]).relative for ours, theirs in zip(found, wanted, strict=True)]
+        return None if None in errors else max(error or 0.0 for error in errors)
 
     def _has_logits(self) -> bool:
         last, output = self._graph.ops[-1], self._outputs()[-1]

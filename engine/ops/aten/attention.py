@@ -6,7 +6,7 @@ from engine.graph.fusion_group import FusionGroup
 from engine.graph.work import Work, group_work
 from engine.ops.aten.call import TorchCall
 
-_WIDEST_HEAD = 256
+WIDEST_HEAD = 256
 
 
 class TorchAttention(TorchCall):
@@ -43,6 +43,6 @@ class TorchAttention(TorchCall):
         fields = {"k": (width + value_width) // 2, "batch": sequences * heads, "group": heads // kv_heads}
         fields |= {"bias": int(mask is not None), "visible": self.visible_share}
         fields |= {"align_w": math.gcd(16, keys * self.dtype.itemsize)} if mask else {}
-        if self.dtype.bits == 16 and max(width, value_width) <= _WIDEST_HEAD and not (width % 8 or value_width % 8):
+        if self.dtype.bits == 16 and max(width, value_width) <= WIDEST_HEAD and not (width % 8 or value_width % 8):
             return group_work(group, "attention", queries, keys, **fields)._replace(backend="cudnn", eager=1)
         return self.described(group, "attention", queries, keys, **fields)

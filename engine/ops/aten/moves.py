@@ -12,15 +12,20 @@ class Concatenate(TorchCall):
     names = ("cat",)
     family = "copy"
 
+    @property
+    def is_dense(self) -> bool:
+        """Tell whether all the inputs lie as the result does. One that does not puts them all on a slower kernel."""
+        order = memory_order(self.result)
+        return all(_is_dense_in(order, each.shape, each.strides) for each in self.inputs)
+
     def work(self, group: FusionGroup) -> Work:
-        """A row is what one input gives without a break. Inputs that lie as the result does need no strides."""
+        """A row is what one input gives without a break."""
         result, order = self.result, memory_order(self.result)
         axis = (self["dim"] or 0) % len(result.shape)
         run = max(1, result.strides[axis] * result.shape[axis] // len(self.inputs)) if axis in order else result.size
-        is_dense = all(_is_dense_in(order, each.shape, each.strides) for each in self.inputs)
         return self.described(
             group, "cat", result.size // run, run, operands=len(self["tensors"]), axes=len(result.shape),
-            strided=int(not is_dense), align_x=alignment(*self.inputs),
+            strided=int(not self.is_dense), align_x=alignment(*self.inputs),
             casts=int(any(each.dtype != result.dtype for each in self.inputs)),
         )  # fmt: skip
 

@@ -6,12 +6,13 @@ from engine.ops.aten.convolution import TorchConvolution
 from engine.ops.aten.matmul import Matmul
 from engine.ops.aten.moves import Concatenate, Gather, Resample, Scatter, TorchEmbedding
 from engine.ops.aten.pointwise import Fill, Pointwise, TorchCopy
+from engine.ops.aten.recurrent import Recurrent
 from engine.ops.aten.rows import BatchNorm, GroupNorm, Reduction, RowNorm, Scan, TorchSoftmax
 
 _CLASSES = (
     *(Pointwise, TorchCopy, Fill, Matmul, TorchAttention, TorchConvolution),
     *(Reduction, Scan, TorchSoftmax, RowNorm, GroupNorm, BatchNorm),
-    *(Concatenate, Gather, TorchEmbedding, Scatter, Resample),
+    *(Concatenate, Gather, TorchEmbedding, Scatter, Resample, Recurrent),
 )
 _BY_OPERATOR = {name: each for each in _CLASSES for name in each.names}
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from engine.graph.tensor import Shape, Tensor
-from engine.ops.aten.attention import TorchAttention
+from engine.ops.aten.attention import WIDEST_HEAD, TorchAttention
 from engine.ops.aten.call import TorchCall
 from engine.ops.aten.matmul import Matmul
 from engine.passes.recognition.attention_masks import Term
@@ -24,7 +24,6 @@ from engine.passes.recognition.views import (
     with_axes,
 )
 
-_WIDEST_HEAD = 256
 _MOST_CALLS = 8  # from the first product to the softmax
 
 
@@ -48,7 +47,7 @@ def fused_call(flow: Dataflow, call: TorchAttention) -> AttentionCalls | None:
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     if flow.dtype.bits != 16 or any(each.dtype != flow.dtype for each in call.inputs) or call["dropout_p"]:
         return None
-    if any(each.shape[3] % 8 or each.shape[3] > _WIDEST_HEAD for each in (q, v)) or axes_of(call.result)[3].stride != 1:
+    if any(each.shape[3] % 8 or each.shape[3] > WIDEST_HEAD for each in (q, v)) or axes_of(call.result)[3].stride != 1:
         return None
     if k.shape[:3] != v.shape[:3] or k.shape[0] != q.shape[0] or q.shape[1] % k.shape[1]:
         return None

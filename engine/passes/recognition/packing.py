@@ -8,6 +8,7 @@ from engine.base.arrays import Layout
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 from engine.ops.aten.call import TorchCall
+from engine.ops.aten.moves import Concatenate
 from engine.ops.bias import Bias
 from engine.ops.gemm import Gemm
 from engine.passes.recognition.dataflow import Dataflow
@@ -81,6 +82,8 @@ def _can_be_sliced(flow: Dataflow, gemm: Gemm) -> bool:
     within_wider = columns(replace(result, shape=(gemm.m, 2 * gemm.n)), 0, gemm.n)
     readers = flow.redirected(result, within_wider)
     is_aligned = gemm.n % flow.dtype.per_vector == 0
+    if any(isinstance(op, Concatenate) and op.inputs[1:] and op.is_dense for op in flow.readers(result)):
+        return False  # one strided part would slow the copy of a whole KV cache
     return bool(is_aligned and readers and all(op.family in _READS_SLICES for op in readers))
 
 

@@ -1,6 +1,6 @@
 """A module that names a GPU must run without one. While it is built or recorded, another device stands in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -12,6 +12,10 @@ from torch.overrides import TorchFunctionMode
 from engine.workload.programs.tape import UnrecordableError
 
 AUTOCAST = "runs under autocast, which is not recorded; convert the module with .to(dtype)"
+_MAYBE_AUTOCAST = (
+    "The module has an autocast decorator, which is off without a GPU. If it would switch autocast on, the real pass "
+    "runs in fp16 and this one does not; convert the module with .to(dtype)."
+)
 _ARRAY_MAKERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 
@@ -56,23 +60,33 @@ def _is_on_gpu(device: Any) -> bool:
 
 
 @contextmanager
-def gpus_as_meta() -> Iterator[None]:
+def gpus_as_meta(note: Callable[[str], None]) -> Iterator[None]:
     """Within this, what a module puts on a GPU goes to the meta device.
 
     Autocast rejects that device even to switch itself off, and without a GPU it only warns where it is switched on.
     """
-    construct, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+    construct, enter, is_enabled = torch.autocast.__init__, torch.autocast.__enter__, torch.is_autocast_enabled
 
     def autocast(self: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **rest: Any) -> None:
         if enabled and dtype != torch.float32:
             raise UnrecordableError(AUTOCAST)
         construct(self, "cpu", None, False)
 
+    def enter_autocast(self: Any) -> Any:
+        """A decorator was made before the recording, and without a GPU it has forgotten whether it was switched on."""
+        if self.device == "cuda" and not torch.cuda.is_available():
+            if self.fast_dtype == torch.bfloat16:
+                raise UnrecordableError(AUTOCAST)
+            if self.fast_dtype == torch.float16:
+                note(_MAYBE_AUTOCAST)
+        return enter(self)
+
     def is_autocast_enabled(device_type: str = "cuda") -> Any:
         return is_enabled("cuda" if device_type == "meta" else device_type)
 
     with (
         patch.object(torch.autocast, "__init__", autocast),
+        patch.object(torch.autocast, "__enter__", enter_autocast),
         patch.object(torch, "is_autocast_enabled", is_autocast_enabled),
         patch.object(torch.backends.mha, "get_fastpath_enabled", lambda: False),  # it has no form for this device
         _GpusAsMeta(),

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch._prims_common import suggest_memory_format
 
+from engine.workload.programs.tape import UnrecordableError
+
 aten = torch.ops.aten
 Arguments = dict[str, Any]
 Record = Callable[..., Any]
@@ -20,7 +22,11 @@ def _attention(arguments: Arguments, record: Record) -> Any:
     """The fused kernels take four axes and an additive mask. Other arguments get batched GEMMs and a softmax."""
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
     tensors = (query, key, value)
-    is_fused = all(each.dim() == 4 and each.stride(-1) == 1 and len(each) == len(query) for each in tensors)
+    cuda = torch.backends.cuda
+    is_fused = cuda.cudnn_sdp_enabled() or cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
+    is_fused = is_fused and all(
+        each.dim() == 4 and each.stride(-1) == 1 and len(each) == len(query) for each in tensors
+    )
     is_fused = is_fused and (mask is None or mask.dtype == torch.bool or mask.stride(-1) == 1)
     is_grouped = is_fused and key.shape[1] != query.shape[1]
     if not is_fused or query.itemsize > 4 or (is_grouped and query.itemsize == 4):
@@ -122,6 +128,17 @@ def _safe_softmax(arguments: Arguments, record: Record) -> Any:
     return torch.where(is_hidden.all(dim, keepdim=True), zero, weights)
 
 
+def _product(arguments: Arguments, record: Record) -> Any:
+    """The meta device multiplies matrices of any dtypes."""
+    if len(dtypes := {str(each.dtype) for each in arguments.values() if isinstance(each, torch.Tensor)}) > 1:
+        raise UnrecordableError(f"multiplies {' by '.join(sorted(dtypes))}, which PyTorch refuses; convert one of them")
+    return record(arguments)
+
+
+def _packed_sequences(arguments: Arguments, record: Record) -> Any:
+    raise UnrecordableError("packs sequences, whose sizes then depend on their lengths; record it on the padded batch")
+
+
 def _as_parts(func: Any, arguments: Arguments, record: Record) -> Any:
     return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments.values())
 
@@ -155,6 +172,8 @@ ON_CUDA: dict[Any, Callable[[Arguments, Record], Any]] = {
     aten.roll.default: _roll,
     aten.cat.default: _cat,
     aten.stack.default: _stack,
+    aten._pack_padded_sequence.default: _packed_sequences,
+    **dict.fromkeys((aten.mm.default, aten.addmm.default, aten.bmm.default), _product),
     aten._safe_softmax.default: _safe_softmax,
     **{packet.default: _on_dense_input for packet in _ROW_WISE},
     **{packet.default: _in_own_layout for packet in _POOLS},

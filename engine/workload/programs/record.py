@@ -86,7 +86,7 @@ def record(forward: Pass, source: str, dtype: str | None = None, most_per_module
     recorder = Recorder(torch_floats(dtype) if dtype else None, most_per_module)
     try:
         run = forward(recorder)
-        with torch.random.fork_rng(devices=[]), recorder.recording(), gpus_as_meta():
+        with torch.random.fork_rng(devices=[]), recorder.recording(), gpus_as_meta(recorder.notes.setdefault):
             returned = run()
         outputs = [recorder.tape.place(each) for each in tensors_in(tree_leaves(returned)) if each.is_meta]
     except Exception as error:  # the module's own code can raise anything

@@ -139,7 +139,7 @@ def test_pytorchs_cases_reach_all_its_kinds_and_follow_their_seed():
 
     calls = [op for program in islice(torch_programs("0"), 8) for op in affordable_calls(program)]
     kinds = set(kinds_of(Table.of([work_of(Step((op,), "torch")) for op in calls])))
-    assert {kind for kind in KINDS if "torch" in kind} - kinds == {"torch_other"}
+    assert {name for name, kind in KINDS.items() if "torch" in name and kind.is_measured} <= kinds
     assert next(torch_programs("1")) == next(torch_programs("1")) != next(torch_programs("2"))
 
 

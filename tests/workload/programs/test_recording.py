@@ -37,6 +37,8 @@ def under_autocast(self, x):
         (lambda self, x: x.to(torch.float8_e5m2), "float8_e5m2"),
         (lambda self, x: torch.ops.higher_order.cond(x.any(), torch.sin, torch.cos, (x,)), "control flow on data"),
         (under_autocast, "autocast"),
+        (lambda self, x: x.half() @ x.T, "torch.float16 by torch.float32"),
+        (lambda self, x: nn.utils.rnn.pack_padded_sequence(x[None], [1], batch_first=True), "packs sequences"),
     ],
 )
 def test_what_cannot_be_recorded_names_the_module_and_the_line(function, cause):
@@ -135,6 +137,18 @@ def test_a_module_that_names_a_gpu_is_recorded_without_one():
             return x.cuda() + torch.ones(4, device="cuda:0") * torch.tensor([2.0]).to("cuda")
 
     assert ops_of(gemmscope.from_module(Lines(on_gpu), X)) == ["ones", "mul", "add"]
+
+
+@pytest.mark.filterwarnings("ignore:.*[Dd]isabling")
+def test_autocast_as_a_decorator_is_refused_or_noted():
+    def decorated(**options):
+        return Lines(torch.autocast("cuda", **options)(lambda self, x: x @ x.T))
+
+    with pytest.raises(gemmscope.InputError, match="autocast"):
+        gemmscope.from_module(decorated(dtype=torch.bfloat16), X)
+    if not torch.cuda.is_available():
+        assert "autocast" in gemmscope.from_module(decorated(), X).notes[0]
+    assert not gemmscope.from_module(decorated(dtype=torch.float32, enabled=False), X).notes
 
 
 def test_a_dtype_records_the_module_as_if_it_were_converted():

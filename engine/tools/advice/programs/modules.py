@@ -22,6 +22,9 @@ def enclosing(modules: Sequence[str]) -> str:
 
 
 def modules_text(modules: Sequence[str]) -> str:
-    names = [f"`{name}`" if name else "the top module" for name in module_names(list(dict.fromkeys(modules)))]
+    paths = list(dict.fromkeys(modules))
+    folded = module_names(paths)
+    is_nameless = any(name and not name.strip("*.") for name in folded)  # as the layers of a bare Sequential are
+    names = [f"`{name}`" if name else "the top module" for name in (paths if is_nameless else folded)]
     more = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
     return ", ".join(names[:_MOST_NAMES]) + more

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from engine.base.dtypes import DTYPES
+from engine.ops.aten.call import TorchCall
 from engine.ops.aten.matmul import Matmul
 from engine.plan.planner import TORCH_EAGER
 from engine.result.advice import Item
@@ -37,12 +38,27 @@ def paddings(trials: Trials) -> Iterator[Item]:
 def _item(trials: Trials, calls: Sequence[Matmul], before: Steps, padded: dict[int, int]) -> Iterator[Item]:
     if after := _timed(trials, calls, padded):
         moves = " and ".join(f"{size} to {new}" for size, new in padded.items())
+        counting = _counting_padding(trials, [call for call in calls if call.gemm.n in padded])
         item = Difference(before, after).item(
             cause="alignment",
             why=f"rows of {' and '.join(map(str, padded))} elements do not start at multiples of {VECTOR_BYTES} bytes",
-            change=f"{modules_text([call.module for call in calls])}: pad {moves}, with zero weights",
+            change=f"{modules_text([call.module for call in calls])}: pad {moves}, with zero weights"
+            + (f", whose columns `{counting.name}` would count unless they are sliced off" if counting else ""),
+            keeps_function=not counting,
         )
         yield item.model_copy(update={"steps": [call.name for call in calls]})
+
+
+def _counting_padding(trials: Trials, calls: Sequence[Matmul]) -> TorchCall | None:
+    """Return the first norm, softmax or reduction that the calls' results reach without another product between."""
+    padded = {call.output.name for call in calls}
+    for call in calls_of(trials.graph).values():
+        if any(each.name in padded for each in call.inputs):
+            if call.family in ("norm", "softmax", "reduction"):
+                return call
+            if call.family in ("pointwise", "copy"):
+                padded.add(call.output.name)
+    return None
 
 
 def _timed(trials: Trials, calls: Sequence[Matmul], padded: dict[int, int]) -> Steps:
