@@ -90,6 +90,7 @@ def test_attention_is_not_fused_where_the_module_forbids_it():
             return functional.scaled_dot_product_attention(q, q, q)
 
     assert [work.kernel for work in works(unfused, meta(2, 4, 64, 32))].count("gemm") == 2
+    assert predicted(Lines(unfused), meta(2, 4, 64, 32)).dtype == "bf16"  # although most of its tensors are in fp32
 
 
 @pytest.mark.parametrize("options", [{}, {"bidirectional": True, "batch_first": True}])

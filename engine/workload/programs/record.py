@@ -120,11 +120,12 @@ def described(error: BaseException) -> str:
 
 
 def _main_dtype(recorder: Recorder, source: str) -> str:
-    """Return the float dtype that most of the parameters have, or without any, most of the storages."""
+    """Return the float dtype that most of the parameters have, or without any, most of the inputs or storages."""
     tape = recorder.tape
     parameters = [tape.storages[each["storage"]] for each in tape.held if each["role"] == "parameter"]
+    inputs = [tape.storages[each["storage"]] for each in tape.held if each["role"] == "input"]
     elements = Counter[str]()
-    for storage in parameters or tape.storages:
+    for storage in parameters or [each for each in inputs if each.dtype in _FLOATS] or tape.storages:
         elements[storage.dtype] += storage.elements
     if not (found := [name for name, _ in elements.most_common() if name in _FLOATS]):
         has = ", ".join(str(dtype) for dtype, name in DTYPE_NAMES.items() if name in elements)
