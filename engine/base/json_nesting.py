@@ -5,6 +5,7 @@ from itertools import accumulate
 
 MAX_NESTING = 64
 
+_PIECE = 1 << 16
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _OTHERS = bytes(set(range(256)) - set(b'[{]}"'))
 
@@ -27,3 +28,9 @@ class Nesting:
         depths = list(accumulate(array("b", b"".join(parts[self.is_quoted :: 2])), initial=self._depth))
         self._depth, self.is_quoted = depths[-1], self.is_quoted ^ (len(parts) % 2 == 0)
         return depths
+
+
+def nests_too_deep(text: str) -> bool:
+    nesting = Nesting()
+    pieces = (text[start : start + _PIECE].encode() for start in range(0, len(text), _PIECE))
+    return any(max(nesting.depths(piece)) > MAX_NESTING for piece in pieces)

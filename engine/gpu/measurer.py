@@ -24,12 +24,12 @@ from engine.gpu.forward import ForwardPass
 from engine.gpu.step_timer import SCRATCH_BYTES, StepTimer
 from engine.gpu.timer import RIVAL_MODELS, WHOLE_MODEL, CapturedGraph, time_bursts, time_sustained
 from engine.graph.graph import Graph
-from engine.passes.fusion_rules import EAGER
 from engine.plan.blocks import Block, distinct_blocks
 from engine.plan.memory import lay_out, measuring_footprint, memory_use
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
+from engine.result.programs import EAGER
 from engine.result.schema import Roofline
 from engine.result.specs import short_name
 

@@ -145,9 +145,6 @@ RULES = {
 OWN_ATTENTION, PDL = "own_attention", "early_start"
 """These two fuse nothing. One lets `best` run attention on our kernels, and the other turns on PDL for ops' kernels."""
 
-EAGER = "eager"
-"""Under this name a recorded program runs as PyTorch runs it. It has no rules, and suits only PyTorch."""
-
 _EPILOGUES = ("bias", "activation", "gate", "residual", "pointwise")
 
 FUSIONS: dict[str, tuple[str, ...]] = {

@@ -15,9 +15,10 @@ from engine.ops.epilogue import epilogue_of
 from engine.ops.heads import MergeHeads
 from engine.passes.copies import with_copies
 from engine.passes.fuse import Grouping, Offer, apply_rule
-from engine.passes.fusion_rules import EAGER, FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
+from engine.passes.fusion_rules import FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
 from engine.passes.partition import Partition, partitions
 from engine.plan.steps import Plan, PlannedPartition, Rewrite, Stage, Step
+from engine.result.programs import EAGER
 
 USUAL = ("cublaslt", "framework")
 """PyTorch runs this backend and this fusion set."""

@@ -7,6 +7,8 @@ from engine.base.units import time_text
 from engine.result.schema import Result, StepResult, Variant
 
 TORCH, EAGER = "torch", "eager"
+"""Under this backend and fusion a recorded program runs as PyTorch runs it. The fusion has no rules."""
+
 EAGER_MEANING = "PyTorch itself, with a step for each call that the module makes"
 
 _CLEARLY = 1.1  # the host's time moves this much from run to run

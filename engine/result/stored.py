@@ -14,14 +14,13 @@ from pydantic import BaseModel, ValidationError
 
 from engine.base.errors import InputError
 from engine.base.files import read_text, write_atomically
-from engine.base.json_nesting import MAX_NESTING, Nesting
+from engine.base.json_nesting import MAX_NESTING, nests_too_deep
 from engine.base.values import shown
 
 MAX_FILE_MIB = 8192  # a run's largest result must open: a million steps, of up to 3.3 kB and their names
 MAX_PIPE_MIB = 256
 
 _LINE = 110
-_PIECE = 1 << 16
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _TRAILING_COMMA = re.compile(r",\s*[]}]")
 WAY_OUT = "mend it, or have gemmscope write the file again"
@@ -80,10 +79,8 @@ def parse_stored(text: str, path: Path, model: type[Model], file_type: str, newe
 def _parsed(text: str, path: Path, file_type: str) -> Any:
     if not text or text.isspace():
         raise InputError(f"{path}: is empty, as if cut short; have gemmscope write it again")
-    nesting = Nesting()
-    for start in range(0, len(text), _PIECE):
-        if max(nesting.depths(text[start : start + _PIECE].encode())) > MAX_NESTING:
-            raise InputError(f"{path}: is not a {file_type} file: it nests deeper than the limit of {MAX_NESTING}")
+    if nests_too_deep(text):
+        raise InputError(f"{path}: is not a {file_type} file: it nests deeper than the limit of {MAX_NESTING}")
     try:
         data = json.loads(text, object_pairs_hook=_mapping, parse_constant=_not_finite)
         if _SURROGATE.search(text):

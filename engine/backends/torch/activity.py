@@ -33,7 +33,7 @@ def activities(work: Callable[[Mark], None]) -> list[list[Activity]]:
     with warnings.catch_warnings(action="ignore"), profile:  # it warns about schedules, which are not used
         work(mark)
         torch.cuda.synchronize()
-    events = profile.profiler.kineto_results.events()  # the profile's own list takes fifty times as long to make
+    events = profile.profiler.kineto_results.events()  # the profile's own list is slow to make
     on_gpu = [each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA]
     groups: list[list[Activity]] = [[]]
     for event in sorted(on_gpu, key=lambda each: each.start_ns()):

@@ -2,13 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from operator import is_
 
-import numpy as np
-
-from engine.base.arrays import NUMPY, Array
-from engine.graph.data import source_values
 from engine.graph.graph import Graph
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor, View, contiguous_strides
@@ -35,7 +30,7 @@ def finished_graph(flow: Dataflow) -> Graph:
         outputs=tuple(_rebased(tensor, bases) for tensor in eager.outputs),
         recording=replace(eager.recording, eager=eager, covers=covers, moved=moved),
     )
-    return _with_sources_of(eager, graph)
+    return _with_idle_weights(eager, graph)
 
 
 def _bring_together(flow: Dataflow) -> None:
@@ -70,20 +65,10 @@ def _with_bases(op: Op, bases: Mapping[str, Tensor]) -> Op:
     return op if all(map(is_, inputs, op.inputs)) else replace(op, inputs=inputs)
 
 
-def _with_sources_of(eager: Graph, graph: Graph) -> Graph:
-    """Count the weights that nothing reads any more as idle, and give packed ones the real values of their parts."""
+def _with_idle_weights(eager: Graph, graph: Graph) -> Graph:
+    """Count the weights that nothing reads any more as idle."""
     packed = {name: tensor for name, tensor in graph.sources.items() if tensor.parts}
     read = {*graph.sources, *(part.name for tensor in packed.values() for part in tensor.parts)}
     unread = sum(tensor.nbytes for name, tensor in eager.sources.items() if tensor.is_weight and name not in read)
-    real_values = {
-        name: partial(_real_values, eager, tensor)
-        for name, tensor in graph.sources.items()
-        if any(part.name in eager.real_values for part in tensor.parts or (tensor,))
-    }
     deployment = replace(eager.deployment, idle_bytes=eager.deployment.idle_bytes + unread)
-    return replace(graph, deployment=deployment, real_values=real_values)
-
-
-def _real_values(eager: Graph, tensor: Tensor) -> Array:
-    parts = (part.select(NUMPY, source_values(eager, part.base)) for part in tensor.parts or (tensor,))
-    return np.concatenate([values.reshape(-1) for values in parts]).reshape(tensor.shape)
+    return replace(graph, deployment=deployment)

@@ -21,7 +21,7 @@ from engine.workload.transformer import Transformer
 
 FAMILIES = ENCODERS | DECODERS | MIXTURES
 
-_ENCODER_TOKENS, _DECODER_TOKENS = 512, 2048
+ENCODER_TOKENS, DECODER_TOKENS = 512, 2048
 _BY_LOWER_NAME = {name.lower(): family for name, family in FAMILIES.items()}
 
 _UNMODELLED = {
@@ -153,7 +153,7 @@ def _max_positions(config: Config) -> int | None:
 
 
 def _text_fields(config: Config, fields: Fields, positions: int | None) -> Fields:
-    tokens = _DECODER_TOKENS if fields.get("causal") and "encoder" not in fields else _ENCODER_TOKENS
+    tokens = DECODER_TOKENS if fields.get("causal") and "encoder" not in fields else ENCODER_TOKENS
     return {
         "mode": "prefill" if fields.get("causal") else "forward",
         "seq_len": min(tokens, positions or tokens),

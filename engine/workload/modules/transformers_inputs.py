@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from engine.workload.configs.translate import DECODER_TOKENS, ENCODER_TOKENS
 from engine.workload.modules.transformers_config import sections, text_section
 
-_ENCODER_TOKENS, _DECODER_TOKENS = 512, 2048  # as for our own descriptions
 _IMAGE = 224
 _SAMPLES, _FRAMES = 160_000, 1000
 """Ten seconds of speech have so many samples, and so many frames of features."""
@@ -78,7 +78,7 @@ class Example:
 
     @property
     def length(self) -> int:
-        usual = _DECODER_TOKENS if self.keeps_cache and not self.has_encoder else _ENCODER_TOKENS
+        usual = DECODER_TOKENS if self.keeps_cache and not self.has_encoder else ENCODER_TOKENS
         return self._sizes.seq_len or min(usual, self.positions or usual)
 
     def candidates(self) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.base.errors import InputError
 from engine.base.files import write_atomically
-from engine.base.json_nesting import MAX_NESTING, Nesting
+from engine.base.json_nesting import MAX_NESTING, nests_too_deep
 from engine.base.values import shown
 from engine.workload.document import Document
 
@@ -16,7 +16,6 @@ MAX_PROGRAM_MIB = 128
 
 _KIND = re.compile(r'"kind"\s*:\s*"program"')
 _START = re.compile(rb'\s*\{\s*"kind"\s*:\s*"program"')
-_PIECE = 1 << 16
 
 
 def starts_as_program(path: Path) -> bool:
@@ -36,10 +35,8 @@ def is_program(text: str) -> bool:
 
 
 def read_program(text: str, source: str) -> Document:
-    nesting = Nesting()
-    for start in range(0, len(text), _PIECE):
-        if max(nesting.depths(text[start : start + _PIECE].encode())) > MAX_NESTING:
-            raise InputError(f"{source}: nests deeper than the limit of {MAX_NESTING}; record the program again")
+    if nests_too_deep(text):
+        raise InputError(f"{source}: nests deeper than the limit of {MAX_NESTING}; record the program again")
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(fields := dict(pairs)) < len(pairs):

@@ -1,8 +1,9 @@
 """This tries a program on our kernels, and says in which modules PyTorch's own would be fused, packed or replaced."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
+from engine.backends.backend import listed
 from engine.ops.aten.call import TorchCall
 from engine.result.advice import Item
 from engine.runner.eager_savings import (
@@ -61,7 +62,7 @@ def _change(site: Site, calls: Mapping[str, TorchCall]) -> str:
         modules = dict.fromkeys(calls[step.name].module for step in site.calls if step.kind == "gemm")
         names = [f"`{module.removeprefix(f'{outer}.')}`" for module in modules if module != outer]
         fused = f", and fuse {_ops(others)} into it" if others else ""
-        return f"pack {_listed(names) or 'its projections'} into one linear layer{fused}"
+        return f"pack {listed(names) or 'its projections'} into one linear layer{fused}"
     if site.rule == ATTENTION:
         return "use scaled_dot_product_attention in place of its two products and the softmax"
     if site.rule == OTHER_KERNEL:
@@ -85,8 +86,4 @@ def _why(found: Difference, first: Site) -> str:
 
 def _ops(steps: Steps) -> str:
     names = list(dict.fromkeys(op.strip("_") for step in steps for op in step.ops))
-    return _listed(names if len(names) <= _MOST_OPS else [*names[: _MOST_OPS - 1], "more"])
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return listed(names if len(names) <= _MOST_OPS else [*names[: _MOST_OPS - 1], "more"])
