@@ -221,14 +221,22 @@ class _Lines:
         out = self._size(384, 1280, 64) if side > 7 else self._choice((16, 32, 64, 96, 128, self._size(16, 320, 8)))
         self._convolve(x, out, side, stride)
 
+    def squeeze_and_excite(self) -> None:
+        images, channels = self._size(1, 256), self._channels()
+        narrow = self._choice((self._size(4, 160), self._size(4, 160, 2), self._size(8, 640, 8)))
+        self._convolve(self._tensor(images, channels, 1, 1), narrow, 1, 1)
+        self._convolve(self._tensor(images, narrow, 1, 1), channels, 1, 1)
+
+    def ragged_convolution(self) -> None:
+        channels = self._size(10, 600, self._choice((1, 2, 2, 4)))
+        out = self._choice((channels, self._channels(), self._size(10, 600, 2)))
+        self._convolve(self._image(channels), out, self._choice((1, 1, 1, 3)), 1)
+
     def rare_convolution(self) -> None:
-        match self._random.randrange(6):
-            case 0 | 1:
-                x = self._tensor(self._size(1, 256), self._channels(), 1, 1)
-                self._convolve(x, self._choice((self._channels(), self._size(4, 128))), 1, 1)
-            case 2:
+        match self._random.randrange(4):
+            case 0:
                 self._convolve(self._image(), self._choice((3, 4, self._size(2, 200))), self._choice((1, 3)), 1)
-            case 3:
+            case 1:
                 x, side = self._image(), self._choice((2, 4))
                 functional.conv_transpose2d(x, self._weight(x.shape[1], self._channels(), side, side), stride=2)
             case _:
@@ -350,7 +358,9 @@ _SHARES: dict[Callable[[_Lines], None], float] = {
     _Lines.convolution: 28,
     _Lines.grouped_convolution: 4,
     _Lines.stem: 4,
-    _Lines.rare_convolution: 3,
+    _Lines.squeeze_and_excite: 1.5,
+    _Lines.ragged_convolution: 2,
+    _Lines.rare_convolution: 2,
     _Lines.depthwise: 10,
     _Lines.attention: 4,
     _Lines.linear: 15,
