@@ -17,7 +17,7 @@ from engine.result.programs import is_program
 from engine.result.schema import Result, Variant
 from engine.tools.standing import DTypeCost, Standing, dtype_costs, is_usual, subject
 
-BASELINE_NAMES = {"eager": "PyTorch itself", "framework": "PyTorch's fusions", "none": "no fusion"}
+BASELINE_NAMES = {"eager": BASELINES["eager"], "framework": "PyTorch's fusions", "none": "no fusion"}
 FULL_BASELINE_NAMES = BASELINE_NAMES | {"framework": BASELINES["framework"]}
 _MOST_TIES = 2
 

@@ -25,6 +25,7 @@ STYLE = """<style>
 [data-testid=stSidebarHeader] {height: 3.5rem; margin-bottom: 0}
 [data-testid=stSidebarHeader]::before {content: "gemmscope"; font-size: 1.25rem; font-weight: 700; padding-left: .5rem}
 [data-testid=stMetricValue] {font-size: clamp(1.25rem, 2vw, 1.75rem)}
+[data-testid=stMetricLabel] :is(div, p) {white-space: normal}
 [data-testid=stCaptionContainer] {opacity: 0.8}
 .stMain [data-testid=stPageLink-NavLink] {padding-left: 0}
 .st-key-menu {gap: .6rem}

@@ -50,7 +50,7 @@ def time_by_layer(opened: OpenResult, variant: Variant) -> Card:
     if is_model and top["share"] > 0:
         line += f" Costliest step: {brief(top['step'])} ({top['share']:.0%})."
     if variant.parameters:
-        line += f" It has {count_text(variant.parameters)} parameters."
+        line += f" The model has {count_text(variant.parameters)} parameters."
     if variant.all_reduce and not variant.all_reduce.timed:
         line += " All-reduces are not timed."
     if is_model and (variant.source != "traced" or variant.passes) and MAX_BARS < len(layers) <= MAX_LAYERS:

@@ -101,7 +101,8 @@ def _draw_fields(start: _BaseWorkload, result_path: Path | None) -> Scenario:
     gpus = {name: name for name in profile_names()} | uploads.labels(profiles)
     gpu = url.select("GPU", "gpu", gpus, start.device, width=110)
     backend = url.select("Backend", "backend", [_USUAL, *BACKENDS], resets=["runs_as"], width=115)
-    typed = url.text("Other fields", "set", placeholder="layers=24", width=175, help=_SET_HELP)
+    example = "seed=1" if original.kind in ("program", "gemm") else "layers=24"
+    typed = url.text("Other fields", "set", placeholder=example, width=175, help=_SET_HELP)
     changed = {field: value for field, value in sizes.items() if value != getattr(original, field)}
     workload = original
     try:

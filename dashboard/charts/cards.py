@@ -13,6 +13,7 @@ from engine.analysis.breakdown import sum_by
 MAX_BARS = 5
 _HEIGHT = 160
 _MOST_KINDS, _MOST_TICKS = 4, 5
+_AXIS_CHARACTERS = 36  # what fits under a card's chart in a window of 1024 pixels
 
 
 def few_bars(
@@ -65,7 +66,8 @@ def error_lines(layers: dict[str, pd.DataFrame], title: str, source: object) -> 
 
 def _few_ticks(layers: Iterable[str]) -> dict[str, object]:
     names = list(dict.fromkeys(layers))
-    stride = -(-len(names) // _MOST_TICKS)
+    ticks = min(_MOST_TICKS, max(2, _AXIS_CHARACTERS // max(len(short(name)) for name in names)))
+    stride = -(-len(names) // ticks)
     return categories(names) | {"tickangle": 0, "tick0": 0, "dtick": stride, "range": [-0.5, len(names) - 0.5]}
 
 

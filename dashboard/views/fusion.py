@@ -8,10 +8,10 @@ from dashboard import answers, cards, lacks, library, tables, trace_view, url, w
 from dashboard.charts import fusion as charts
 from dashboard.library import OpenResult
 from dashboard.style import change_text, saved_text, speedup_text, with_dtypes
-from engine.analysis.context import first_of
 from engine.analysis.folded_savings import baselines
 from engine.analysis.layers import dtypes_by_name
 from engine.analysis.savings import baseline_us, refusals, saved_by_site, saving_table, total_saved, waterfall
+from engine.base.names import first_of
 from engine.base.units import size_text
 from engine.passes.fusion_rules import PDL
 from engine.result.schema import Variant

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from engine.base.names import first_of
 from engine.result.programs import is_program
 from engine.result.schema import Result, Variant
 
@@ -73,7 +74,3 @@ def step_notes(variant: Variant) -> list[str]:
 
 def note_lines(result: Result) -> list[str]:
     return [*variant_notes(result), *(line for variant in result.variants for line in step_notes(variant))]
-
-
-def first_of(names: list[str]) -> str:
-    return f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]

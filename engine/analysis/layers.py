@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from engine.analysis.breakdown import Largest, largest, totals, without_untimed_collectives
-from engine.analysis.context import first_of
 from engine.analysis.folding import is_block, path_pattern, role, starred
 from engine.analysis.summary import total_us
-from engine.base.names import told_apart
+from engine.base.names import first_of, told_apart
 from engine.result.schema import StepResult, Variant
 
 

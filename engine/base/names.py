@@ -31,5 +31,10 @@ def told_apart(wanted_names: Iterable[str], suffixes: Sequence[str] = ("",)) -> 
     return (names.of(wanted, suffixes) for wanted in wanted_names)
 
 
+def first_of(names: Sequence[str], most: int = 1) -> str:
+    """List the first few names, and count the rest."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
 def file_stem(name: str) -> str:
     return re.sub(r"[^\w-]+", "-", name).strip("-")[:40] or "workload"

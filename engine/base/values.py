@@ -121,7 +121,7 @@ def activation_choice(*others: str) -> Callable[[Any], str]:
     return choice(*ACTIVATIONS, *others, aliases=ACTIVATION_ALIASES)
 
 
-def _pair(least: int) -> Callable[[Any], tuple[int, int]]:
+def pair(least: int) -> Callable[[Any], tuple[int, int]]:
     side = whole(least, MAX_SIDE)
 
     def parse(value: Any) -> tuple[int, int]:
@@ -158,8 +158,8 @@ Large = Annotated[float, BeforeValidator(parse_large)]
 Flag = Annotated[bool, BeforeValidator(parse_flag)]
 Name = Annotated[str, BeforeValidator(parse_name)]
 Note = Annotated[str, BeforeValidator(parse_note)]
-SizePair = Annotated[tuple[int, int], BeforeValidator(_pair(1))]
-PaddingPair = Annotated[tuple[int, int], BeforeValidator(_pair(0))]
+SizePair = Annotated[tuple[int, int], BeforeValidator(pair(1))]
+PaddingPair = Annotated[tuple[int, int], BeforeValidator(pair(0))]
 DTypeName = Annotated[str, BeforeValidator(parse_dtype)]
 Accumulation = Annotated[str, BeforeValidator(parse_accumulation)]
 ActivationName = Annotated[str, BeforeValidator(activation_choice("none"))]

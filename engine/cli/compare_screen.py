@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from engine.analysis.context import first_of
 from engine.analysis.trace_summary import brief
+from engine.base.names import first_of
 from engine.base.units import with_human_times
 from engine.cli.cells import Row, both, counted, duration, number, share, signed_duration, size, time_or_failure
 from engine.cli.layout import Line, clipped

@@ -4,10 +4,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from engine.analysis.context import first_of, variant_notes, warning_lines
+from engine.analysis.context import variant_notes, warning_lines
 from engine.analysis.error_summary import overflow_text
 from engine.analysis.summary import is_untimed_collective
 from engine.analysis.trace_summary import brief
+from engine.base.names import first_of
 from engine.base.units import with_human_times
 from engine.result.schema import Result, Saving, Skipped, Variant
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from engine.analysis.context import headline
 from engine.analysis.error_summary import budget_lines, coverages, covered_error
-from engine.analysis.folded_savings import Saved, against, saved_us_by_rule
+from engine.analysis.folded_savings import BASELINES, Saved, against, saved_us_by_rule
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief
 from engine.base.units import time_text, with_human_times
@@ -24,7 +24,7 @@ _LEAST_VARIANTS, _MOST_VARIANTS = 5, 12
 _MOST_RULES = 3
 _SIZES = ("mode", "batch", "seq_len", "context", "layers", "tensor_parallel")
 _UNREMARKABLE = (("mode", "forward"), ("tensor_parallel", 1))
-_BASELINES = {"eager": "PyTorch itself", "framework": FRAMEWORK, "none": "no fusion"}
+_BASELINES = {"eager": BASELINES["eager"], "framework": FRAMEWORK, "none": "no fusion"}
 
 
 def run_screen(result: Result, profile: str | None) -> Screen:
@@ -35,7 +35,7 @@ def run_screen(result: Result, profile: str | None) -> Screen:
         [_workload_text(result)],
         alarms(result),
         [
-            _variants(result, winner, baseline, usual),
+            _variants(result, winner, winner if winner and is_eager(winner) else baseline, usual),
             sentences([*_legend(result)], "note", least=2, has_gap=False),
             sentences(main_program_lines(result), "finding", least=3),
             sentences([with_human_times(line) for line in budget_lines(result)], "note", least=3),

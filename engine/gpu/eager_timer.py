@@ -13,6 +13,7 @@ from engine.backends.torch.activity import Activity
 from engine.backends.torch.bridge import as_array, current_device, on_current_stream, storage_at
 from engine.backends.torch.eager import EagerPass
 from engine.base.arrays import Array, NonFinite, non_finite
+from engine.base.names import first_of
 from engine.cuda.context import CUPY
 from engine.gpu.timer import REST_FACTOR
 from engine.ops.aten.call import TorchCall
@@ -43,7 +44,7 @@ def time_eager(plan: Plan, sources: Mapping[str, Array]) -> EagerTimes:
         with on_current_stream(plan.graph.recording.dtype):
             forward = eager_pass(plan, sources)
             found = _non_finite_outputs(plan, forward.run())
-            host_us = statistics.median(forward.host_us() for _ in range(_PASSES))
+            host_us = statistics.median(forward.calls_us() for _ in range(_PASSES)) + forward.between_calls_us()
             passes = [_rested(forward) for _ in range(_PASSES)]
     finally:
         cp.cuda.get_current_stream().synchronize()
@@ -79,8 +80,7 @@ def _non_finite_outputs(plan: Plan, storages: Mapping[str, Array]) -> dict[str, 
 def _relaid_notes(names: Sequence[str]) -> list[str]:
     if not names:
         return []
-    more = f" and {len(names) - 1:,} more" if names[1:] else ""
     return [
-        f"This PyTorch lays out the result of {names[0]}{more} otherwise than was recorded, so the times include a "
+        f"This PyTorch lays out the result of {first_of(names)} otherwise than was recorded, so the times include a "
         "copy that the module does not make."
     ]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from engine.base.names import first_of
 from engine.base.units import time_text
 from engine.result.schema import Result, StepResult, Variant
 
@@ -94,4 +95,4 @@ def _ops(steps: Sequence[StepResult]) -> str:
     for step in steps:
         times["+".join(step.ops) or step.kind] += round(1e3 * (step.time_us or 0) * step.count)
     names = [name for name, _ in times.most_common()]
-    return ", ".join(names[:_MOST_OPS]) + (f" and {len(names) - _MOST_OPS:,} more" if names[_MOST_OPS:] else "")
+    return first_of(names, _MOST_OPS)

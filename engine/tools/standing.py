@@ -74,6 +74,8 @@ def leaders(result: Result) -> tuple[Variant | None, Variant | None]:
     if (winner := fastest(_allowed(result))) is None:
         return None, None
     slower = [v for v in _rivals(result) if v is not winner and _time_us(v) >= _time_us(winner)]
+    if is_eager(winner):
+        return winner, min(slower, key=_time_us, default=None)
     usual = [v for v in slower if is_usual(v) and v.dtype == winner.dtype]
     return winner, max(usual or slower, key=lambda v: (bool(usual) and is_eager(v), _time_us(v)), default=None)
 

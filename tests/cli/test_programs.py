@@ -84,6 +84,13 @@ def test_eager_comes_before_framework_as_the_baseline():
     assert subject(result).id == leaders(result)[1].id == "torch/eager/bf16"
 
 
+def test_eager_stays_the_baseline_when_it_wins():
+    result = gemmscope.profile(decoder(), device="h100", fusion="eager,none,full", error=False)
+    eager, *ours = result.variants
+    result = result.model_copy(update={"variants": [eager.model_copy(update={"time_us": 1.0}), *ours]})
+    assert [each.id for each in leaders(result)] == [eager.id, min(ours, key=lambda each: each.time_us).id]
+
+
 def test_compare_matches_pytorchs_calls_with_what_they_became(cli, tmp_path):
     predicted().save(path := tmp_path / "result.json")
     _, out, _ = cli("compare", f"{path}#torch/eager/bf16", f"{path}#best/full/bf16", "--format", "json")

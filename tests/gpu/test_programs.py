@@ -97,3 +97,21 @@ def test_a_whole_run_has_every_variant_with_its_error(module):
     for variant in result.variants:
         assert variant.source == "measured" and variant.status == "ok" and 0 < variant.error < 3e-3
         assert variant.time_us > 0 and variant.prediction.time_us > 0
+
+
+class MaskedBags(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bags, self.out = nn.EmbeddingBag(500, 64), nn.Linear(64, 64)
+
+    def forward(self, ids, offsets):
+        rows, places = self.bags(ids, offsets), torch.arange(len(offsets), device=ids.device)
+        scores = (rows @ rows.T).masked_fill(places[:, None] < places, -torch.inf)
+        return self.out((scores - scores.amax(-1, keepdim=True)).exp() @ rows)
+
+
+def test_offsets_are_valid_and_a_masks_infinities_are_no_overflow(module):
+    program = gemmscope.from_module(MaskedBags().half(), torch.randint(500, (640,)), torch.arange(0, 640, 10))
+    result = gemmscope.profile(program, device="cuda")
+    assert len(result.variants) > 1 and not result.skipped
+    assert all(variant.status == "ok" and 0 < variant.error < 3e-3 for variant in result.variants)

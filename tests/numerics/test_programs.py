@@ -201,3 +201,12 @@ def test_without_pytorch_the_times_still_come(monkeypatch):
     assert variant.time_us
     assert (variant.error, variant.error_coverage.source) == (None, None)
     assert "needs PyTorch; install the extra `torch`" in variant.error_coverage.description
+
+
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_bags_of_embeddings_get_offsets_that_rise(mode):
+    bags, offsets = nn.EmbeddingBag(1000, 64, mode=mode).half(), torch.tensor([0, 1, 1, 90, 200])
+    program = gemmscope.from_module(bags, torch.randint(1000, (320,)), offsets)
+    graph = program_graph(program)
+    assert source_values(graph, graph.sources["input.1"]).tolist() == [0, 50, 100, 150, 200]
+    assert 1e-5 < gemmscope.profile(program, device="h100", backend="torch").variants[0].error < 1e-3

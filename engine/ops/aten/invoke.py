@@ -66,7 +66,7 @@ class BoundCall:
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise MachineError(f"PyTorch cannot run {op.name} ({op.target}): {first_line(error)}") from None
         self.host_us, values = 1e6 * (time.perf_counter() - started), _flattened(returned)
-        if None in op.updates and len(values) != len(op.results):
+        if None in op.updates and len(values) < len(op.results):
             raise MachineError(f"{op.name} gave {len(values)} tensors, and was recorded with {len(op.results)}")
         return [
             self._storage_of(values[place], result) if updated is None else storages[updated]

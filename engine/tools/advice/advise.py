@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain
 
-from engine.analysis.context import first_of
 from engine.analysis.origins import own_profile, own_workload, profile_name
 from engine.analysis.trace_summary import judged_lines
 from engine.backends.registry import BACKENDS
 from engine.base.errors import InputError, WrongOutputError
+from engine.base.names import first_of
 from engine.base.progress import Progress, silent
 from engine.base.values import shown
 from engine.passes.fusion_rules import FUSIONS

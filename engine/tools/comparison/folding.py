@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from engine.analysis.context import first_of
 from engine.analysis.folding import fold_key, fold_name, is_block
 from engine.analysis.summary import shape_text
+from engine.base.names import first_of
 from engine.result.figures import total
 from engine.tools.comparison.records import Match, Side
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from engine.base.errors import InputError
+from engine.base.names import first_of
 from engine.base.values import shown
 from engine.tools.comparison.folding import fold_matches
 from engine.tools.comparison.records import Change, Comparison, Gate, Pair
@@ -84,6 +85,4 @@ def _described(pair: Pair, limit: float) -> str:
 
 def _slower_steps(pair: Pair, limit: float) -> str:
     slower = [m for m in pair.matches if m.per_call.verdict == "slower" and _is_over(m.per_call, limit)]
-    folded = fold_matches(slower)
-    named = ", ".join(f"{each.name} ({each.impact_us:+,.1f} us)" for each in folded[:_MOST_NAMED])
-    return f"{named} and {len(folded) - _MOST_NAMED:,} more" if len(folded) > _MOST_NAMED else named
+    return first_of([f"{each.name} ({each.impact_us:+,.1f} us)" for each in fold_matches(slower)], _MOST_NAMED)

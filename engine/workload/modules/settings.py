@@ -4,21 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from engine.base.spellings import field_name
-from engine.base.values import MAX_SIDE, MAX_SIZE, parse_dtype, shown, whole
+from engine.base.values import MAX_SIZE, pair, parse_dtype, whole
 from engine.workload.document import Document
 from engine.workload.programs.schema import Program
 
 Value = TypeVar("Value")
 
 parse_size = whole(1, MAX_SIZE)
-
-
-def parse_image(value: Any) -> tuple[int, int]:
-    sides = value if isinstance(value, list | tuple) else [value, value]
-    if len(sides) != 2:
-        raise ValueError(f"({shown(value)}) must be one number or [height, width]")
-    height, width = map(whole(1, MAX_SIDE), sides)
-    return height, width
+parse_image = pair(1)
 
 
 class Settings:

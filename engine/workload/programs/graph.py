@@ -33,6 +33,16 @@ class IntegersWithin:
         return RandomIndices(count).at(indices, random).astype(np.int64) + self.least
 
 
+@dataclass(frozen=True)
+class RisingIntegers(IntegersWithin):
+    """This table has so many integers, evenly spaced from the least to the greatest."""
+
+    count: int
+
+    def at(self, indices: NDArray[np.int64], random: np.random.Generator) -> NDArray[np.int64]:
+        return self.least + np.rint(indices / max(1, self.count - 1) * (self.greatest - self.least)).astype(np.int64)
+
+
 def program_graph(program: Program) -> Graph:
     builder = _GraphOfCalls(program)
     ops = builder.ops()
@@ -116,7 +126,9 @@ class _GraphOfCalls:
     def _held(self, held: Held) -> Tensor:
         tensor = self._storage(held.storage, self._names.of(held.name))
         scale = self._program.input_scale if held.role == "input" else 1.0
-        table = IntegersWithin(*map(int, held.bounds or (0, 0))) if tensor.dtype.is_index else None
+        least, greatest = map(int, held.bounds or (0, 0))
+        integers = RisingIntegers(least, greatest, tensor.size) if held.rising else IntegersWithin(least, greatest)
+        table = integers if tensor.dtype.is_index else None
         is_weight = held.role in ("parameter", "buffer")
         return replace(tensor, is_weight=is_weight, mean=held.mean * scale, std=held.std * scale, table=table)
 

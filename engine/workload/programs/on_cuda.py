@@ -75,6 +75,14 @@ def _batch_norm(arguments: Arguments, record: Record) -> Any:
     return record(arguments, torch.empty_like(arguments["input"]))
 
 
+def _embedding_bag(func: Any, arguments: Arguments, record: Record) -> Any:
+    """Only the first result is recorded. The others serve the backward pass, and their shapes differ by device."""
+    with torch._C._DisableTorchDispatch():
+        results = func(*arguments.values())
+    record(arguments, results[0])
+    return results
+
+
 def _roll(arguments: Arguments, record: Record) -> Any:
     """The kernel rolls one axis of a contiguous tensor."""
     x, shifts, dims = arguments["self"], arguments["shifts"], arguments["dims"]
@@ -155,6 +163,7 @@ _OF_PARTS = (
     aten.masked_fill.Tensor,
     aten.repeat.default,
 )
+_BAGS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 _ROW_WISE = (aten.native_layer_norm, aten._softmax, aten._log_softmax)
 _POOLS = (aten.max_pool2d_with_indices, aten.avg_pool2d, aten._adaptive_avg_pool2d)
 
@@ -178,5 +187,6 @@ ON_CUDA: dict[Any, Callable[[Arguments, Record], Any]] = {
     **{packet.default: _on_dense_input for packet in _ROW_WISE},
     **{packet.default: _in_own_layout for packet in _POOLS},
     **dict.fromkeys(_ARITHMETIC, _arithmetic),
+    **{func: partial(_embedding_bag, func) for func in _BAGS},
     **{func: partial(_as_parts, func) for func in _OF_PARTS},
 }

@@ -77,6 +77,8 @@ class Held(Fields):
     std: Annotated[_Number, Field(ge=0)] = 1.0
     bounds: tuple[_Number, _Number] | None = None
     """The least and the greatest of its integers, if they were known."""
+    rising: bool = False
+    """Its integers are sorted, so they are spaced evenly between the bounds."""
 
 
 class TensorId(NamedTuple):

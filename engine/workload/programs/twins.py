@@ -82,11 +82,17 @@ def _is_additive_mask(real: Any) -> bool:
     return bool(is_hidden.any() and (is_hidden | (real == 0)).all())
 
 
+def _is_rising(real: Any) -> bool:
+    """Tell whether a vector is sorted, as offsets must be."""
+    is_whole_vector = real.dim() == 1 and len(real) == real.untyped_storage().nbytes() // real.itemsize
+    return is_whole_vector and len(real) > 1 and bool((real[1:] >= real[:-1]).all())
+
+
 def _drawn_like(real: Any, name: str, role: str) -> dict[str, Any]:
     """Return what a run needs to draw values like the tensor's, which keep the activations of a deep model finite."""
     has_values = not real.is_meta and real.numel() > 0
     if not (real.is_floating_point() or real.is_complex()):
-        return {"bounds": (int(real.min()), int(real.max()))} if has_values else {}
+        return {"bounds": (int(real.min()), int(real.max())), "rising": _is_rising(real)} if has_values else {}
     if has_values and real.is_floating_point() and role != "parameter":
         sample = real.flatten()[:: -(-real.numel() // _SAMPLE)].float().nan_to_num(0, 0, 0).clamp(-1e4, 1e4)
         mean, std = float(sample.mean()), float(sample.std(correction=0))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from engine.analysis.folding import module_names
+from engine.base.names import first_of
 from engine.graph.graph import Graph
 from engine.ops.aten.call import TorchCall
 
@@ -26,5 +27,4 @@ def modules_text(modules: Sequence[str]) -> str:
     folded = module_names(paths)
     is_nameless = any(name and not name.strip("*.") for name in folded)  # as the layers of a bare Sequential are
     names = [f"`{name}`" if name else "the top module" for name in (paths if is_nameless else folded)]
-    more = f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return first_of(names, _MOST_NAMES)
