@@ -70,7 +70,8 @@ class Fit(StrictRecord):
     interval: Interval
     ranges: dict[Literal["m", "n", "k", "batch", "nbytes", "flops"], tuple[float, float]]
     seen: dict[Literal["backend", "dtype"], list[str]]
-    kernels: Annotated[Tree, _leaves_within(1, 1000)] | None = None
+    kernels: Annotated[Tree, _leaves_within(-1000, 1000)] | None = None
+    """A leaf below zero stands for that many kernels for each group of a convolution."""
     correction: list[Annotated[Tree, _leaves_within(-10, 10)]] = Field(default_factory=list)
     """The trees whose sum is the logarithm of a factor on the time."""
 

@@ -28,6 +28,7 @@ _LEAST_ROWS, _LEAST_EAGER_ROWS = 8, 60  # PyTorch's kinds rely on their trees, a
 _MOST_OFF = 8.0
 _LEAST_FOR_OWN_INTERVAL = 60
 _STREAMING, _LEAST_FOR_OFFSET = 0.7, 30
+_MANY_KERNELS = 8  # more than one convolution takes with its padding and transposing
 _UNSURE = Interval(low=0.8, high=1.25)  # what a kind's interval is at least, when few of its steps were held out
 
 
@@ -199,9 +200,16 @@ def _fit(kind: str, constants: Constants, steps: _Steps, offsets: Mapping[int, f
         "interval": _UNSURE,
         "ranges": {size: [rounded(end(getattr(work, size)), 3) for end in (np.min, np.max)] for size in sizes},
         "seen": {label: np.unique(getattr(work, label)).tolist() for label in ("backend", "dtype")},
-        "kernels": fit_kernels(columns, steps.kernels, is_eager) if steps.kernels.all() else None,
+        "kernels": fit_kernels(columns, _leaves(steps), is_eager) if steps.kernels.all() else None,
         "correction": fit_correction(columns, np.log(steps.times_us / parts.time_us) - levelling, is_eager),
     })  # fmt: skip
+
+
+def _leaves(steps: _Steps) -> Floats:
+    """Return the steps' kernels as a tree holds them. cuDNN runs some grouped convolutions one group at a time."""
+    groups = steps.work.batch
+    is_by_group = (steps.work.eager > 0) & (groups > 1) & (steps.kernels >= np.maximum(groups, _MANY_KERNELS))
+    return np.where(is_by_group, -np.rint(steps.kernels / groups), steps.kernels)
 
 
 def _intervals(kind: str, fit: Fit, held: _Steps, gpu: Specs) -> dict[str, Any]:

@@ -210,8 +210,8 @@ class _Lines:
         self._convolve(x, out, side, stride)
 
     def grouped_convolution(self) -> None:
-        width = self._choice((4, 8, 8, 16, 16, 24, 32, 48, 64))
-        groups = self._choice((32, max(2, self._channels() // width)))
+        width = self._choice((4, 8, 8, 16, 16, 24, 32, 48, 64, *[self._size(40, 272, 8)] * 4))
+        groups = self._choice((32 if width <= 64 else self._size(2, 16), max(2, self._channels() // width)))
         self._convolve(self._image(width * groups), width * groups, 3, self._choice((1, 1, 1, 2)), groups)
 
     def stem(self) -> None:
