@@ -13,6 +13,7 @@ from rich.console import Console
 from engine.analysis.context import warning_lines
 from engine.base.errors import InputError, MachineError
 from engine.base.files import check_writable
+from engine.base.names import first_of
 from engine.base.progress import Progress
 from engine.base.values import parse_name, parse_note, shown
 from engine.cli.cells import number
@@ -25,6 +26,7 @@ from engine.result.specs import short_name
 from engine.runner.devices import cuda_index, open_gpu
 from engine.runner.runs import software
 from engine.simulate.catalogue import MEASUREMENTS_SUFFIX, load_profile, read_measurements, shipped_files, user_folder
+from engine.simulate.kinds import KINDS
 from engine.tools.calibration import calibrate_gpu
 from engine.tools.calibration.profile_fit import beyond_limits, fit_profile
 from engine.tools.calibration.timing_table import read_timings
@@ -57,7 +59,20 @@ def run_calibrate(request: Request) -> None:
         profile = fit_profile(runs, name, request.credit, progress)
     print_notices(warning_lines(beyond_limits(runs)))
     usage = name if out.parent == user_folder() and request.out is None else out
-    deliver(out, profile.save, partial(_rendered, profile, request.style), [f"--device {usage} predicts with it."])
+    hints = [*_unfitted(profile), f"--device {usage} predicts with it."]
+    deliver(out, profile.save, partial(_rendered, profile, request.style), hints)
+
+
+def _unfitted(profile: Profile) -> list[str]:
+    """Say which of PyTorch's kinds are borrowed although PyTorch was measured."""
+    kinds = [name for name, kind in KINDS.items() if name.startswith("torch_") and kind.is_measured]
+    lacking = [KINDS[name].title for name in kinds if name not in profile.fits]
+    if not (profile.host and lacking):
+        return []
+    return [
+        f"{len(lacking)} of PyTorch's {len(kinds)} kinds of kernel had too few calls to fit, and are borrowed: "
+        f"{first_of(lacking, 2)}. More --seconds would fit them."
+    ]
 
 
 def _check(request: Request) -> None:

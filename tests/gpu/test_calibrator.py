@@ -30,6 +30,7 @@ def test_a_short_calibration_gives_a_profile(tmp_path, measurer):
         Measurements.load(tmp_path / "context.measurements.json"),
     )
     assert {step.work.backend for step in run.steps} >= {"cublas", "cublaslt", "own"}
+    assert profile.host, run.notes
     assert {"torch_strided", "torch_convolution"} <= profile.fits.keys() and profile.host.call_us["gemm"] > 2
     assert profile.accuracy[0].mean < 0.12 and 0.5 < profile.sustained_share <= 1
     assert profile.environment["cublas"] == measurer.environment()["cublas"] is not None

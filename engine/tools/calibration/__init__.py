@@ -9,11 +9,9 @@ if TYPE_CHECKING:
     from engine.gpu.measurer import Measurer
     from engine.result.measurements import Measurements
 
-_TORCH_SHARE = 0.5
-"""PyTorch's kernels get this much time, beside that which was asked for."""
-
 
 def calibrate_gpu(gpu: "Measurer", seconds: float, seed: int, progress: "Progress") -> "Measurements":
+    """Measure for so many seconds, and then PyTorch's kernels for as long again."""
     from engine.tools.calibration.calibrator import Calibrator  # it imports CUDA
 
     with gpu.context.active():
@@ -24,7 +22,7 @@ def calibrate_gpu(gpu: "Measurer", seconds: float, seed: int, progress: "Progres
         try:
             from engine.tools.calibration.torch_calibrator import with_torch_calls
 
-            return with_torch_calls(run, _TORCH_SHARE * seconds, seed, progress)
+            return with_torch_calls(run, seconds, seed, progress)
         except (KeyboardInterrupt, MachineError) as error:
             note = f"PyTorch's kernels were not measured, and are borrowed from h100: {first_line(error)[:300]}."
             return run.model_copy(update={"notes": [*run.notes, note]})

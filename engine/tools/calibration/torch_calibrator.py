@@ -34,6 +34,7 @@ def with_torch_calls(run: Measurements, seconds: float, seed: int, progress: Pro
                 ops = [op for op in affordable_calls(next(programs)) if op not in timed]
                 if not (calls := _prepared(timer, ops, run, left_out)):
                     raise MachineError(f"PyTorch ran none of {len(ops)} calls")
+                started = started if timed else time.perf_counter()  # the first calls load PyTorch's libraries
                 timed.update(zip((call.op for call in calls), timer.times(calls), strict=True))
             samples, host = summarised(timed, *view_and_module_us(device))
     finally:
