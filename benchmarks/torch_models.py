@@ -70,6 +70,12 @@ def unet(batch: int, side: int, **fields: Any) -> Built:
     }
 
 
+def _timm(name: str, dtype: Any, batch: int, side: int = 224, is_channels_last: bool = False) -> Model:
+    dtype_name = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}[dtype]
+    description = f"{batch} images, {dtype_name}{', channels last' if is_channels_last else ''}"
+    return Model("image", description, partial(image_model, name, dtype, batch, side, is_channels_last))
+
+
 def _widths(hidden: int, layers: int, heads: int, ffn: int, **others: Any) -> dict[str, Any]:
     names = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
     return dict(zip(names, (hidden, layers, heads, ffn), strict=True)) | others
@@ -88,16 +94,36 @@ MODELS = {
     "small-mixtral": Model(
         "transformer", "4 x 1024, bf16", partial(decoder, "MixtralForCausalLM", BF16, 4, 1024, **_MIXTRAL)
     ),
+    "olmo2": Model(
+        "transformer",
+        "3 x 768, bf16",
+        partial(decoder, "Olmo2ForCausalLM", BF16, 3, 768, **_widths(2048, 12, 16, 8192)),
+    ),
+    "phi-1.5": Model("transformer", "2 x 1536, fp16", partial(decoder, "PhiForCausalLM", FP16, 2, 1536)),
+    "distilbert": Model("transformer", "24 x 320, bf16", partial(encoder, "DistilBertModel", BF16, 24, 320)),
     "roberta-base": Model("transformer", "64 x 128, fp16", partial(encoder, "RobertaModel", FP16, 64, 128)),
     "t5-base": Model("transformer", "8 x 512 and 128, bf16", partial(t5, 8, 512, **_T5)),
     "whisper-small": Model("transformer", "4 x 30 s and 64, fp16", partial(whisper, 4, 768, 12)),
     "vit-large": Model("transformer", "32 images, bf16", partial(image_model, "vit_large_patch16_224", BF16, 32)),
-    "resnet101": Model("image", "64 images, fp16", partial(image_model, "resnet101", FP16, 64)),
-    "efficientnet-b2": Model("image", "48 images, bf16", partial(image_model, "efficientnet_b2", BF16, 48, 288)),
-    "mobilenet-v3": Model(
-        "image", "128 images, fp16, channels last", partial(image_model, "mobilenetv3_large_100", FP16, 128, 224, True)
-    ),
-    "convnext-base": Model("image", "32 images, bf16", partial(image_model, "convnext_base", BF16, 32)),
-    "swin-base": Model("image", "32 images, bf16", partial(image_model, "swin_base_patch4_window7_224", BF16, 32)),
+    "convnext-base": _timm("convnext_base", BF16, 32),
+    "efficientnet-b1": _timm("efficientnet_b1", FP16, 128, 240),
+    "efficientnet-b2": _timm("efficientnet_b2", BF16, 48, 288),
+    "efficientnet-b3": _timm("efficientnet_b3", BF16, 8, 288),
+    "efficientnet-b4": _timm("efficientnet_b4", FP16, 16, 320),
+    "efficientnetv2-s": _timm("efficientnetv2_rw_s", BF16, 32, 288),
+    "ghostnet": _timm("ghostnet_100", FP16, 96),
+    "inception-v3": _timm("inception_v3", FP16, 64, 299),
+    "maxvit-tiny": _timm("maxvit_tiny_rw_224", BF16, 32),
+    "mobilenet-v3": _timm("mobilenetv3_large_100", FP16, 128, 224, True),
+    "mobilevit-s": _timm("mobilevit_s", BF16, 32, 256),
+    "regnetx-12gf": _timm("regnetx_120", FP16, 32, 224, True),
+    "regnety-16gf": _timm("regnety_160", FP16, 24),
+    "regnety-8gf": _timm("regnety_080", BF16, 64),
+    "resnet101": _timm("resnet101", FP16, 64),
+    "resnet18": _timm("resnet18", FP32, 64),
+    "resnext101": _timm("resnext101_32x8d", FP16, 16),
+    "seresnext50": _timm("seresnext50_32x4d", BF16, 48),
+    "swin-base": _timm("swin_base_patch4_window7_224", BF16, 32),
+    "vgg16": _timm("vgg16", BF16, 32),
     "sd-1.5-unet": Model("image", "2 latents of 64 x 64, fp16", partial(unet, 2, 64)),
 }

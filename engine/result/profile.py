@@ -26,14 +26,13 @@ Tree = Any
 
 
 def _checked_tree(tree: Tree, leaves: tuple[float, float], depth: int = 0) -> Tree:
-    """Raise `ValueError` unless the value is a tree whose leaves lie within `leaves`."""
-    if type(tree) in (int, float) and leaves[0] <= tree <= leaves[1]:
+    """Raise `ValueError` unless the value is a tree whose leaves, without their signs, lie within `leaves`."""
+    if type(tree) in (int, float) and leaves[0] <= abs(tree) <= leaves[1]:
         return tree
     is_node = isinstance(tree, list) and len(tree) == 4 and isinstance(tree[0], str)
     if not (is_node and type(tree[1]) in (int, float) and abs(tree[1]) < 1e300 and depth < _MAX_DEPTH):
-        raise ValueError(
-            f"must hold only [feature, threshold, below, above], and numbers from {leaves[0]} to {leaves[1]}"
-        )
+        numbers = f"numbers of either sign from {leaves[0]} to {leaves[1]}"
+        raise ValueError(f"must hold only [feature, threshold, below, above], and {numbers}")
     _checked_tree(tree[2], leaves, depth + 1)
     _checked_tree(tree[3], leaves, depth + 1)
     return tree
@@ -70,9 +69,9 @@ class Fit(StrictRecord):
     interval: Interval
     ranges: dict[Literal["m", "n", "k", "batch", "nbytes", "flops"], tuple[float, float]]
     seen: dict[Literal["backend", "dtype"], list[str]]
-    kernels: Annotated[Tree, _leaves_within(-1000, 1000)] | None = None
+    kernels: Annotated[Tree, _leaves_within(1, 1000)] | None = None
     """A leaf below zero stands for that many kernels for each group of a convolution."""
-    correction: list[Annotated[Tree, _leaves_within(-10, 10)]] = Field(default_factory=list)
+    correction: list[Annotated[Tree, _leaves_within(0, 10)]] = Field(default_factory=list)
     """The trees whose sum is the logarithm of a factor on the time."""
 
 

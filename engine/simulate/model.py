@@ -85,7 +85,7 @@ def _estimate(work: Table, gpu: Specs, kind: str, bases: Mapping[str, Basis]) ->
     limit_us = floor_us(work, gpu)
     time_us = np.maximum(corrected_us(parts, fit.correction, columns), limit_us / BEST_SHARE)
     kernels = parts.kernels if fit.kernels is None else np.broadcast_to(evaluate(fit.kernels, columns), len(work))
-    kernels = np.where(kernels < 0, -kernels * work.batch, np.maximum(kernels, 1))
+    kernels = np.where(kernels < 0, -kernels * work.batch, kernels)
 
     low, high = np.full(len(work), fit.interval.low), np.full(len(work), fit.interval.high)
     for name, interval in fit.intervals.items():

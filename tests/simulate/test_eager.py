@@ -149,6 +149,15 @@ def test_another_gpu_is_predicted_in_step_with_its_bandwidth(device):
     assert ratio == pytest.approx(shipped("h100").specs.bandwidth_gbs / shipped(device).specs.bandwidth_gbs, rel=0.15)
 
 
+def test_the_kernels_of_wide_groups_grow_with_their_number():
+    def kernels(groups):
+        with torch.device("meta"):
+            convolution = nn.Conv2d(232 * groups, 232 * groups, 3, padding=1, groups=groups, bias=False).bfloat16()
+        return predicted(convolution, meta(16, 232 * groups, 28, 28)).kernels
+
+    assert kernels(8) >= 3 * 8 and kernels(4) <= 0.7 * kernels(8)
+
+
 def test_whole_models_against_their_real_passes():
     misses = {"transformer": [], "image": []}
     for name, measured, variant in eager.predictions():

@@ -7,8 +7,6 @@ from engine.graph.fusion_group import FusionGroup
 from engine.graph.work import Work
 from engine.ops.aten.call import TorchCall, is_channels_last
 
-_WIDEST_TOGETHER = 64  # channels of a group
-
 
 class TorchConvolution(TorchCall):
     names = ("convolution",)
@@ -38,11 +36,12 @@ class TorchConvolution(TorchCall):
     def workspace_bytes(self) -> int:
         """The tensor cores take the channels last, so cuDNN transposes all three tensors through its workspace.
 
-        It runs wide groups one at a time, each on a copy of its own channels.
+        It pads the channels of each group to a power of two there too.
         """
         taps = math.prod(self["weight"].shape[2:])
-        if self.is_channels_last and self.groups > 1 and self["weight"].shape[1] > _WIDEST_TOGETHER:
-            return int(self["input"].nbytes + self.result.nbytes) // self.groups
+        width = self["weight"].shape[1]
+        if self.is_channels_last and self.groups > 1 and width.bit_count() > 1:
+            return int((self["input"].nbytes + self.result.nbytes) * (1 << width.bit_length()) // width)
         if self.is_channels_last or self.is_depthwise or (taps == 1 and math.prod(self["stride"]) == 1):
             return 0
         return int(self["input"].nbytes + self["weight"].nbytes + self.result.nbytes)
