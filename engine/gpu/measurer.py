@@ -25,7 +25,7 @@ from engine.gpu.step_timer import SCRATCH_BYTES, StepTimer
 from engine.gpu.timer import RIVAL_MODELS, WHOLE_MODEL, CapturedGraph, time_bursts, time_sustained
 from engine.graph.graph import Graph
 from engine.plan.blocks import Block, distinct_blocks
-from engine.plan.memory import lay_out, measuring_footprint, memory_use
+from engine.plan.memory import lay_out, measuring_footprint, peak_bytes
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
@@ -119,7 +119,7 @@ class Measurer:
         from engine.gpu.eager_timer import time_eager
 
         self._resident = None
-        if (needed := memory_use(plan).total) > (free := self.context.free_bytes()):
+        if (needed := peak_bytes(plan)) > (free := self.context.free_bytes()):
             raise MachineError(
                 f"PyTorch needs {size_text(needed)} of GPU memory for it, and {self.context.name} has "
                 f"{size_text(free)} free; record a smaller example, or predict it with --device h100"

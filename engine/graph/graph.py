@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from engine.base.arrays import Array
 from engine.base.dtypes import DTYPES, FULL_SUMS, DType
@@ -49,6 +50,8 @@ class Graph:
     """This is None if each GEMM is in the dtype of its activations, and sums in fp32."""
     recording: "Recording | None" = None
     """Only the graph of a recorded program has this."""
+    training: "Training | None" = None
+    """Only the graph of a training step has this. Its `counts` give the micro-batches to all but the optimizer."""
 
     @property
     def plain(self) -> "Graph":
@@ -108,13 +111,38 @@ class Graph:
         return tuple(dtype for dtype in dict.fromkeys(op.dtype for op in self.ops) if dtype.name in DTYPES)
 
 
+OPTIMIZER_LAYER = "optimizer"
+"""The optimizer's ops are in this layer. Those of the backward pass are in the layers whose gradients they compute."""
+
+
+@dataclass(frozen=True)
+class Training:
+    batch: int | None
+    """One micro-batch has this many examples, if that is known."""
+    micro_batches: int
+    model_flops: int
+    """A step has these FLOPs in its matrix products, without those that are computed again."""
+    trained_parameters: int
+    gradients: Mapping[str, Tensor]
+    """Each trained weight has its gradient here by name, as the optimizer gets it."""
+
+
+class LiveBytes(NamedTuple):
+    """A training step holds these bytes while one op or step runs, beside the weights and the optimizer's states."""
+
+    gradients: int
+    saved: int
+    """These are the activations that the forward pass has left for the backward pass."""
+    other: int
+
+
 @dataclass(frozen=True)
 class Recording:
     """A recording is what a graph keeps of the PyTorch program that it came from."""
 
     dtype: DType
     peak_bytes: int
-    """PyTorch's own pass holds at most this much beside the module's parameters and buffers."""
+    """PyTorch's own pass holds at most this much beside the parameters, the buffers and an optimizer's states."""
     eager: Graph | None = None
     """This graph has every call as PyTorch makes it. It is None in that graph itself.
 
@@ -124,6 +152,8 @@ class Recording:
     """Each op has the eager calls that it came from, which it shares with any other ops of the same pattern."""
     moved: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Each eager tensor that now lies in another has a view of itself here, beside the view that is equal to it."""
+    live: tuple[LiveBytes, ...] = ()
+    """A training step has these for each eager call."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ def _with_copies(graph: Graph) -> Iterator[Op]:
     last_reads = graph.last_reads()
 
     def is_needed(tensor: Tensor, index: int) -> bool:
-        outlives_pass = tensor.cache == "new" or (tensor.name in graph.sources and tensor.cache != "past")
+        is_state = tensor.cache == "past" or tensor.role == "gradient" or graph.ops[index].phase == "optimizer"
+        outlives_pass = tensor.cache == "new" or (tensor.name in graph.sources and not is_state)
         return outlives_pass or last_reads[tensor.name] > index
 
     for index, given in enumerate(graph.ops):

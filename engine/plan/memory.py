@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from engine.base.units import aligned
 from engine.plan.allocators import BestFit, SameSizes
 from engine.plan.steps import Plan, PlannedPartition, Stage
+from engine.plan.training_memory import TrainingMemory
 
 _CONTEXT_BYTES = 640 << 20  # measured on an H100: the CUDA context, and the libraries' kernels and workspaces
 _COMMUNICATION_BYTES = 1408 << 20  # NCCL's; with it a tensor-parallel vLLM process is reported to hold 1.5 to 2.1 GiB
@@ -28,7 +29,7 @@ def lay_out(plan: Plan) -> Arena:
     offsets: dict[str, int] = {}
     updated: dict[str, str] = {}
     live: dict[str, int] = {}
-    allocator, cache_bytes = BestFit() if plan.graph.recording else SameSizes(), 0
+    allocator, cache_bytes = BestFit() if plan.graph.recording or plan.graph.training else SameSizes(), 0
     for partition in plan.partitions:
         for step in partition.steps:
             overwrites = step.overwrites
@@ -82,6 +83,10 @@ def memory_use(plan: Plan) -> MemoryUse:
 def reserved_bytes(plan: Plan) -> int:
     """Return what a process that runs the plan holds on the GPU beside its tensors."""
     return _CONTEXT_BYTES + (_COMMUNICATION_BYTES if plan.graph.deployment.all_reduces else 0)
+
+
+def peak_bytes(plan: Plan) -> int:
+    return TrainingMemory.of(plan).peak if plan.graph.training else memory_use(plan).total
 
 
 def footprint(plan: Plan) -> int:

@@ -61,3 +61,5 @@ class PlanTiming:
     prediction: PassPrediction | None = None
     """The simulator's prediction, which measured times have beside them too."""
     notes: tuple[str, ...] = ()
+    quoted_tflops: Mapping[str, float] = field(default_factory=dict)
+    """The device's peaks by dtype, as its datasheet has them."""

@@ -169,6 +169,8 @@ class StepResult(Figures, _Named):
 class LayerResult(Figures, _Named):
     source: Source
     accumulated_error: float | None = None
+    gradient_error: float | None = None
+    underflow_share: Amount | None = None
 
 
 class SiteCost(Record):
@@ -196,6 +198,14 @@ class Saving(Record):
     after: SiteCost
 
 
+class MemoryTimeline(Record):
+    """Each list has the bytes that a training step holds during each of the variant's steps."""
+
+    gradients: list[Count]
+    saved: list[Count]
+    other: list[Count]
+
+
 class Memory(Record):
     weights_bytes: Count
     cache_bytes: Count
@@ -204,10 +214,17 @@ class Memory(Record):
     """The CUDA context, workspaces and communication buffers, or None in a result whose `fits` did not count them."""
     device_bytes: Count
     fits: bool
+    gradients_bytes: Count | None = None
+    optimizer_bytes: Count | None = None
+    peak_bytes: Count | None = None
+    """A training step's peak is below the sum of its parts, since the activations shrink while the gradients grow."""
+    peak_step: str | None = None
+    largest_batch: Count | None = None
+    timeline: MemoryTimeline | None = None
 
     @property
     def total_bytes(self) -> int:
-        return self.weights_bytes + self.cache_bytes + self.activations_bytes
+        return self.peak_bytes or self.weights_bytes + self.cache_bytes + self.activations_bytes
 
     def shortfall(self, device: str | None) -> str:
         """Return why the variant does not fit, as part of a sentence."""
@@ -261,7 +278,9 @@ class Variant(Figures, _Identity):
     summed_blocks: Count | None = None
     host_time_us: Amount | None = None
     tokens_per_s: Amount | None = None
+    mfu: Amount | None = None
     parameters: Count | None = None
+    trained_parameters: Count | None = None
     memory_bytes: Count | None = None
     memory: Memory | None = None
     all_reduce: AllReduce | None = None
@@ -285,6 +304,9 @@ class Variant(Figures, _Identity):
         named = {name for entry in self.unfused for name in (entry.after, entry.step)}
         if named and (lacked := named - {step.name for step in self.steps}):
             raise ValueError(f"unfused names {min(lacked)!r}, which is not among its steps")
+        live = self.memory.timeline if self.memory else None
+        if live and {len(live.gradients), len(live.saved), len(live.other)} != {len(self.steps)}:
+            raise ValueError("memory.timeline must have a figure for each of its steps")
         if self.timeline:
             if len({len(getattr(self.timeline, column)) for column in Timeline.model_fields}) > 1:
                 raise ValueError("timeline has lists of different lengths")

@@ -19,6 +19,8 @@ _WITHOUT_TENSOR_CORES = re.compile(r"gtx16\d\d|t\d{3,4}|mx\d{3}")
 # Cards that are sold with slower tensor cores than their chips have.
 _CAPPED_FLOPS_PER_CLOCK = {"a10g": 512, "l20": 512, "l40": 512, "h20": 1024, "rtx6000d": 400}
 
+_HOPPER_QUOTED_TFLOPS = 989.4
+
 
 def within(least: float, most: float) -> AfterValidator:
     """Return a check of a range that is wide of any GPU, and narrow enough to catch a wrong unit."""
@@ -64,6 +66,13 @@ class Specs(Fields):
     def supports(self, dtype: str) -> bool:
         """Only the dtypes that a workload can run in need a peak rate."""
         return dtype in self.peak_tflops or dtype not in DTYPES
+
+    @property
+    def quoted_tflops(self) -> dict[str, float]:
+        """Return the peaks that MFU is a share of. NVIDIA quotes the fastest Hoppers below their boost clock."""
+        is_at_boost = self.capability == HOPPER and self.peak_tflops.get("bf16", 0) > _HOPPER_QUOTED_TFLOPS
+        share = _HOPPER_QUOTED_TFLOPS / self.peak_tflops["bf16"] if is_at_boost else 1
+        return {name: rate * (1 if name == "fp32" else share) for name, rate in self.peak_tflops.items()}
 
     def has_chip_of(self, other: "Specs") -> bool:
         """Return whether the GPUs have one chip, so that the same kernels fill the same waves at a like pace.

@@ -13,8 +13,18 @@ from engine.ops.gemm import Gemm
 from engine.plan.memory import memory_use, reserved_bytes
 from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
+from engine.plan.training_memory import TrainingMemory
 from engine.result.gemm_shape import GemmShape
-from engine.result.schema import AllReduce, ConvolutionResult, ErrorCoverage, LayerResult, Memory, StepResult, Variant
+from engine.result.schema import (
+    AllReduce,
+    ConvolutionResult,
+    ErrorCoverage,
+    LayerResult,
+    Memory,
+    MemoryTimeline,
+    StepResult,
+    Variant,
+)
 from engine.runner.savings import savings, unknown_baselines
 from engine.runner.totals import NO_TOTALS, Totals, floors_us, rates
 
@@ -55,6 +65,8 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         sustained_clocks=timing.sustained.clocks if timing.sustained else None,
         summed_blocks=timing.summed_blocks,
         tokens_per_s=1e6 * deployment.tokens / totals["time_us"] if deployment.tokens and totals["time_us"] else None,
+        mfu=_mfu(plan.graph, timing, totals["time_us"]),
+        trained_parameters=plan.graph.training.trained_parameters if plan.graph.training else None,
         host_time_us=timing.host_time_us,
         parameters=deployment.parameters,
         memory_bytes=memory.total_bytes,
@@ -71,6 +83,12 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         steps=steps,
         **totals,
     )
+
+
+def _mfu(graph: Graph, timing: PlanTiming, time_us: float | None) -> float | None:
+    peak_tflops = timing.quoted_tflops.get(graph.dtype_label)
+    flops = graph.training.model_flops if graph.training else graph.flops
+    return flops / time_us / peak_tflops / 1e6 if graph.is_model and peak_tflops and time_us else None
 
 
 def _options(graph: Graph) -> dict[str, str]:
@@ -145,7 +163,28 @@ def _layers(steps: Sequence[StepResult], parts: Sequence[Totals], timing: PlanTi
         yield LayerResult.computed(fields, Totals.sum([parts[place] for place in places]).figures())
 
 
+def _training_memory(plan: Plan, batch: int | None, device_bytes: int) -> Memory:
+    needed, reserved = TrainingMemory.of(plan), reserved_bytes(plan)
+    gradients, saved, other = map(list, zip(*needed.live, strict=True))
+    return Memory(
+        weights_bytes=needed.weights,
+        cache_bytes=0,
+        activations_bytes=max(each.saved + each.other for each in needed.live),
+        gradients_bytes=max(gradients),
+        optimizer_bytes=needed.optimizer,
+        peak_bytes=needed.peak,
+        peak_step=plan.listed_steps[needed.peak_place].name,
+        largest_batch=needed.largest_batch(batch, device_bytes - reserved) if batch else None,
+        timeline=MemoryTimeline(gradients=gradients, saved=saved, other=other),
+        reserved_bytes=reserved,
+        device_bytes=device_bytes,
+        fits=needed.peak + reserved <= device_bytes,
+    )
+
+
 def _memory(plan: Plan, timing: PlanTiming) -> Memory:
+    if training := plan.graph.training:
+        return _training_memory(plan, training.batch, timing.memory_bytes)
     needed, reserved = memory_use(plan), reserved_bytes(plan)
     return Memory(
         weights_bytes=needed.weights,

@@ -53,6 +53,7 @@ class Predictor:
             host_time_us=simulator.host_us(plan) if plan.is_eager else None,
             predictions=predictions,
             prediction=whole,
+            quoted_tflops=profile.specs.quoted_tflops,
             notes=(*self._notes, *beyond_calibration(plan, predictions, whole, profile)),
         )
 

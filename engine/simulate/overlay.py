@@ -29,4 +29,5 @@ class PredictionOverlay:
         notes += stand_in_notes(profile, plan)
         if profile.source == "specifications":
             notes += doubtful_peaks(profile.specs, timing.roofline.peak_tflops)
-        return replace(timing, predictions=steps, prediction=whole, notes=tuple(notes))
+        peaks = profile.specs.quoted_tflops
+        return replace(timing, predictions=steps, prediction=whole, notes=tuple(notes), quoted_tflops=peaks)

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from engine.base.arguments import check_field, path_text
 from engine.base.errors import InputError
-from engine.base.fields import WorkloadFields
 from engine.base.spellings import field_name, keyword
+from engine.base.training_fields import TrainableFields
 from engine.base.values import choice, shown
 from engine.workload.configs.json_file import parse_config
 from engine.workload.configs.keys import Config, UnmodelledError
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from engine.workload.configs.translate import Translation
 
 _FILE_FIELDS = ("config", *PATH_FIELDS)
-_OF_THE_PASS = {*WorkloadFields.model_fields, *REAL_VALUES, "batch", "seq_len", "mode", "tensor_parallel", "logits"}
+_OF_THE_PASS = {*TrainableFields.model_fields, *REAL_VALUES, "batch", "seq_len", "tensor_parallel", "logits"}
 """These fields leave a model's parameters as they are."""
 
 

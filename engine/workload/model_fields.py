@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from engine.base.fields import FieldError, WorkloadFields
+from engine.base.fields import FieldError
+from engine.base.training_fields import TrainableFields
 from engine.base.values import keyword, shown
 
 REAL_VALUES = ("weights", "text", "input")
@@ -40,7 +41,7 @@ def _extra_parameters(value: Any) -> int | str:
     return UNKNOWN if keyword(value) == UNKNOWN else int(value)
 
 
-class ModelFields(WorkloadFields):
+class ModelFields(TrainableFields):
     weights: Annotated[str, BeforeValidator(parse_path)] | None = None
     text: Annotated[str | tuple[str, ...], BeforeValidator(_texts)] | None = None
     input: Annotated[str, BeforeValidator(parse_path)] | None = None
@@ -48,6 +49,8 @@ class ModelFields(WorkloadFields):
     """The real model has so many more parameters than the fields describe, as in a table of positions."""
 
     def _check_input(self, takes_text: bool) -> None:
+        if self.trains and (field := next((field for field in REAL_VALUES if getattr(self, field)), None)):
+            raise FieldError("is not read for a training step, whose values are seeded; remove it", field)
         if self.text and self.input:
             raise FieldError("and input both give the input; remove one, or set it to none", "text")
         file = Path(self.input or "")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from engine.base.fields import FieldError, Fields
+from engine.base.training_fields import TRAIN
 from engine.base.values import (
     Depth,
     Flag,
@@ -122,7 +123,7 @@ class Patches(Fields):
 
 class Transformer(ModelFields):
     kind: Literal["transformer"]
-    mode: Annotated[str, BeforeValidator(choice("forward", "prefill", "decode"))] = "forward"
+    mode: Annotated[str, BeforeValidator(choice("forward", "prefill", "decode", TRAIN))] = "forward"
     batch: Size = 1
     seq_len: Size | None = None
     """The tokens of a sequence, or under `decode` those already in the cache. Only a model with `patches` has none."""
@@ -173,6 +174,10 @@ class Transformer(ModelFields):
     """The activation of a dense layer before the head. Giving it adds that layer, and for `lm` a norm too."""
 
     _loaded_positions: int = 0
+
+    @property
+    def keeps_cache(self) -> bool:
+        return self.mode in ("prefill", "decode")
 
     @property
     def length(self) -> int:
@@ -235,7 +240,8 @@ class Transformer(ModelFields):
         """Refuse a field that would silently have no effect, or two that no builder combines."""
         is_grouped = self.kv_heads not in (None, self.heads)
         needs = (
-            ("mode", self.mode != "forward", self.causal, "causal: true, as only a decoder keeps a cache"),
+            ("mode", self.keeps_cache, self.causal, "causal: true, as only a decoder keeps a cache"),
+            ("mode", self.trains, self.tensor_parallel == 1, "tensor_parallel: 1, as training is on one GPU"),
             ("window", self.window, self.causal, "causal: true"),
             ("alibi", self.alibi, self.causal and not self.relative_bias, "causal: true, and no relative_bias"),
             ("window_rope", self.window_rope, self.window, "a window"),

@@ -133,7 +133,7 @@ def self_attention(stack: Stack, x: Tensor, window: int | None) -> Tensor:
         stacked = group if name == "q" else 1
         columns = Columns(width, {"q": 0, "k": group, "v": group + 1}[name] * width, stride, stacked)
         is_changed = name != "v" and (rope or model.qk_norm)
-        if not (is_changed or (group > 1 if name == "q" else model.mode != "forward")):
+        if not (is_changed or (group > 1 if name == "q" else model.keeps_cache)):
             return in_rows(stack, packed, kv_heads, columns)
         is_normed = model.qk_norm and name != "v"
         tensor = split_heads(
@@ -158,7 +158,7 @@ def cross_attention(stack: Stack, x: Tensor, encoded: Tensor | None, keys: int) 
     else:
         k, v = (by_head(past(stack, f"cross.{name}", heads, keys, width)) for name in "kv")
         stack.idle().linear("cross.kv", x, 2 * heads * width, model.qkv_bias)
-    if model.mode != "forward":
+    if model.keeps_cache:
         build.deployment.cache_bytes += 2 * model.batch * heads * keys * width * build.dtype.itemsize
     return stack.out_projection(
         "cross.out", attend(stack, "cross", (q, k, v), heads, keys, causal=False), model.out_bias

@@ -29,7 +29,7 @@ def latent_attention(stack: Stack, x: Tensor, window: int | None) -> Tensor:
         q = _normalised(stack, "attn.q_norm", packed, Columns(q_width), q_norm)
     if model.mode != "decode":
         normalised = _normalised(stack, "attn.kv_norm", *vector, kv_norm)
-    if model.mode != "forward":
+    if model.keeps_cache:
         kept = stack.cache(window, rank + rope.dims)
         cache = split_heads(
             stack, "attn.latent", 1, vector, rope_key, norm=kv_norm, rope=rope, cache=kept, window=window

@@ -61,7 +61,7 @@ class Stack:
 
         A window keeps only its last tokens, so the keys of a longer prompt are ordinary activations.
         """
-        if self.model.mode == "forward":
+        if not self.model.keeps_cache:
             return None
         kept = min(self.keys(window), window or math.inf)
         self.build.deployment.cache_bytes += self.model.batch * int(kept) * elements * self.build.dtype.itemsize

@@ -10,7 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, St
 
 from engine.base.arguments import path_text
 from engine.base.dtypes import TENSOR_DTYPES
-from engine.base.fields import FieldError, Fields, WorkloadFields
+from engine.base.fields import FieldError, Fields
+from engine.base.training_fields import TrainableFields
 from engine.base.values import DTypeName, Note, choice, shown
 from engine.workload.programs.program_file import write_program
 
@@ -138,7 +139,7 @@ class Call(Fields):
             yield from (item.place for item in items if isinstance(item, TensorId))
 
 
-class Program(WorkloadFields):
+class Program(TrainableFields):
     kind: Literal["program"]
     recorded_dtype: DTypeName
     """The tensors that were recorded in this dtype run in the workload's."""

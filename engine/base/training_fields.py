@@ -1,0 +1,52 @@
+"""The fields of a training step, which every kind of model has. docs/training.md describes each."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from engine.base.fields import FieldError, Fields, WorkloadFields
+from engine.base.values import Flag, Name, Size, choice
+
+TRAIN = "train"
+TRAINING_FIELDS = ("optimizer", "master_weights", "recompute", "micro_batches", "lora")
+
+
+def _patterns(value: Any) -> Any:
+    """Take `a,b`, as `--set` gives it, for a list."""
+    return [pattern.strip() for pattern in value.split(",")] if isinstance(value, str) else value
+
+
+class Lora(Fields):
+    rank: Size
+    targets: Annotated[tuple[Name, ...], Field(min_length=1), BeforeValidator(_patterns)] | None = None
+    """These are patterns of the names of GEMMs. Without any, all those in the blocks are meant."""
+
+
+class TrainableFields(WorkloadFields):
+    mode: Annotated[str, BeforeValidator(choice("forward", TRAIN))] = "forward"
+    optimizer: Annotated[str, BeforeValidator(choice("adamw", "sgd", "none"))] = "adamw"
+    master_weights: Flag = True
+    recompute: Annotated[str, BeforeValidator(choice("none", "attention", "full"))] = "none"
+    micro_batches: Size = 1
+    lora: Lora | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.mode == TRAIN
+
+    @model_validator(mode="after")
+    def _trains_if_told_how(self) -> Self:
+        for field in () if self.trains else TRAINING_FIELDS:
+            if getattr(self, field) != TrainableFields.model_fields[field].default:
+                raise FieldError("has no effect without training; add mode: train, or remove it", field)
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_idle_fields(self, serializer: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A workload that does not train is stored with the fields that every release knows."""
+        idle = () if self.trains else (*TRAINING_FIELDS, *(() if self.kind == "transformer" else ("mode",)))
+        return {field: value for field, value in serializer(self).items() if field not in idle}
+
+
+def trains(workload: WorkloadFields) -> bool:
+    return isinstance(workload, TrainableFields) and workload.trains
