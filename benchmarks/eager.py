@@ -1,7 +1,8 @@
 """Set the prediction of `torch/eager` beside PyTorch's real pass, for the models of `torch_models.py`.
 
 `python -m benchmarks.eager --measure` runs each module on a GPU, and keeps its figures and its program.
-`python -m benchmarks.eager` predicts the kept programs, and prints the table of docs/pytorch.md. That needs no PyTorch.
+`python -m benchmarks.eager` predicts the kept programs, and prints the table of docs/eager.md. That needs no PyTorch.
+With `--train`, either is for training steps, which have files of their own.
 """
 
 import gc
@@ -20,6 +21,10 @@ from engine.workload.programs.schema import Program
 
 FOLDER = Path(__file__).parent
 FIGURES, PROGRAMS = FOLDER / "h100_eager.json", FOLDER / "h100_eager_programs.json.xz"
+TRAINING_FIGURES, TRAINING_PROGRAMS = (
+    FOLDER / "h100_eager_training.json",
+    FOLDER / "h100_eager_training_programs.json.xz",
+)
 _PASSES = 5
 
 
@@ -34,7 +39,7 @@ class RealModel:
         before = torch.cuda.memory_allocated()
         with torch.device("cuda"):
             self._module, self._arguments = build()
-        self._module.eval()
+        self._prepare()
         self._run()
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -68,44 +73,75 @@ class RealModel:
         import torch
 
         started = time.perf_counter()
-        with torch.no_grad():
-            self._module(**self._arguments)
+        self._work()
         torch.cuda.synchronize()
         return 1e6 * (time.perf_counter() - started)
 
+    def _prepare(self) -> None:
+        self._module.eval()
 
-def measure() -> None:
+    def _work(self) -> None:
+        import torch
+
+        with torch.no_grad():
+            self._module(**self._arguments)
+
+
+class RealStep(RealModel):
+    """The module returns its loss, and fused AdamW keeps its states in the module's dtype."""
+
+    def program(self) -> Program:
+        return gemmscope.from_module(self._module, kwargs=self._arguments, mode="train", master_weights=False)
+
+    def _prepare(self) -> None:
+        import torch
+
+        self._optimizer = torch.optim.AdamW(self._module.train().parameters(), 1e-5, fused=True)
+
+    def _work(self) -> None:
+        self._module(**self._arguments)["loss"].backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+
+def measure(trains: bool) -> None:
     import torch
 
-    from benchmarks.torch_models import MODELS
+    from benchmarks.torch_models import MODELS, TRAINED
 
     figures, programs = {}, {}
-    for name, model in MODELS.items():
-        real = RealModel(model.build)
+    for name, model in (TRAINED if trains else MODELS).items():
+        real = (RealStep if trains else RealModel)(model.build)
         figures[name] = {"kind": model.kind, "description": model.description, **real.figures()}
         programs[name] = real.program().model_dump(mode="json", exclude_defaults=True)
         del real
-    save({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "models": figures}, programs)
+    save({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "models": figures}, programs, trains)
 
 
-def save(figures: dict[str, Any], programs: dict[str, Any]) -> None:
-    FIGURES.write_text(json.dumps(figures, indent=1) + "\n")
-    PROGRAMS.write_bytes(lzma.compress(json.dumps(programs, separators=(",", ":")).encode()))
+def _files(trains: bool) -> tuple[Path, Path]:
+    return (TRAINING_FIGURES, TRAINING_PROGRAMS) if trains else (FIGURES, PROGRAMS)
 
 
-def predictions() -> Iterator[tuple[str, dict[str, Any], Variant]]:
-    programs = json.loads(lzma.decompress(PROGRAMS.read_bytes()))
-    for name, measured in json.loads(FIGURES.read_text())["models"].items():
+def save(figures: dict[str, Any], programs: dict[str, Any], trains: bool = False) -> None:
+    figures_file, programs_file = _files(trains)
+    figures_file.write_text(json.dumps(figures, indent=1) + "\n")
+    programs_file.write_bytes(lzma.compress(json.dumps(programs, separators=(",", ":")).encode()))
+
+
+def predictions(trains: bool = False) -> Iterator[tuple[str, dict[str, Any], Variant]]:
+    figures_file, programs_file = _files(trains)
+    programs = json.loads(lzma.decompress(programs_file.read_bytes()))
+    for name, measured in json.loads(figures_file.read_text())["models"].items():
         program = Program.model_validate(programs[name])
         yield name, measured, gemmscope.profile(program, device="h100", backend="torch", error=False).variants[0]
 
 
-def table() -> str:
+def table(trains: bool = False) -> str:
     lines = [
         "| Model | Input | Measured | Predicted | Kernels | Predicted | Peak memory | Predicted |",
         "|---|---|--:|--:|--:|--:|--:|--:|",
     ]
-    for name, measured, variant in predictions():
+    for name, measured, variant in predictions(trains):
         time_us, kernels, nbytes = (measured[field] for field in ("time_us", "kernels", "memory_bytes"))
         misses = [
             f"{getattr(variant, field) / measured[field] - 1:+.1%}" for field in ("time_us", "kernels", "memory_bytes")
@@ -117,6 +153,6 @@ def table() -> str:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--measure"]:
-        measure()
-    print(table())
+    if "--measure" in sys.argv:
+        measure("--train" in sys.argv)
+    print(table("--train" in sys.argv))

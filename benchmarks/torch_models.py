@@ -70,6 +70,27 @@ def unet(batch: int, side: int, **fields: Any) -> Built:
     }
 
 
+def with_labels(build: Callable[[], Built]) -> Built:
+    """Make a language model of transformers' return its loss, over all its logits."""
+    module, arguments = build()
+    arguments.pop("logits_to_keep", None)
+    return module, arguments | {"labels": arguments.get("decoder_input_ids", arguments.get("input_ids"))}
+
+
+class _Classifier(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Any, labels: Any) -> dict[str, Any]:
+        return {"loss": torch.nn.functional.cross_entropy(self.model(x), labels)}
+
+
+def with_classes(build: Callable[[], Built]) -> Built:
+    module, arguments = build()
+    return _Classifier(module), arguments | {"labels": torch.randint(1000, (len(arguments["x"]),))}
+
+
 def _timm(name: str, dtype: Any, batch: int, side: int = 224, is_channels_last: bool = False) -> Model:
     dtype_name = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}[dtype]
     description = f"{batch} images, {dtype_name}{', channels last' if is_channels_last else ''}"
@@ -127,3 +148,32 @@ MODELS = {
     "vgg16": _timm("vgg16", BF16, 32),
     "sd-1.5-unet": Model("image", "2 latents of 64 x 64, fp16", partial(unet, 2, 64)),
 }
+
+
+def _language(description: str, build: Callable[..., Built], *args: Any, **fields: Any) -> Model:
+    return Model("transformer", description, partial(with_labels, partial(build, *args, **fields)))
+
+
+def _images(name: str, batch: int, is_channels_last: bool = False) -> Model:
+    model = _timm(name, BF16, batch, is_channels_last=is_channels_last)
+    return model._replace(build=partial(with_classes, model.build))
+
+
+_SMALL_QWEN = _widths(896, 24, 14, 4864, num_key_value_heads=2, tie_word_embeddings=True)
+_TINY_MIXTRAL = _widths(1024, 6, 8, 2816, num_key_value_heads=2, experts_implementation="grouped_mm")
+
+TRAINED = {
+    "qwen2.5-0.5b": _language("2 x 1024, bf16", decoder, "Qwen2ForCausalLM", BF16, 2, 1024, **_SMALL_QWEN),
+    "gpt2": _language("8 x 512, bf16, dropout", decoder, "GPT2LMHeadModel", BF16, 8, 512),
+    "pythia-410m": _language(
+        "2 x 2048, bf16", decoder, "GPTNeoXForCausalLM", BF16, 2, 2048, **_widths(1024, 24, 16, 4096)
+    ),
+    "tiny-mixtral": _language("4 x 1024, bf16", decoder, "MixtralForCausalLM", BF16, 4, 1024, **_TINY_MIXTRAL),
+    "roberta-base": _language("32 x 256, bf16, dropout", encoder, "RobertaForMaskedLM", BF16, 32, 256),
+    "t5-base": _language("8 x 512 and 128, bf16, dropout", t5, 8, 512, **_T5),
+    "vit-base": _images("vit_base_patch16_224", 64)._replace(kind="transformer"),
+    "resnet50": _images("resnet50", 64, is_channels_last=True),
+    "convnext-tiny": _images("convnext_tiny", 64),
+    "efficientnet-b0": _images("efficientnet_b0", 64),
+}
+"""Each of these returns a mapping with its `loss`."""

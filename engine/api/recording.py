@@ -9,7 +9,7 @@ from engine.base.pytorch import import_torch
 from engine.base.values import shown
 from engine.workload.document import Document
 from engine.workload.loading import sealed_reader
-from engine.workload.modules.settings import chosen_dtype
+from engine.workload.modules.settings import Settings, chosen_dtype
 from engine.workload.programs.schema import Program
 
 
@@ -17,11 +17,13 @@ def from_module(module: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = N
     """Record `module(*args, **kwargs)` as a workload, without a GPU. Other keywords set its fields, such as `name`.
 
     The module and its arguments may be on any device, the meta device too, and are left as they are. It is recorded in
-    evaluation mode, without gradients, and with `dtype` as `.to(dtype)` would leave it. Raises `InputError` for a
-    module that cannot be recorded, and `MachineError` without PyTorch.
+    evaluation mode and without gradients, or with `mode="train"` as a whole training step. With `dtype` it is as
+    `.to(dtype)` would leave it. Raises `InputError` for a module that cannot be recorded, and `MachineError` without
+    PyTorch.
     """
     torch = import_torch("recording a module")
     from engine.workload.programs.record import recorded_fields
+    from engine.workload.programs.training import recorded_step
 
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"module ({type(module).__name__}) must be a torch.nn.Module")
@@ -30,7 +32,9 @@ def from_module(module: Any, /, *args: Any, kwargs: Mapping[str, Any] | None = N
     name = type(module).__name__
     for key, value in fields.items():
         check_field(shown(key), value)
-    recorded = recorded_fields(module, args, kwargs or {}, name, chosen_dtype(Document(name), fields))
+    given = (module, args, kwargs or {}, name, chosen_dtype(Document(name), fields))
+    how = Settings(Document(name), fields).training()
+    recorded = recorded_step(*given, how) if how else recorded_fields(*given)
     document = Document(name, {"name": name} | recorded)
     program = sealed_reader(document)(fields).workload
     assert isinstance(program, Program)

@@ -118,9 +118,9 @@ class FusionGroup:
         if self.in_place:
             return {0: 0}
         return {
-            place: [tensor.name for tensor in self.inputs].index(op.inputs[op.overwritten].name)
+            place + output: [tensor.name for tensor in self.inputs].index(op.inputs[source].name)
             for place, op in enumerate(self.stored_ops)
-            if op.overwritten is not None
+            for output, source in op.overwrites.items()
         }
 
     @property

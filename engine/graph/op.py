@@ -125,6 +125,11 @@ class Op:
         """Return the place of an input that the op always updates where it lies."""
         return None
 
+    @property
+    def overwrites(self) -> Mapping[int, int]:
+        """Map the place of each output that always lies where an input does to the place of that input."""
+        return {} if self.overwritten is None else {0: self.overwritten}
+
     def with_views_absorbed(self) -> Self:
         """Return an op that reads the bases of strided inputs in place, as far as it can. The others get copied."""
         return self

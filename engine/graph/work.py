@@ -7,6 +7,8 @@ from engine.graph.fusion_group import FusionGroup
 
 OWN = "own"
 """A row names this as the backend of an op's own kernel."""
+FORWARD, BACKWARD = 1, 2
+"""A call of PyTorch's in a training step has one of these as its `training`. One that is made again is forward."""
 
 
 class Work(NamedTuple):
@@ -46,6 +48,7 @@ class Work(NamedTuple):
     taps: int = 1
     stride: int = 1
     channels_last: int = 0
+    training: int = 0
 
 
 def group_work(group: FusionGroup, kernel: str, m: int, n: int, /, **fields: Any) -> Work:

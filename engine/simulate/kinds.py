@@ -1,7 +1,7 @@
 """The kinds of kernel. Each has its own constants in a profile, and every step is of exactly one."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from engine.base.errors import MachineError
 from engine.base.values import shown
+from engine.graph.work import BACKWARD
 from engine.result.specs import Specs
 from engine.simulate.attention_model import DECODE, PROMPT, decode_parts, prompt_parts
 from engine.simulate.gemm_model import (
@@ -39,9 +40,24 @@ from engine.simulate.torch_model import (
     row_wise_parts,
     windowed_parts,
 )
+from engine.simulate.torch_training_model import (
+    ATTENTION_BACKWARD,
+    BATCH_STATISTICS,
+    EMBEDDING_BACKWARD,
+    LOSS,
+    MULTI_TENSOR,
+    TWO_PASSES,
+    attention_backward_parts,
+    batch_statistics_parts,
+    embedding_backward_parts,
+    loss_parts,
+    multi_tensor_parts,
+    two_pass_parts,
+)
 from engine.simulate.work import Table
 
 _THIN_ROWS = 16
+_LONG_ROW = 8192
 
 Mask: TypeAlias = NDArray[np.bool_]
 
@@ -99,6 +115,18 @@ def _is_thin(work: Table) -> Mask:
 
 def _is_eager(work: Table) -> Mask:
     return np.asarray(work.eager > 0)
+
+
+def _is_backward(work: Table) -> Mask:
+    return np.asarray(work.training == BACKWARD)
+
+
+def _is_in_training(work: Table) -> Mask:
+    return np.asarray(work.training > 0)
+
+
+def _function(name: str) -> Callable[[Table], Mask]:
+    return lambda work: np.asarray(work.function == name)
 
 
 _OLDER = GEMM | MISALIGNED | {"tflops_per_w": 3.0, "k_step_clocks": 120.0, "tile_clocks": 200.0, "tail_share": 0.5}
@@ -254,6 +282,56 @@ KINDS = {
         "ops that gemmscope does not know", _kernel("torch_other"), elementwise_parts, ELEMENTWISE, is_measured=False
     ),
 }
+
+
+def _split(older: str, title: str, selects: Callable[[Table], Mask]) -> Kind:
+    return replace(KINDS[older], title=title, selects=selects, split_from=older)
+
+
+TRAINING_KINDS = {
+    **{
+        f"torch_{name}": Kind(f"{title} of PyTorch's", _kernel(f"torch_{name}"), parts, start)
+        for name, title, parts, start in (
+            ("cudnn_backward", "gradients of cuDNN's attention", attention_backward_parts, ATTENTION_BACKWARD),
+            (
+                "attention_backward",
+                "gradients of memory-efficient attention",
+                attention_backward_parts,
+                ATTENTION_BACKWARD | {"sm_flops_per_clock": 500.0},
+            ),
+            ("norm_backward", "gradients of layer and RMS norms", two_pass_parts, TWO_PASSES),
+            ("group_norm_backward", "gradients of group norms", two_pass_parts, TWO_PASSES | {"second_us": 10.0}),
+            ("softmax_backward", "gradients of softmax kernels", two_pass_parts, TWO_PASSES | {"output_clocks": 0.4}),
+            ("batch_norm_train", "batch norms in training", batch_statistics_parts, BATCH_STATISTICS),
+            ("batch_norm_backward", "gradients of batch norms", batch_statistics_parts, BATCH_STATISTICS),
+            ("resample_backward", "gradients of pools", windowed_parts, WINDOWED | {"output_clocks": 1.5}),
+            ("embedding_backward", "gradients of embeddings", embedding_backward_parts, EMBEDDING_BACKWARD),
+            ("loss", "negative log likelihoods", loss_parts, LOSS),
+            ("dropout", "dropout kernels", elementwise_parts, ELEMENTWISE | {"output_clocks": 0.4}),
+            ("multi_tensor", "optimizers' kernels", multi_tensor_parts, MULTI_TENSOR),
+        )
+    },
+    "torch_gemm_backward": _split("torch_gemm", "GEMMs of PyTorch's backward pass", _is_backward),
+    "torch_gemm_even": _split("vendor_even", "misaligned GEMMs of PyTorch's training", _is_in_training),
+    "torch_gemm_odd": _split("vendor_odd", "GEMMs with odd rows of PyTorch's training", _is_in_training),
+    "torch_grouped_backward": _split("torch_grouped", "gradients of grouped GEMMs", _is_backward),
+    "torch_vector_backward": _split("torch_vector", "dense elementwise gradients of PyTorch's", _is_backward),
+    "torch_reduction_backward": _split("torch_reduction", "sums of PyTorch's backward pass", _is_backward),
+    "torch_cudnn_dropout": _split("torch_cudnn_prompt", "cuDNN attention steps with dropout", _function("dropout")),
+    "torch_softmax_long": _split(
+        "torch_softmax", "softmax kernels over a vocabulary", lambda work: _is_in_training(work) & (work.n >= _LONG_ROW)
+    ),
+    **{
+        f"torch_{name}_{gradient}": _split(
+            f"torch_{name}", f"{of} gradients of {KINDS[f'torch_{name}'].title}", _function(gradient)
+        )
+        for name in ("convolution", "convolution_1x1", "convolution_grouped", "depthwise", "depthwise_last")
+        for gradient, of in (("dgrad", "input"), ("wgrad", "weight"))
+    },
+    "torch_convolution_narrow_backward": _split("torch_convolution_narrow", "gradients of stems", _is_backward),
+}
+"""Only PyTorch's training steps have these kinds."""
+KINDS |= TRAINING_KINDS
 
 
 def kinds_or_blank(work: Table) -> NDArray[Any]:

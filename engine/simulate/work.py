@@ -12,6 +12,8 @@ from engine.plan.steps import Step
 
 Floats: TypeAlias = NDArray[Any]
 
+ATTENTION_GRADIENTS = ("torch_cudnn_backward", "torch_attention_backward")
+
 
 class Table:
     """A table has one array for each field of `Work`."""
@@ -51,7 +53,9 @@ class Table:
     @property
     def flops(self) -> Floats:
         """Return the FLOPs of a GEMM or a convolution, or of the unmasked part of attention's two."""
-        is_attention = np.isin(self.kernel, ("attention", "torch_attention"))
+        is_attention = np.isin(self.kernel, ("attention", "torch_attention")) + 2 * np.isin(
+            self.kernel, ATTENTION_GRADIENTS
+        )
         products = (
             np.isin(self.kernel, ("gemm", "torch_grouped", "torch_convolution", "torch_recurrent"))
             + 2.0 * is_attention * self.visible

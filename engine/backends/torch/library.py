@@ -20,12 +20,12 @@ class Torch(Library):
 
         op, device, self._is_used = group.anchor, current_device(), True
         assert isinstance(op, TorchCall)
-        call, reads = BoundCall(op, device), len(group.inputs)
+        call, reads, overwrites = BoundCall(op, device), len(group.inputs), op.overwrites.items()
 
         def results(pointers: Pointers) -> dict[str, Array]:
             addresses = dict(zip((tensor.name for tensor in (*group.inputs, *group.outputs)), pointers, strict=True))
-            if op.overwritten is not None:  # the output starts as a copy of that input, or is that input
-                addresses[op.inputs[op.overwritten].name] = pointers[reads]
+            for output, source in overwrites:  # the output starts as a copy of that input, or is that input
+                addresses[op.inputs[source].name] = pointers[reads + output]
             storages = [storage_at(addresses[tensor.name], tensor, device) for tensor in group.inputs]
             return dict(zip((tensor.name for tensor in op.results), call.run(storages), strict=True))
 

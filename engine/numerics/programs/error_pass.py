@@ -23,6 +23,10 @@ from engine.workload.programs.schema import Program
 from engine.workload.schema import Workload
 
 _DIMENSIONS = {"batch": "batch", "seq_len": "sequence", "vocab": "vocabulary"}
+_IN_TRAINING = (
+    "A recorded training step has no error pass, for its outputs or its gradients; record the module without "
+    "mode: train for the error of its forward pass."
+)
 
 
 def program_errors(
@@ -30,6 +34,8 @@ def program_errors(
     has_steps: bool,
 ) -> list[PlanErrors]:  # fmt: skip
     """Return the errors of plans of one program, which may be in other dtypes in their own workloads."""
+    if program.trains:
+        return [PlanErrors(ErrorCoverage(description=_IN_TRAINING)) for _ in runs]
     lack = _lack_of_torch(executor.source)
     found = {
         place: PlanErrors(ErrorCoverage(description=f"The error pass of PyTorch's own calls needs {lack}."))

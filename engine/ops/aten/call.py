@@ -34,6 +34,8 @@ class TorchCall(Op):
     names: ClassVar[tuple[str, ...]] = ()
     family: ClassVar[str] = "other"
     """A step of this op has this kind."""
+    updates_several: ClassVar[bool] = False
+    """The call updates weights or states where they lie, and no later call reads what they were."""
 
     target: str
     """The operator and its overload, as in `addmm.default`."""
@@ -41,6 +43,8 @@ class TorchCall(Op):
     results: tuple[Tensor, ...]
     updates: tuple[int | None, ...]
     """Each result that lies in an input's storage has the place of that input here."""
+    training: int = 0
+    """This is as in `Work`."""
     module: str = field(default="", compare=False)
     frees: tuple[str, ...] = field(default=(), compare=False)
     """PyTorch releases these tensors between this call and the next."""
@@ -83,6 +87,13 @@ class TorchCall(Op):
         return self.updates[0]
 
     @property
+    def overwrites(self) -> Mapping[int, int]:
+        if not self.updates_several:
+            return super().overwrites
+        sources = dict(zip((each.name for each in self.results), self.updates, strict=True)).values()
+        return {place: source for place, source in enumerate(sources) if source is not None}
+
+    @property
     def workspace_bytes(self) -> int:
         """Return what PyTorch allocates for the call beside its results, and frees before it returns."""
         return 0
@@ -110,7 +121,7 @@ class TorchCall(Op):
         return self.described(group, "other", 1, max(each.size for each in self.results))
 
     def described(self, group: FusionGroup, kernel: str, m: int, n: int, /, **fields: Any) -> Work:
-        fields |= {"in_place": int(self.overwritten is not None), "eager": 1}
+        fields |= {"in_place": int(self.overwritten is not None), "eager": 1, "training": self.training}
         return group_work(group, f"torch_{kernel}", max(1, m), max(1, n), **fields)
 
 

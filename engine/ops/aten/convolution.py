@@ -1,16 +1,23 @@
 """PyTorch's convolutions. cuDNN runs them, but for depthwise ones with the channels first."""
 
 import math
+from typing import ClassVar
 
 from engine.base.dtypes import FP32, TF32
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.tensor import Tensor
 from engine.graph.work import Work
 from engine.ops.aten.call import TorchCall, is_channels_last
 
 
 class TorchConvolution(TorchCall):
-    names = ("convolution",)
+    names: ClassVar[tuple[str, ...]] = ("convolution",)
     family = "convolution"
+
+    @property
+    def convolved(self) -> Tensor:
+        """Return a tensor with the shape of the forward call's result."""
+        return self.result
 
     @property
     def groups(self) -> int:
@@ -30,7 +37,7 @@ class TorchConvolution(TorchCall):
 
     @property
     def flops(self) -> int:
-        return int(2 * (self["input"] if self["transposed"] else self.result).size * self.depth)
+        return int(2 * (self["input"] if self["transposed"] else self.convolved).size * self.depth)
 
     @property
     def workspace_bytes(self) -> int:
@@ -41,14 +48,14 @@ class TorchConvolution(TorchCall):
         taps = math.prod(self["weight"].shape[2:])
         width = self["weight"].shape[1]
         if self.is_channels_last and self.groups > 1 and width.bit_count() > 1:
-            return int((self["input"].nbytes + self.result.nbytes) * (1 << width.bit_length()) // width)
+            return int((self["input"].nbytes + self.convolved.nbytes) * (1 << width.bit_length()) // width)
         if self.is_channels_last or self.is_depthwise or (taps == 1 and math.prod(self["stride"]) == 1):
             return 0
-        return int(self["input"].nbytes + self["weight"].nbytes + self.result.nbytes)
+        return int(self["input"].nbytes + self["weight"].nbytes + self.convolved.nbytes)
 
     def elements_read(self) -> tuple[int, ...]:
         """A stride that is longer than the window skips pixels."""
-        x, under_windows = self["input"], self.result.size // self.result.shape[1] * self.depth * self.groups
+        x, under_windows = self["input"], self.convolved.size // self.convolved.shape[1] * self.depth * self.groups
         counts = zip(self.inputs, super().elements_read(), strict=True)
         return tuple(
             min(count, under_windows) if each is x and not self["transposed"] else count for each, count in counts
@@ -57,7 +64,7 @@ class TorchConvolution(TorchCall):
     def work(self, group: FusionGroup) -> Work:
         """Describe the implicit GEMM of each group, with the pixels as its rows."""
         x, weight, size = self["input"], self["weight"], self.dtype.itemsize
-        walked = x if self["transposed"] else self.result
+        walked = x if self["transposed"] else self.convolved
         work = self.described(
             group, "depthwise" if self.is_depthwise else "convolution",
             walked.size // walked.shape[1], weight.shape[0] // self.groups, k=self.depth, batch=self.groups,
@@ -65,6 +72,33 @@ class TorchConvolution(TorchCall):
             stride=math.prod(self["stride"]),
             channels_last=int(self.is_channels_last), trans_w=int(self["transposed"]), bias=int(bool(self["bias"])),
             align_x=math.gcd(16, size * weight.shape[1]), align_y=math.gcd(16, size * weight.shape[0] // self.groups),
-            align_w=math.gcd(16, size * math.prod(self.result.shape[2:])),
+            align_w=math.gcd(16, size * math.prod(self.convolved.shape[2:])),
         )  # fmt: skip
         return work._replace(dtype=TF32.name) if self.dtype == FP32 else work  # as cuDNN is allowed by default
+
+
+class ConvolutionBackward(TorchConvolution):
+    """Each call gives one gradient, the input's or the weight's, and has the sizes and FLOPs of the forward call."""
+
+    names = ("convolution_backward",)
+
+    @property
+    def convolved(self) -> Tensor:
+        gradient: Tensor = self["grad_output"]
+        return gradient
+
+    @property
+    def is_of_input(self) -> bool:
+        return bool(self["output_mask"][0])
+
+    @property
+    def label(self) -> str:
+        return "convolution_dgrad" if self.is_of_input else "convolution_wgrad"
+
+    def elements_read(self) -> tuple[int, ...]:
+        unread = self["input" if self.is_of_input else "weight"]
+        counts = zip(self.inputs, super().elements_read(), strict=True)
+        return tuple(0 if each is unread else count for each, count in counts)
+
+    def work(self, group: FusionGroup) -> Work:
+        return super().work(group)._replace(function="dgrad" if self.is_of_input else "wgrad")

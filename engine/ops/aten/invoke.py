@@ -14,6 +14,7 @@ from engine.base.pytorch import import_torch
 from engine.base.values import shown
 from engine.graph.tensor import Tensor
 from engine.ops.aten.call import Input, TorchCall
+from engine.ops.aten.stand_ins import STAND_INS
 
 torch = import_torch("running PyTorch's own ops")
 
@@ -39,7 +40,7 @@ class BoundCall:
         """The host spent this long in the operator the last time."""
         self.has_copied = False
         """PyTorch laid a result out otherwise than was recorded, so it was copied."""
-        self.function = _operator(op.target)
+        self.function = STAND_INS.get(op.target) or _operator(op.target)
         types = {argument.name: str(argument.real_type) for argument in self.function._schema.arguments}
         if unknown := [name for name, _ in op.arguments if name not in types]:
             raise MachineError(f"{op.name}: {op.target} has no argument {shown(unknown[0])} in this PyTorch")
@@ -65,8 +66,9 @@ class BoundCall:
             returned = self.function(**arguments)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise MachineError(f"PyTorch cannot run {op.name} ({op.target}): {first_line(error)}") from None
-        self.host_us, values = 1e6 * (time.perf_counter() - started), _flattened(returned)
-        if None in op.updates and len(values) < len(op.results):
+        self.host_us = 1e6 * (time.perf_counter() - started)
+        values = _flattened(wanted_results(returned, arguments))
+        if None in op.updates[len(values) :]:
             raise MachineError(f"{op.name} gave {len(values)} tensors, and was recorded with {len(op.results)}")
         return [
             self._storage_of(values[place], result) if updated is None else storages[updated]
@@ -119,6 +121,12 @@ def _filled(value: Any, tensors: Sequence[Any]) -> Any:
 
 def _holds_input(value: Any) -> bool:
     return isinstance(value, Input) or (isinstance(value, tuple) and any(map(_holds_input, value)))
+
+
+def wanted_results(returned: Any, arguments: Mapping[str, Any]) -> Any:
+    """Leave out the gradients that a backward call was not asked for, which some devices return all the same."""
+    wanted = arguments.get("output_mask")
+    return [each for each, is_wanted in zip(returned, wanted, strict=False) if is_wanted] if wanted else returned
 
 
 def _flattened(returned: Any) -> list[Any]:

@@ -39,6 +39,9 @@ class Matmul(TorchCall):
         left, right = self.factors
         (m, k), n = left.shape[-2:], right.shape[-1] if len(right.shape) > 1 else 1
         batch = max(each.shape[0] if len(each.shape) == 3 else 1 for each in (left, right))
+        if self._groups_the_sums:
+            batch = self.result.shape[0]
+            k = -(-k // batch)
         if len(left.shape) < len(right.shape):
             batch = min(batch, m)
             m = -(-m // batch)
@@ -51,8 +54,13 @@ class Matmul(TorchCall):
         )  # fmt: skip
 
     @property
+    def _groups_the_sums(self) -> bool:
+        """The gradient of the experts' weights has a matrix for each, which sums over that expert's rows alone."""
+        return len(self.result.shape) > max(len(each.shape) for each in self.factors)
+
+    @property
     def flops(self) -> int:
-        return 2 * self.result.size * self.depth
+        return 2 * self.result.size * self.depth // (self.result.shape[0] if self._groups_the_sums else 1)
 
     @property
     def depth(self) -> int:
@@ -68,6 +76,7 @@ class Matmul(TorchCall):
         addend = self.addend
         is_bias = bool(addend and distinct_elements(addend) <= self.gemm.n)
         work = self.gemm.work(group)._replace(eager=1, bias=int(is_bias), residual=int(bool(addend) and not is_bias))
+        work = work._replace(training=self.training)
         is_grouped = self.operator == "_grouped_mm"  # which has a kernel of PyTorch's own
         return work._replace(kernel="torch_grouped", backend="torch") if is_grouped else work._replace(backend="cublas")
 

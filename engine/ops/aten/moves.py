@@ -95,7 +95,7 @@ class Scatter(TorchCall):
 class Resample(TorchCall):
     """Each pixel of the result comes from a window of the input."""
 
-    names = (
+    names: ClassVar[tuple[str, ...]] = (
         *("_adaptive_avg_pool2d", "avg_pool2d", "max_pool2d_with_indices"),
         *("upsample_bicubic2d", "upsample_bilinear2d", "upsample_nearest2d", "_upsample_nearest_exact2d"),
     )

@@ -14,12 +14,14 @@ _BY_COST = {
         floor ge gt hardsigmoid hardswish hardtanh isinf isnan
         isneginf le leaky_relu lerp logical_and logical_not logical_or
         logical_xor lt masked_fill maximum minimum mul nan_to_num ne neg relu round rsub sgn sign sub threshold trunc
-        where _prelu_kernel __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift""",
+        where _prelu_kernel __lshift__ __rshift__ bitwise_left_shift bitwise_right_shift
+        hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward native_dropout_backward
+        sigmoid_backward tanh_backward threshold_backward""",
     "divide": "addcdiv div floor_divide fmod reciprocal remainder rsqrt sqrt",
-    "exp": "celu elu exp exp2 expm1 log log10 log1p log2 tanh",
-    "sigmoid": "sigmoid silu",
-    "erf": "erf erfc gelu",
-    "slow": "acos asin atan atan2 cos cosh erfinv mish polar pow sin sinh softplus tan",
+    "exp": "celu elu exp exp2 expm1 log log10 log1p log2 tanh elu_backward softplus_backward",
+    "sigmoid": "sigmoid silu silu_backward",
+    "erf": "erf erfc gelu gelu_backward",
+    "slow": "acos asin atan atan2 cos cosh erfinv mish mish_backward polar pow sin sinh softplus tan",
 }
 _COST_OF = {name: cost for cost, names in _BY_COST.items() for name in names.split()}
 _CHEAP_POWERS = {2: "", 3: "", 0.5: "divide", -0.5: "divide", -1: "divide", -2: "divide"}
@@ -47,7 +49,7 @@ class Pointwise(TorchCall):
     @property
     def casts(self) -> int:
         dtypes = {each.dtype for each in (*self.operands, self.result)}
-        takes_truths = self.operator in ("where", "masked_fill") or self.result.dtype == BOOL
+        takes_truths = self.operator in ("where", "masked_fill", "native_dropout_backward") or self.result.dtype == BOOL
         return CASTS if len(dtypes - {BOOL} if takes_truths else dtypes) > 1 else NO_CAST
 
     def work(self, group: FusionGroup) -> Work:

@@ -10,7 +10,7 @@ _TWO_MOMENTS = ("std", "std_mean", "var", "var_mean")
 _WITH_INDICES = ("argmax", "argmin", "max", "min")
 
 
-class _AlongAxes(TorchCall):
+class AlongAxes(TorchCall):
     """Such an op works along the axes in its argument `dim`, or along all."""
 
     kernel = ""
@@ -38,7 +38,7 @@ class _AlongAxes(TorchCall):
         )  # fmt: skip
 
 
-class Reduction(_AlongAxes):
+class Reduction(AlongAxes):
     names = ("all", "amax", "amin", "any", "linalg_vector_norm", "mean", "prod", "sum", *_TWO_MOMENTS, *_WITH_INDICES)
     family, kernel = "reduction", "reduction"
 
@@ -47,7 +47,7 @@ class Reduction(_AlongAxes):
         return "divide" if self.operator in _TWO_MOMENTS else "compare" if self.operator in _WITH_INDICES else ""
 
 
-class Scan(_AlongAxes):
+class Scan(AlongAxes):
     names = ("cumprod", "cumsum", "histc", "sort", "topk")
     family, kernel = "reduction", "scan"
 
@@ -56,7 +56,7 @@ class Scan(_AlongAxes):
         return {"sort": "slow", "topk": "compare"}.get(self.operator, "")
 
 
-class TorchSoftmax(_AlongAxes):
+class TorchSoftmax(AlongAxes):
     names = ("_log_softmax", "_softmax")
     family, kernel = "softmax", "softmax"
 

@@ -24,6 +24,8 @@ _PASSES = (
     recognise_epilogues,
     recognise_chains,
 )
+_FOR_INFERENCE = (pack_siblings, recognise_attention)
+"""A packed weight is a copy, which an optimizer would not update. Our attention keeps nothing for a backward pass."""
 
 
 def recognised(graph: Graph) -> Graph:
@@ -32,5 +34,6 @@ def recognised(graph: Graph) -> Graph:
         return graph
     flow = Dataflow(graph)
     for rewrite in _PASSES:
-        rewrite(flow)
+        if not (graph.training and rewrite in _FOR_INFERENCE):
+            rewrite(flow)
     return finished_graph(flow)

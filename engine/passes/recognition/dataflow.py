@@ -26,6 +26,7 @@ class Dataflow:
         self.covers: dict[str, list[str]] = {op.name: [op.name] for op in eager.ops}
         self.moved: dict[str, tuple[Tensor, Tensor]] = {}
         self._outputs = {tensor.name for tensor in eager.outputs}
+        self._outputs |= {tensor.name for tensor in eager.training.gradients.values()} if eager.training else set()
         self._ops: dict[str, Op] = {}
         self._slots: list[list[str]] = [[] for _ in eager.ops]
         self._slot_of: dict[str, int] = {}
@@ -62,6 +63,8 @@ class Dataflow:
         """Tell whether a call writes all of its result's storage, and views no memory in a dtype other than its own."""
         if not isinstance(op, TorchCall):
             return True
+        if op.phase == "optimizer" or (op.overwritten is not None and op.result.role == "gradient"):
+            return False  # these must update weights and gradients where they lie
         tensors = (*op.inputs, *op.results)
         if any(each.name in self._reinterpreted or 0 in each.shape for each in tensors):
             return False
@@ -125,7 +128,7 @@ class Dataflow:
         slot, index = self.position(old[0])
         covered = [name for op in old for name in self._remove(op)]
         for count, op in enumerate(new):
-            self._add(op, slot, index + count)
+            self._add(_in_phase_of(old[0], op), slot, index + count)
         unread, keeps_products = [tensor for op in old for tensor in op.inputs], not any(op.flops for op in new)
         while unread:
             if (producer := self.producer(unread.pop())) and self._is_unread(producer, keeps_products):
@@ -137,7 +140,7 @@ class Dataflow:
         self._remove(op)
 
     def insert_before(self, op: Op, new: Op) -> None:
-        self._add(new, *self.position(op))
+        self._add(_in_phase_of(op, new), *self.position(op))
         self.covers[new.name] = []
 
     def in_own_dtype(self, tensor: Tensor, reader: Op) -> Tensor:
@@ -187,10 +190,11 @@ class Dataflow:
         self.moved[result.name] = (result, source)
 
     def sink(self, ops: Sequence[Op], before: Op) -> None:
-        """Move the ops down to just before another, unless something before that one reads them."""
+        """Move the ops down to just before another of their phase, unless something before that one reads them."""
         names, target = {op.name for op in ops}, self.position(before)
         readers = (each for op in ops for tensor in op.outputs for each in self.readers(tensor))
-        if all(each.name in names or self.position(each) >= target for each in readers):
+        is_unneeded = all(each.name in names or self.position(each) >= target for each in readers)
+        if is_unneeded and all(op.phase == before.phase for op in ops):
             for op in ops:
                 self._slots[self._slot_of[op.name]].remove(op.name)
                 self._slot_of[op.name], index = self.position(before)
@@ -219,9 +223,13 @@ class Dataflow:
         return self.covers.pop(op.name)
 
 
+def _in_phase_of(call: Op, new: Op) -> Op:
+    return new if new.phase == call.phase else replace(new, phase=call.phase)
+
+
 def stored(result: Tensor, *shape: int) -> Tensor:
     """Return the output of an op that writes what a call did. It keeps the name, and may have another shape."""
-    return Tensor(result.name, shape, result.dtype)
+    return Tensor(result.name, shape, result.dtype, role=result.role)
 
 
 def number(argument: Any) -> float | None:

@@ -13,6 +13,7 @@ from engine.ops.norm import Norm
 from engine.ops.residual import Residual
 from engine.passes.recognition.dataflow import Dataflow
 from engine.passes.recognition.epilogues import leading_ops
+from engine.workload.programs.training_graph import with_saved_inputs
 
 
 def finished_graph(flow: Dataflow) -> Graph:
@@ -30,6 +31,9 @@ def finished_graph(flow: Dataflow) -> Graph:
         outputs=tuple(_rebased(tensor, bases) for tensor in eager.outputs),
         recording=replace(eager.recording, eager=eager, covers=covers, moved=moved),
     )
+    if training := eager.training:
+        gradients = {name: _rebased(tensor, bases) for name, tensor in training.gradients.items()}
+        graph = replace(graph, ops=tuple(with_saved_inputs(graph.ops)), training=replace(training, gradients=gradients))
     return _with_idle_weights(eager, graph)
 
 

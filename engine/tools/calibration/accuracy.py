@@ -13,7 +13,7 @@ from engine.graph.work import Work
 from engine.result.measurements import Sample
 from engine.result.profile import HEADLINE, Interval, Score
 from engine.simulate.model import Estimates
-from engine.simulate.work import Floats, Table
+from engine.simulate.work import ATTENTION_GRADIENTS, Floats, Table
 
 FOLDS = 5
 """The number of folds that the steps are split into. The first is held out."""
@@ -67,7 +67,7 @@ def _groups(samples: Sequence[Sample]) -> Iterator[tuple[str, NDArray[Any]]]:
         spread = np.zeros(len(work))
         spread[~is_eager] = weights
         yield cases, spread
-    is_attention = np.isin(work.kernel, ("attention", "torch_attention"))
+    is_attention = np.isin(work.kernel, ("attention", "torch_attention", *ATTENTION_GRADIENTS))
     is_convolution = np.isin(work.kernel, ("torch_convolution", "torch_depthwise"))
     is_gemm = np.isin(work.kernel, ("gemm", "torch_grouped"))
     yield "PyTorch's GEMMs", is_eager & is_gemm

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import median
 
 from engine.backends.torch.bridge import current_device, on_current_stream
@@ -19,19 +19,20 @@ from engine.result.profile import HostCosts
 from engine.simulate.work import work_of
 from engine.tools.calibration.torch_cases import affordable_calls, torch_programs
 from engine.tools.calibration.torch_timer import CallTime, TorchTimer
+from engine.tools.calibration.torch_training_cases import affordable_training_calls, training_programs
 
 _FAMILY = "pytorch"
 
 
 def with_torch_calls(run: Measurements, seconds: float, seed: int, progress: Progress) -> Measurements:
     device, started = current_device(), time.perf_counter()
-    timer, programs, left_out = TorchTimer(device), torch_programs(str(seed)), Counter[str]()
+    timer, batches, left_out = TorchTimer(device), _batches(str(seed)), Counter[str]()
     timed: dict[TorchCall, CallTime] = {}
     try:
         with on_current_stream(FP32):
             while (elapsed := time.perf_counter() - started) < seconds or not timed:
                 progress(f"Measuring PyTorch, {len(timed):,} calls so far; seconds", int(elapsed), round(seconds))
-                ops = [op for op in affordable_calls(next(programs)) if op not in timed]
+                ops = [op for op in next(batches) if op not in timed]
                 if not (calls := _prepared(timer, ops, run, left_out)):
                     raise MachineError(f"PyTorch ran none of {len(ops)} calls")
                 started = started if timed else time.perf_counter()  # the first calls load PyTorch's libraries
@@ -46,6 +47,13 @@ def with_torch_calls(run: Measurements, seconds: float, seed: int, progress: Pro
     return run.model_copy(update=fields)
 
 
+def _batches(seed: str) -> Iterator[list[TorchCall]]:
+    """Yield calls of forward passes and of training steps in turn."""
+    for forward, training in zip(torch_programs(seed), training_programs(seed), strict=True):
+        yield affordable_calls(forward)
+        yield affordable_training_calls(training)
+
+
 def _prepared(
     timer: TorchTimer, ops: Sequence[TorchCall], run: Measurements, left_out: Counter[str]
 ) -> list[BoundCall]:
@@ -53,7 +61,7 @@ def _prepared(
     for op in (op for op in ops if run.specs.supports(op.dtype.name)):
         try:
             calls.append(timer.prepared(op))
-        except MachineError:
+        except (MachineError, torch.OutOfMemoryError):
             left_out[op.target] += 1
     return [call for call in calls if not call.has_copied]
 

@@ -41,7 +41,7 @@ def torch_programs(seed: str) -> Iterator[Program]:
 
     def run(recorder: Recorder) -> None:
         for line in random.choices(list(_SHARES), list(_SHARES.values()), k=_LINES_AT_ONCE):
-            line(_Lines(random, recorder))
+            line(Lines(random, recorder))
 
     while True:
         fields = record(lambda recorder: partial(run, recorder), "calibration").fields
@@ -58,7 +58,7 @@ def affordable_calls(program: Program) -> list[TorchCall]:
     ]
 
 
-class _Lines:
+class Lines:
     """Each public method makes the calls of a few lines that models often have."""
 
     def __init__(self, random: Random, recorder: Recorder) -> None:
@@ -339,30 +339,30 @@ class _Lines:
         return indices
 
 
-_SHARES: dict[Callable[[_Lines], None], float] = {
-    _Lines.pointwise: 3,
-    _Lines.broadcast: 1,
-    _Lines.halves: 0.4,
-    _Lines.heads: 1.6,
-    _Lines.scores: 1.2,
-    _Lines.positions: 0.1,
-    _Lines.reductions: 2.5,
-    _Lines.routing: 0.4,
-    _Lines.experts: 1.2,
-    _Lines.lookup: 0.5,
-    _Lines.norms: 3,
-    _Lines.image_norms: 4,
-    _Lines.image_pointwise: 1.2,
-    _Lines.image_moves: 1.6,
-    _Lines.resampling: 3,
-    _Lines.convolution: 28,
-    _Lines.grouped_convolution: 4,
-    _Lines.stem: 4,
-    _Lines.squeeze_and_excite: 1.5,
-    _Lines.ragged_convolution: 2,
-    _Lines.rare_convolution: 2,
-    _Lines.depthwise: 10,
-    _Lines.attention: 4,
-    _Lines.linear: 15,
-    _Lines.products: 1.2,
+_SHARES: dict[Callable[[Lines], None], float] = {
+    Lines.pointwise: 3,
+    Lines.broadcast: 1,
+    Lines.halves: 0.4,
+    Lines.heads: 1.6,
+    Lines.scores: 1.2,
+    Lines.positions: 0.1,
+    Lines.reductions: 2.5,
+    Lines.routing: 0.4,
+    Lines.experts: 1.2,
+    Lines.lookup: 0.5,
+    Lines.norms: 3,
+    Lines.image_norms: 4,
+    Lines.image_pointwise: 1.2,
+    Lines.image_moves: 1.6,
+    Lines.resampling: 3,
+    Lines.convolution: 28,
+    Lines.grouped_convolution: 4,
+    Lines.stem: 4,
+    Lines.squeeze_and_excite: 1.5,
+    Lines.ragged_convolution: 2,
+    Lines.rare_convolution: 2,
+    Lines.depthwise: 10,
+    Lines.attention: 4,
+    Lines.linear: 15,
+    Lines.products: 1.2,
 }

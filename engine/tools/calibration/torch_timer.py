@@ -1,5 +1,6 @@
 """This times single calls of PyTorch's as they run in a model: on warm activations, and on weights from memory."""
 
+import math
 from collections.abc import Sequence
 from statistics import median
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ class TorchTimer:
     def prepared(self, op: TorchCall) -> BoundCall:
         """Make the call once, so that PyTorch has chosen and loaded its kernels. Raises `MachineError` if it cannot."""
         call = BoundCall(op, self._device)
-        call.run([self._storage(tensor.base) for tensor in op.inputs])
+        call.run(self._storages(op))
         return call
 
     def times(self, calls: Sequence[BoundCall]) -> list[CallTime]:
@@ -43,12 +44,12 @@ class TorchTimer:
 
         def work(mark: Mark) -> None:
             for place in order:
-                bases = {tensor.name: tensor.base for tensor in calls[place].op.inputs}
-                storages = {name: self._storage(base) for name, base in bases.items()}
+                storages = self._storages(calls[place].op)
                 mark()
-                calls[place].run([storages[tensor.name] for tensor in calls[place].op.inputs])
+                calls[place].run(storages)
                 mark()
                 host_us[place].append(calls[place].host_us)
+                del storages
 
         for place, group in zip(order, activities(work)[1::2], strict=True):
             launched[place].append(group)
@@ -56,6 +57,15 @@ class TorchTimer:
             CallTime(median(sum(each.time_us for each in one) for one in own), own[-1], median(spent_us))
             for own, spent_us in zip(launched, host_us, strict=True)
         ]
+
+    def _storages(self, op: TorchCall) -> list[Any]:
+        """What a call updates is kept out of the pool and positive, as a variance must be."""
+        found = {name: self._storage(base) for name, base in {each.name: each.base for each in op.inputs}.items()}
+        for place in op.overwrites.values() if op.updates_several else ():
+            found[op.inputs[place].name] = found[op.inputs[place].name].abs()
+        if sums := op["logsumexp"]:  # with drawn ones the weights would overflow, and infinities take less power
+            found[sums.name] = torch.full_like(found[sums.name], math.log(op.depth) + 0.5)
+        return [found[each.name] for each in op.inputs]
 
     def _storage(self, base: Tensor) -> Any:
         """An activation is written afresh, as by the kernel before. A weight is the next part of a large pool."""
@@ -66,10 +76,12 @@ class TorchTimer:
                 ends = (0.5 + torch.rand(base.size, device=self._device)).cumsum(0)
                 return (ends * (table.greatest / ends[-1])).to(dtype)
             return torch.randint(table.least, table.greatest + 1, (base.size,), dtype=dtype, device=self._device)
+        if base.nbytes > _POOL_BYTES:
+            return torch.randn(base.size, dtype=dtype, device=self._device)
         if dtype not in self._pools:
             self._pools[dtype] = torch.randn(_POOL_BYTES // dtype.itemsize, dtype=dtype, device=self._device)
         pool, start = self._pools[dtype], self._next_weight.get(dtype, 0)
         start = start if start + base.size <= len(pool) else 0
         self._next_weight[dtype] = start + -(-base.size // _ALIGNED) * _ALIGNED
         values = pool[start : start + base.size]
-        return values if base.is_weight else values.clone()
+        return values if base.is_cold else values.clone()

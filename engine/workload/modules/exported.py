@@ -42,6 +42,9 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, TypeError, Val
 
 def record_archive(path: Path, settings: Settings) -> dict[str, Any]:
     source, dtype = settings.document.source, settings.peek("dtype", parse_dtype)
+    if settings.training():
+        why = "(train) needs the module, since an exported graph has no training mode or autograd; run model.py:build"
+        raise settings.document.error(("mode",), why)
     settings.refuse_others("an exported graph", "export it again with other example inputs, or run model.py:build")
     try:
         with zipfile.ZipFile(path) as file:

@@ -21,6 +21,7 @@ from engine.workload.modules.weightless import weightless
 from engine.workload.programs.record import described, recorded_fields, torch_floats
 from engine.workload.programs.recorder import own_line
 from engine.workload.programs.schema import Program
+from engine.workload.programs.training import recorded_step
 
 _RETURNS = "must return (module, args) or (module, args, kwargs)"
 
@@ -30,9 +31,11 @@ def record_script(path: Path, function: str, settings: Settings) -> dict[str, An
     with _imported(path, source) as namespace:
         build = _function(namespace, function, source)
         keywords, dtype = _keywords(build, function, settings)
+        how = settings.training()
         with _explained(source, f"{function}()"), weightless():
             returned = build(**keywords)
-        return recorded_fields(*_pass_of(returned, f"{source}: {function}()"), source, dtype)
+        given = (*_pass_of(returned, f"{source}: {function}()"), source, dtype)
+        return recorded_step(*given, how) if how else recorded_fields(*given)
 
 
 @contextmanager

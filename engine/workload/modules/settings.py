@@ -1,11 +1,17 @@
 """Some settings decide what is recorded. They are taken out of the overrides, and the rest go to the workload."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from engine.base.spellings import field_name
+from pydantic import ValidationError
+
+from engine.base.spellings import field_name, field_path, keyword
+from engine.base.training_fields import TRAIN, TRAINING_FIELDS, TrainableFields
 from engine.base.values import MAX_SIZE, pair, parse_dtype, whole
 from engine.workload.document import Document
+from engine.workload.overrides import override
 from engine.workload.programs.schema import Program
 
 Value = TypeVar("Value")
@@ -39,6 +45,22 @@ class Settings:
         self.document.fields.pop(field, None)
         return value
 
+    def training(self) -> TrainableFields | None:
+        """Return the fields of a training step, if `mode` asks for one. They stay among the workload's too."""
+        if self.peek("mode", keyword) != TRAIN:
+            return None
+        given = {key: value for key, value in self.document.fields.items() if key in TRAINING_FIELDS}
+        document = replace(self.document, fields=deepcopy(given) | {"mode": TRAIN})
+        for key, value in self.overrides.items():
+            if field_path(key)[0] in TRAINING_FIELDS:
+                override(document, key, value)
+        if keyword(document.fields.get("lora")) == "none":
+            document.fields.pop("lora", None)
+        try:
+            return TrainableFields.model_validate(document.fields | {"kind": "program"})
+        except ValidationError as error:
+            raise document.explain(error) from None
+
     def offer(self, name: str) -> None:
         self._offered.append(name)
 
@@ -53,7 +75,17 @@ class Settings:
                 raise self.document.error((field,), message)
 
 
-RECORDED_FIELDS = ("recorded_dtype", "recorded_with", "parameters", "storages", "held", "tensors", "calls", "outputs")
+RECORDED_FIELDS = (
+    "recorded_dtype",
+    "recorded_with",
+    "parameters",
+    "storages",
+    "held",
+    "tensors",
+    "calls",
+    "outputs",
+    "recorded_step",
+)
 
 
 def chosen_dtype(document: Document, overrides: Mapping[str, Any]) -> str | None:

@@ -10,6 +10,7 @@ from engine.base.values import parse_dtype, parse_flag, shown
 from engine.workload.modules.settings import Settings, parse_image, parse_size
 from engine.workload.modules.weightless import weightless
 from engine.workload.programs.record import described, recorded_fields
+from engine.workload.programs.training import recorded_step
 
 _DTYPE = "fp16"  # as for our own description of a convolution net
 
@@ -19,7 +20,7 @@ def record_timm(name: str, settings: Settings) -> dict[str, Any]:
     batch, image = settings.take("batch", parse_size) or 1, settings.take("image", parse_image)
     classes, channels_last = settings.take("classes", parse_size), settings.take("channels_last", parse_flag)
     settings.refuse_others("a model of timm's", "for another, build the model in a function and run model.py:build")
-    timm = _import_timm(source)
+    how, timm = settings.training(), _import_timm(source)
     if ":" in name or "/" in name or not timm.is_model(name):  # `hf-hub:` and `local-dir:` would have files read
         nearest = get_close_matches(name, timm.list_models(), n=1)
         way_out = f"did you mean {nearest[0]}?" if nearest else "timm.list_models() has the names"
@@ -33,7 +34,12 @@ def record_timm(name: str, settings: Settings) -> dict[str, Any]:
     images = torch.empty(batch, channels, *(image or usual), device="meta")
     if channels_last:
         model, images = model.to(memory_format=torch.channels_last), images.to(memory_format=torch.channels_last)
-    fields = recorded_fields(model, (images,), {}, source, settings.peek("dtype", parse_dtype) or _DTYPE)
+    dtype = settings.peek("dtype", parse_dtype) or _DTYPE
+    if how:
+        labels = torch.arange(batch) * 7919 % model.num_classes if model.num_classes else None
+        fields = recorded_step(model, (images,), {}, source, dtype, how, labels)
+    else:
+        fields = recorded_fields(model, (images,), {}, source, dtype)
     return fields | {"recorded_with": f"{fields['recorded_with']}, timm {timm.__version__}"}
 
 

@@ -105,6 +105,23 @@ class Example:
             tokens[:, -1] = end
         return tokens
 
+    def labels(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Return the keywords that make a language model or a classifier compute its own loss."""
+        name, batch = type(self._model).__name__, self._sizes.batch
+        tokens = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        if "labels" not in self.takes:
+            return {}
+        if tokens is not None and (self._is_causal_lm() or name.endswith(("MaskedLM", "LMHeadModel"))):
+            return {"labels": tokens}
+        if not name.endswith("Classification") or "Frame" in name:
+            return {}
+        classes, problem = self._config.num_labels, getattr(self._config, "problem_type", None)
+        if tokens is not None and name.endswith("TokenClassification"):
+            return {"labels": tokens % classes}
+        if classes == 1 or problem in ("regression", "multi_label_classification"):
+            return {"labels": torch.zeros(batch, classes, dtype=self._model.dtype)}
+        return {"labels": torch.arange(batch) % classes}
+
     def _floats(self, shape: tuple[int, ...]) -> Any:
         return torch.empty(self._sizes.batch, *shape, device="meta")
 

@@ -13,6 +13,7 @@ import transformers
 
 from engine.base.errors import InputError, MachineError
 from engine.base.spellings import DTYPE_ALIASES
+from engine.base.training_fields import TRAIN, TrainableFields
 from engine.base.values import MAX_LAYERS, choice, parse_dtype, shown, whole
 from engine.workload.configs.keys import Config
 from engine.workload.modules.no_downloads import no_downloads
@@ -23,6 +24,7 @@ from engine.workload.modules.weightless import weightless
 from engine.workload.programs.record import Recorded, described, module_pass, record, torch_floats
 from engine.workload.programs.schema import MAX_CALLS
 from engine.workload.programs.tape import TooManyCallsError, UnrecordableError
+from engine.workload.programs.training import recorded_step
 
 _BUILD = "build the model and its inputs in a function, and run model.py:build"
 _LEARNED_POSITIONS = re.compile(r"(?<!vision_model\.embeddings\.)(wpe|position_embeddings?|embed_positions)$")
@@ -43,7 +45,8 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
         settings.take("encoder.seq_len", parse_size),
         image[0] or image[1],
     )
-    mode = settings.take("mode", choice("forward", "prefill", "decode")) or "forward"
+    how = settings.training()
+    mode = settings.take("mode", choice("forward", "prefill", "decode", TRAIN)) or "forward"
     layers = settings.take("layers", whole(1, MAX_LAYERS))
     task_head = settings.take("task_head", choice("none", "lm", "classifier"))
     classes, logits = settings.take("classes", parse_size), settings.take("logits", choice("last", "all"))
@@ -52,6 +55,8 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
         "other fields are for the native implementation, but a copy of the config can have other sizes",
     )
     dtype, document = settings.peek("dtype", parse_dtype) or _dtype(config), settings.document
+    if how and logits == "last":
+        raise document.error(("logits",), "(last) leaves a training step's loss without the others; remove it")
     if sizes.batch * max(sizes.seq_len or 2048, sizes.encoder_seq_len or 0) > _MOST_TOKENS:
         raise document.error(("batch",), f"and seq_len give over {_MOST_TOKENS:,} tokens, the limit; make one smaller")
     for key, note in _CAVEATS.items():
@@ -65,7 +70,7 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
         model = _built(kind, theirs, dtype)
         example = Example(model, sizes)
         _check_sizes(example, model, sizes, mode, settings, config)
-        run = partial(_recorded, model, mode, logits == "all", dtype, config.source)
+        run = partial(_recorded, model, mode, logits == "all", how, dtype, config.source)
         try:
             fields = run(example, MAX_CALLS if sizes.seq_len else _CALLS_OF_A_LOOP)
         except InputError as error:
@@ -73,6 +78,8 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
                 raise
             config.note(f"transformers' module loops over the positions, so seq_len is {_SHORT} unless it is set.")
             fields = run(Example(model, replace(sizes, seq_len=_SHORT)), MAX_CALLS)
+    if how and not example.labels(next(example.candidates())):
+        config.note(f"No labels are made for {type(model).__name__}, so the loss is the mean square of its outputs.")
     if example.skips_towers:
         config.note("Only the text model is run. The other towers count among the parameters and the memory.")
     return fields | {
@@ -138,7 +145,7 @@ def _built(kind: Any, theirs: Any, dtype: str) -> Any:
 def _check_sizes(example: Example, model: Any, sizes: Sizes, mode: str, settings: Settings, config: Config) -> None:
     name, document = type(model).__name__, settings.document
     is_image = bool(example.media and example.media.startswith("pixel"))
-    if mode != "forward" and not example.keeps_cache:
+    if mode in ("prefill", "decode") and not example.keeps_cache:
         raise document.error(("mode",), f"({mode}) needs a decoder, and {name} keeps no cache; remove it")
     if sizes.image and not is_image:
         raise document.error(("image",), f"has no effect, since no image is given to {name}; remove it")
@@ -156,15 +163,25 @@ def _check_sizes(example: Example, model: Any, sizes: Sizes, mode: str, settings
 
 
 def _recorded(
-    model: Any, mode: str, all_logits: bool, dtype: str, source: str, example: Example, most_per_module: int
+    model: Any,
+    mode: str,
+    all_logits: bool,
+    how: TrainableFields | None,
+    dtype: str,
+    source: str,
+    example: Example,
+    most_per_module: int,
 ) -> dict[str, Any]:
-    options: dict[str, Any] = {"use_cache": mode != "forward"} if example.keeps_cache else {}
-    if "logits_to_keep" in example.takes and not all_logits:
+    options: dict[str, Any] = {"use_cache": mode in ("prefill", "decode")} if example.keeps_cache else {}
+    if "logits_to_keep" in example.takes and not (all_logits or how):
         options["logits_to_keep"] = 1
 
     def run(inputs: dict[str, Any]) -> Recorded:
         floats = torch_floats(dtype)
         typed = {key: each.to(floats) if _is_floats(each) else each for key, each in inputs.items()}
+        if how:
+            keywords = typed | options | example.labels(inputs)
+            return Recorded(recorded_step(model, (), keywords, source, None, how, None, most_per_module), None)
         return record(module_pass(model, (), typed | options), source, most_per_module=most_per_module)
 
     errors = []

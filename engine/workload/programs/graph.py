@@ -1,6 +1,7 @@
 """This turns a program into a graph with an op for each call. It needs no PyTorch."""
 
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from engine.base.errors import InputError
 from engine.base.names import UniqueNames
 from engine.base.values import shown
 from engine.graph.data import RandomIndices
-from engine.graph.graph import Deployment, Graph, Recording
+from engine.graph.graph import OPTIMIZER_LAYER, Deployment, Graph, Recording
 from engine.graph.tensor import Tensor, View, contiguous_strides
 from engine.ops.aten.call import Input, TorchCall, operator_of
 from engine.ops.aten.table import class_of
@@ -19,6 +20,7 @@ from engine.workload.programs.memory import peak_bytes
 from engine.workload.programs.names import layers_of, step_names
 from engine.workload.programs.schema import Argument, Call, Held, Program, TensorId
 from engine.workload.programs.sense import makes_sense
+from engine.workload.programs.training_graph import as_training_step, fp32_storages, roles_of, scope_of, training_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def program_graph(program: Program) -> Graph:
     outputs = tuple(tensor for tensor in (*returned, *kept) if tensor.name in computed)
     read = {tensor.name for op in ops for tensor in op.inputs}
     idle_bytes = sum(tensor.nbytes for tensor in builder.held if tensor.is_weight and tensor.name not in read)
-    return Graph(
+    graph = Graph(
         ops,
         program.seed,
         tuple(_dtype_notes(program, builder.dtype)),
@@ -62,14 +64,16 @@ def program_graph(program: Program) -> Graph:
         deployment=Deployment(parameters=program.parameters, idle_bytes=idle_bytes),
         recording=Recording(builder.dtype, peak_bytes(ops, builder.held)),
     )
+    return as_training_step(graph, program, builder.held, builder.gradients) if program.trains else graph
 
 
 def _dtype_notes(program: Program, dtype: DType) -> list[str]:
     if DTYPES[program.recorded_dtype].bits == dtype.bits:
         return []
+    masters = " and master weights" if program.trains and program.master_weights else ""
     return [
         f"The program was recorded in {program.recorded_dtype} and runs in {dtype.name} with the same calls, so it has "
-        f"the casts that the module makes in {program.recorded_dtype}; record it in {dtype.name} for its own."
+        f"the casts{masters} that the module makes in {program.recorded_dtype}; record it in {dtype.name} for its own."
     ]
 
 
@@ -80,9 +84,11 @@ class _GraphOfCalls:
         self._program, self.dtype = program, DTYPES[program.dtype].activation_dtype
         self._recorded = DTYPES[program.recorded_dtype].stored_as
         kinds = [class_of(call.op) for call in program.calls]
+        self._roles, self._wide = roles_of(program), fp32_storages(program)
+        self.gradients: dict[str, Tensor] = {}
         self._step_names = step_names(
             [
-                (call.module, operator_of(call.op), kind.family in ("gemm", "convolution", "embedding"))
+                (scope_of(call), operator_of(call.op), kind.family in ("gemm", "convolution", "embedding"))
                 for call, kind in zip(program.calls, kinds, strict=True)
             ]
         )
@@ -94,7 +100,11 @@ class _GraphOfCalls:
 
     def ops(self) -> tuple[TorchCall, ...]:
         checked: set[TorchCall] = set()
-        ops = tuple(self._op(call, name) for call, name in zip(self._program.calls, self._step_names, strict=True))
+        named, step = list(zip(self._program.calls, self._step_names, strict=True)), self._program.recorded_step
+        end = next((place for place, (call, _) in enumerate(named) if call.phase == "optimizer"), len(named))
+        ops = tuple(starmap(self._op, named[:end]))
+        self.gradients = {name: self.tensor(place) for name, place in step.gradients} if step else {}
+        ops += tuple(starmap(self._op, named[end:]))
         for index, op in enumerate(ops):
             if op not in checked:
                 self._require_sense(index, op)
@@ -107,7 +117,7 @@ class _GraphOfCalls:
         if view.storage not in self.latest:
             empty = self._storage(view.storage, self._names.of("empty"))
             self.latest[view.storage] = replace(empty, table=IntegersWithin(0, 0)) if empty.dtype.is_index else empty
-        base, dtype = self.latest[view.storage], self._retyped(view.dtype)
+        base, dtype = self.latest[view.storage], self._retyped(view.dtype, view.storage)
         if dtype != base.dtype:
             elements = self._program.storages[view.storage].nbytes // TENSOR_DTYPES[view.dtype].itemsize
             base = replace(base, shape=(elements,), dtype=dtype)
@@ -115,13 +125,15 @@ class _GraphOfCalls:
             return base
         return replace(base, shape=view.shape, view=View(base.shape, view.strides, view.offset))
 
-    def _retyped(self, name: str) -> DType:
+    def _retyped(self, name: str, storage: int | None = None) -> DType:
         dtype = TENSOR_DTYPES[name]
+        if storage in self._wide and self.dtype.bits < dtype.bits:
+            return dtype
         return self.dtype if dtype.stored_as == self._recorded or (dtype, self.dtype) == (FP32, TF32) else dtype
 
     def _storage(self, storage: int, name: str) -> Tensor:
         dtype, elements = self._program.storages[storage]
-        return Tensor(name, (elements,), self._retyped(dtype))
+        return Tensor(name, (elements,), self._retyped(dtype, storage), role=self._roles.get(storage))
 
     def _held(self, held: Held) -> Tensor:
         tensor = self._storage(held.storage, self._names.of(held.name))
@@ -150,12 +162,13 @@ class _GraphOfCalls:
             self.latest[view.storage] = self._written(view.storage, self._names.of(name) if count else name)
             is_whole = view.end_bytes == self._program.storages[view.storage].nbytes and not view.offset
             if is_whole and view.strides == contiguous_strides(view.shape) and view.storage not in storages_read:
-                self.latest[view.storage] = Tensor(
-                    self.latest[view.storage].name, view.shape, self._retyped(view.dtype)
-                )
+                dtype = self._retyped(view.dtype, view.storage)
+                self.latest[view.storage] = replace(self.latest[view.storage], shape=view.shape, dtype=dtype)
         results = tuple(map(self.tensor, call.outputs))
         return class_of(call.op)(
-            name=name, layer=self._layers[call.module], inputs=inputs, output=results[0].base,
+            name=name, layer=OPTIMIZER_LAYER if call.phase == "optimizer" else self._layers[call.module],
+            phase=call.phase, training=training_of(call) if self._program.trains else 0,
+            inputs=inputs, output=results[0].base,
             target=call.op, arguments=arguments, results=results,
             updates=tuple(storages_read.index(v.storage) if v.storage in storages_read else None for v in written),
             module=call.module, views=call.views, modules=call.modules,
@@ -164,7 +177,7 @@ class _GraphOfCalls:
 
     def _written(self, storage: int, name: str) -> Tensor:
         before = self.latest.get(storage) or self._storage(storage, name)
-        return Tensor(name, before.shape, before.dtype)
+        return Tensor(name, before.shape, before.dtype, role=before.role)
 
     def _require_sense(self, index: int, op: TorchCall) -> None:
         if not makes_sense(op):

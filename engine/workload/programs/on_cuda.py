@@ -19,6 +19,14 @@ Record = Callable[..., Any]
 
 
 def _attention(arguments: Arguments, record: Record) -> Any:
+    if not is_fused_attention(arguments):
+        return unfused_attention(arguments)
+    query = arguments["query"]
+    mask = additive(arguments["attn_mask"], query)
+    return record(arguments | {"attn_mask": mask}, attention_result(query, arguments["value"]))
+
+
+def is_fused_attention(arguments: Arguments) -> bool:
     """The fused kernels take four axes and an additive mask. Other arguments get batched GEMMs and a softmax."""
     query, key, value, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
     tensors = (query, key, value)
@@ -29,25 +37,36 @@ def _attention(arguments: Arguments, record: Record) -> Any:
     )
     is_fused = is_fused and (mask is None or mask.dtype == torch.bool or mask.stride(-1) == 1)
     is_grouped = is_fused and key.shape[1] != query.shape[1]
-    if not is_fused or query.itemsize > 4 or (is_grouped and query.itemsize == 4):
-        function = aten.scaled_dot_product_attention.default
-        named = {name: each for name, each in arguments.items() if each is not None}
-        return function._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, **named)
-    if mask is not None and mask.dtype == torch.bool:
-        hidden = torch.scalar_tensor(-torch.inf, dtype=query.dtype, device=query.device)
-        mask = torch.where(mask, 0.0, hidden)
-    # cuDNN lays the result out as the queries are, and the kernel for fp32 puts the heads side by side.
+    return bool(is_fused and query.itemsize <= 4 and not (is_grouped and query.itemsize == 4))
+
+
+def unfused_attention(arguments: Arguments) -> Any:
+    named = {name: each for name, each in arguments.items() if each is not None}
+    return aten.scaled_dot_product_attention.default._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, **named)
+
+
+def additive(mask: Any, query: Any) -> Any:
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype, device=query.device))
+
+
+def attention_result(query: Any, value: Any) -> Any:
+    """cuDNN lays the result out as the queries are, and the kernel for fp32 puts the heads side by side."""
     order = [0, 2, 1] if query.itemsize == 4 else sorted(range(3), key=lambda axis: -query.stride(axis))
     shape = (*query.shape[:3], value.shape[3])
-    result = torch.empty_permuted(shape, (*order, 3), dtype=query.dtype, device=query.device)
-    return record(arguments | {"attn_mask": mask}, result)
+    return torch.empty_permuted(shape, (*order, 3), dtype=query.dtype, device=query.device)
+
+
+def convolution_layout(x: Any, weight: Any) -> Any:
+    layouts = [suggest_memory_format(each) for each in (x, weight) if x.dim() > 3]
+    return next((each for each in layouts if each != torch.contiguous_format), torch.contiguous_format)
 
 
 def _convolution(arguments: Arguments, record: Record) -> Any:
     """cuDNN takes dense tensors that are both in one layout, and the bias is added by a kernel after it."""
     x, weight, bias, groups = (arguments[name] for name in ("input", "weight", "bias", "groups"))
-    layouts = [suggest_memory_format(each) for each in (x, weight) if x.dim() > 3]
-    layout = next((each for each in layouts if each != torch.contiguous_format), torch.contiguous_format)
+    layout = convolution_layout(x, weight)
     is_native = layout == torch.contiguous_format and 1 < groups == x.shape[1] and not arguments["transposed"]
     dense = {"input": x.contiguous(memory_format=layout), "weight": weight.contiguous(memory_format=layout)}
     result = torch.empty(_convolved_shape(arguments), dtype=x.dtype, device=x.device, memory_format=layout)
@@ -151,12 +170,12 @@ def _as_parts(func: Any, arguments: Arguments, record: Record) -> Any:
     return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *arguments.values())
 
 
-def _whole(arguments: Arguments, record: Record) -> Any:
+def whole(arguments: Arguments, record: Record) -> Any:
     return record(arguments)
 
 
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
-_RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _OF_PARTS = (
     aten.constant_pad_nd.default,
     aten.masked_fill.Scalar,
@@ -171,7 +190,7 @@ COMPOSITES: dict[Any, Callable[[Arguments, Record], Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.rms_norm.default: _on_dense_input,
     aten.batch_norm.default: _batch_norm,
-    **dict.fromkeys(_RECURRENT, _whole),
+    **dict.fromkeys(RECURRENT, whole),
 }
 """These choose their kernels by the device, before a dispatch mode would see them."""
 

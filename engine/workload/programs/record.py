@@ -48,33 +48,39 @@ def recorded_fields(
 
 def module_pass(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Pass:
     def prepared(recorder: Recorder) -> Callable[[], Any]:
-        for path, each in module.named_modules():
-            if isinstance(each, torch.jit.ScriptModule):
-                recorder.modules.append(path)
-                raise UnrecordableError("is TorchScript, which hides its modules; use the nn.Module that it came from")
-            if isinstance(each, torch.nn.MultiheadAttention) and each.batch_first:
-                recorder.notes[_FAST_PATH] = None
-        twin, twin_args, twin_kwargs = twin_copy(recorder.twins, getattr(module, "_orig_mod", module), args, kwargs)
-        _follow_modules(twin, recorder)
+        twin, twin_args, twin_kwargs = module_twin(recorder, module, args, kwargs)
+        if any(isinstance(each, torch.nn.MultiheadAttention) and each.batch_first for each in module.modules()):
+            recorder.notes[_FAST_PATH] = None
+        follow_modules(twin, recorder)
         twin.eval()  # an override of `train` may return nothing
         return partial(twin, *twin_args, **twin_kwargs)
 
     return prepared
 
 
-def _follow_modules(module: Any, recorder: Recorder) -> None:
+def module_twin(
+    recorder: Recorder, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    for path, each in module.named_modules():
+        if isinstance(each, torch.jit.ScriptModule):
+            recorder.modules.append(path)
+            raise UnrecordableError("is TorchScript, which hides its modules; use the nn.Module that it came from")
+    return twin_copy(recorder.twins, getattr(module, "_orig_mod", module), args, kwargs)
+
+
+def follow_modules(module: Any, recorder: Recorder) -> None:
     def enter(path: str, *_: object) -> None:
-        recorder.modules.append(path)
+        recorder.enter(path)
         recorder.tape.modules += 1
 
-    def leave(path: str, *_: object) -> None:
-        while recorder.modules.pop() != path:  # an inner module has raised, and this one has caught that
-            pass
+    def end(method: Callable[[str], None], path: str, *_: object) -> None:
+        method(path)
 
     for name, each in module.named_modules():
         path = name.replace(_COMPILED, "")
         each.register_forward_pre_hook(partial(enter, path), prepend=True)
-        each.register_forward_hook(partial(leave, path))
+        each.register_forward_hook(partial(end, recorder.leave, path))
+        each.register_forward_hook(partial(end, recorder.unwind, path), always_call=True)
 
 
 def torch_floats(dtype: str) -> Any:
@@ -82,8 +88,14 @@ def torch_floats(dtype: str) -> Any:
     return getattr(torch, DTYPES[dtype].activation_dtype.stored_as)
 
 
-def record(forward: Pass, source: str, dtype: str | None = None, most_per_module: int = MAX_CALLS) -> Recorded:
-    recorder = Recorder(torch_floats(dtype) if dtype else None, most_per_module)
+def record(
+    forward: Pass,
+    source: str,
+    dtype: str | None = None,
+    most_per_module: int = MAX_CALLS,
+    recorder: Recorder | None = None,
+) -> Recorded:
+    recorder = recorder or Recorder(torch_floats(dtype) if dtype else None, most_per_module)
     try:
         run = forward(recorder)
         with torch.random.fork_rng(devices=[]), recorder.recording(), gpus_as_meta(recorder.notes.setdefault):

@@ -7,17 +7,18 @@ import sysconfig
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from engine.base.values import shown
+from engine.ops.aten.invoke import wanted_results
 from engine.workload.programs.devices import AUTOCAST
 from engine.workload.programs.known_values import KnownValues, call_with, tensors_in
 from engine.workload.programs.meta_calls import MetaCalls
@@ -43,6 +44,8 @@ _ONE_AT_A_TIME = threading.Lock()  # a recording registers kernels for the whole
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True  # so that they come here to be refused
+    composites: ClassVar[Mapping[Any, Any]] = COMPOSITES
+    on_cuda: ClassVar[Mapping[Any, Any]] = ON_CUDA
 
     def __init__(self, floats: Any = None, most_per_module: int = MAX_CALLS) -> None:
         super().__init__()
@@ -60,6 +63,16 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def module(self) -> str:
         return self.modules[-1] if self.modules else ""
 
+    def enter(self, path: str) -> None:
+        self.modules.append(path)
+
+    def leave(self, path: str) -> None:
+        while self.modules.pop() != path:  # an inner module has raised, and this one has caught that
+            pass
+
+    def unwind(self, path: str) -> None:
+        """Note that a module has ended, perhaps by raising. An error names the module, so here it stays listed."""
+
     def place(self, frames: Sequence[traceback.FrameSummary]) -> str:
         """Name the running module, and its line among the frames."""
         line = own_line(frames if self.frames is None else self.frames)
@@ -68,7 +81,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     @contextmanager
     def recording(self) -> Iterator[None]:
         with _ONE_AT_A_TIME, torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad(), self:
-            for func, on_cuda in COMPOSITES.items():
+            for func, on_cuda in self.composites.items():
                 library.impl(func, partial(self._composite, func, on_cuda), "AutogradMeta")
             yield
 
@@ -80,7 +93,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(func, torch._ops.HigherOrderOperator):
             raise higher_order_error(func.name())
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
-        if is_composite and func not in COMPOSITES:  # only under inference mode are these not taken apart already
+        if (
+            is_composite and func not in self.on_cuda and func not in self.composites
+        ):  # only under inference mode are these not taken apart already
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         tensors, device = tensors_in((args, kwargs)), kwargs.get("device")
@@ -98,9 +113,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if not all(each.is_meta for each in tensors):
             arguments = with_host_scalars(func, arguments)
             arguments = tree_map_only(torch.Tensor, partial(self.twins.constant, module=self.module), arguments)
-        if func in ON_CUDA:
+        if func in self.on_cuda:
             with self:
-                return ON_CUDA[func](arguments, partial(self._record, func))
+                return self.on_cuda[func](arguments, partial(self._record, func))
         return self._record(func, arguments)
 
     def _is_download(self, func: Any, arguments: dict[str, Any]) -> bool:
@@ -115,7 +130,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             storages = set(map(tape.storage, inputs))
             returned = self._on_meta(func, arguments) if result is None else result
             written = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
-            outputs = tensors_in(returned) or tensors_in([arguments[name] for name in written])
+            outputs = tensors_in(wanted_results(returned, arguments) if result is None else result)
+            outputs = outputs or tensors_in([arguments[name] for name in written])
             is_view = not written and all(tape.storage(each) in storages for each in outputs)
             if is_view or torch.Tag.inplace_view in func.tags:
                 tape.views += 1

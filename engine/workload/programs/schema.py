@@ -6,13 +6,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    StrictBool,
+    StrictInt,
+    model_serializer,
+    model_validator,
+)
 
 from engine.base.arguments import path_text
 from engine.base.dtypes import TENSOR_DTYPES
 from engine.base.fields import FieldError, Fields
-from engine.base.training_fields import TrainableFields
+from engine.base.spellings import keyword
+from engine.base.training_fields import TRAIN, TRAINING_FIELDS, Lora, TrainableFields
 from engine.base.values import DTypeName, Note, choice, shown
+from engine.graph.op import Phase
 from engine.workload.programs.program_file import write_program
 
 MAX_CALLS = 200_000
@@ -24,6 +36,9 @@ _LEADING_NAMES = """condition self input query key mask value attn_mask end weig
 _LEADING = {name: place for place, name in enumerate(_LEADING_NAMES.split())}
 """Tools reorder a JSON object's keys. These arguments, and then the rest by name, give tensors PyTorch's order."""
 _SIZES = ("batch", "seq_len", "layers", "image")
+_RECORD_AGAIN = (
+    "set it where the module is recorded: in from_module, or with --set on model.py:build, timm:NAME or a config"
+)
 
 _Count = Annotated[StrictInt, Field(ge=0, le=_MAX_ELEMENTS)]
 _Number = Annotated[float, Field(allow_inf_nan=False, ge=-1e30, le=1e30)]
@@ -73,7 +88,7 @@ class Held(Fields):
 
     storage: _Count
     name: _Path
-    role: Literal["parameter", "buffer", "input", "constant"]
+    role: Literal["parameter", "buffer", "input", "constant", "gradient", "optimizer"]
     mean: _Number = 0.0
     std: Annotated[_Number, Field(ge=0)] = 1.0
     bounds: tuple[_Number, _Number] | None = None
@@ -132,11 +147,26 @@ class Call(Fields):
     views: _Count = 0
     modules: _Count = 0
     """The host makes so many views, and calls so many modules, between the call before and this one."""
+    phase: Phase = "forward"
+    recomputed: StrictBool = False
+    """The backward pass makes this call of the forward pass again."""
 
     def tensors_read(self) -> Iterator[int]:
         for _, value in self.args:
             items = (value,) if isinstance(value, TensorId) or not isinstance(value, tuple) else value
             yield from (item.place for item in items if isinstance(item, TensorId))
+
+
+class RecordedStep(Fields):
+    """This is what a training step was recorded with."""
+
+    optimizer: _Path
+    master_weights: StrictBool
+    recompute: _Path
+    micro_batches: _Count
+    lora: Lora | None = None
+    gradients: Annotated[tuple[tuple[_Path, _Count], ...], Field(min_length=1)]
+    """Each trained parameter's name is here, with the tensor that has its gradient when the backward pass ends."""
 
 
 class Program(TrainableFields):
@@ -150,12 +180,24 @@ class Program(TrainableFields):
     tensors: tuple[StridedTensor, ...]
     calls: Annotated[tuple[Call, ...], Field(min_length=1, max_length=MAX_CALLS, fail_fast=True)]
     outputs: tuple[_Count, ...] = ()
+    recorded_step: RecordedStep | None = None
 
     @property
     def batch(self) -> int | None:
         """Return the first size of the first input, if the pass reads one."""
         inputs = [each.storage for each in self.held if each.role == "input"][:1]
         return next((each.shape[0] for each in self.tensors if each.storage in inputs and each.shape), None)
+
+    @model_serializer(mode="wrap")
+    def _without_idle_fields(self, serializer: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A forward pass is stored with the fields that every release knows."""
+        fields = serializer(self)
+        for field in () if self.trains else ("mode", "recorded_step", *TRAINING_FIELDS):
+            fields.pop(field, None)
+        for call in () if self.trains else fields.get("calls", ()):
+            call.pop("phase", None)
+            call.pop("recomputed", None)
+        return dict(fields)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program as a workload file, which opens without PyTorch."""
@@ -169,6 +211,26 @@ class Program(TrainableFields):
             way_out = "record the module again with another example, or run model.py:build, which --set can change"
             raise FieldError(f"is fixed when a program is recorded; {way_out}", field)
         return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_recorded_mode(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (keyword(data.get("mode")) == TRAIN) != bool(data.get("recorded_step")):
+            what = "a training step" if data.get("recorded_step") else "a forward pass"
+            raise FieldError(f"is fixed when a program is recorded, and this one is {what}; {_RECORD_AGAIN}", "mode")
+        return data
+
+    @model_validator(mode="after")
+    def _has_recorded_step(self) -> Self:
+        if not self.recorded_step:
+            if index := next((i + 1 for i, call in enumerate(self.calls) if call.phase != "forward"), None):
+                raise FieldError("is for a training step; record the program again", "calls", index - 1, "phase")
+            return self
+        for field in TRAINING_FIELDS:
+            if getattr(self, field) != getattr(self.recorded_step, field):
+                raise FieldError(f"is fixed when a training step is recorded; {_RECORD_AGAIN}", field)
+        self._require_among("tensors", [place for _, place in self.recorded_step.gradients], "recorded_step")
+        return self
 
     @model_validator(mode="after")
     def _refers_to_own_parts(self) -> Self:

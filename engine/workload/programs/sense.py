@@ -4,9 +4,9 @@ import numpy as np
 
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.tensor import Tensor
-from engine.ops.aten.attention import TorchAttention
+from engine.ops.aten.attention import TorchAttention, TorchAttentionBackward
 from engine.ops.aten.call import TorchCall
-from engine.ops.aten.convolution import TorchConvolution
+from engine.ops.aten.convolution import ConvolutionBackward, TorchConvolution
 from engine.ops.aten.matmul import Matmul
 from engine.ops.aten.moves import TorchEmbedding
 from engine.ops.aten.pointwise import Fill, Pointwise
@@ -43,6 +43,10 @@ def _has_shapes(op: TorchCall) -> bool:
             rows, columns = (right[0], ()) if len(right) == 1 else (right[-2], right[-1:])
             fits = np.broadcast_shapes(shape, op.addend.shape) == shape if op.addend else True
             return fits and left[-1] == rows and shape == (*left[:-1], *columns) and left[:-2] == right[:-2]
+        case TorchAttentionBackward():
+            return bool(shape == op["query"].shape and op["grad_out"].shape == op["out"].shape)
+        case ConvolutionBackward():
+            return bool(shape == op["input" if op.is_of_input else "weight"].shape)
         case TorchAttention():
             query, key, value = (op[name].shape for name in ("query", "key", "value"))
             scores = (*query[:3], key[2])
