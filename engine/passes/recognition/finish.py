@@ -21,7 +21,8 @@ def finished_graph(flow: Dataflow) -> Graph:
     assert eager.recording
     _bring_together(flow)
     ops = flow.ops
-    bases = _weight_matrices(ops) | {tensor.name: tensor for op in ops for tensor in op.outputs}
+    matrices = {} if eager.training else _weight_matrices(ops)  # the optimizer's results are flat too
+    bases = matrices | {tensor.name: tensor for op in ops for tensor in op.outputs}
     places = {op.name: place for place, op in enumerate(eager.ops)}
     covers = {op.name: tuple(sorted(flow.covers[op.name], key=places.__getitem__)) for op in ops}
     moved = {name: (own, _rebased(view, bases)) for name, (own, view) in flow.moved.items() if view.name in bases}

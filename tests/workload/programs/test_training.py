@@ -20,6 +20,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
+from tests.passes.programs import checked  # noqa: E402
 from tests.workload.programs.steps import (  # noqa: E402
     MODELS,
     assert_close,
@@ -134,6 +135,14 @@ def test_backward_calls_are_in_the_layers_of_their_forward_calls():
     assert len(modules) == 15 and all(flops[each, "backward"] == 2 * flops[each, "forward"] for each in modules)
     assert {op.layer for op in graph.ops if op.phase == "optimizer"} == {OPTIMIZER_LAYER}
     assert {op.layer for op in graph.ops if op.module.startswith("blocks.1")} == {"blocks.1"}
+
+
+@pytest.mark.parametrize("fields", [{}, {"micro_batches": 2, "recompute": "full"}], ids=str)
+@pytest.mark.parametrize("name", ["decoder", "convolutions", "gpt2"])
+def test_our_plans_leave_what_pytorchs_calls_do_in_reused_memory(name, fields):
+    fields = {key: value for key, value in fields.items() if (name, key) != ("convolutions", "recompute")}
+    graph = checked(recorded(name, **fields))
+    assert any(op.kind == "gemm" and op.phase == "backward" for op in graph.ops)
 
 
 def test_our_ops_keep_the_phases_and_copy_no_weight():
