@@ -11,7 +11,9 @@ from engine.cuda.launch import Kernel, Recipe
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.op import Op
 from engine.ops.activation import Activation
+from engine.ops.activation_grad import ActivationGrad
 from engine.ops.epilogue import EpilogueOp
+from engine.ops.training_epilogue import ABILITIES, TrainingEpilogue
 
 if TYPE_CHECKING:
     from engine.cuda.context import GpuContext
@@ -52,6 +54,8 @@ class Backend:
     """Its GEMM can apply `bias`, `activation` and `residual` in any of these orders, with any of them left out."""
     activations: Mapping[str, str] = field(default_factory=dict)
     """Each activation that it fuses maps to the function that it really computes."""
+    training_epilogues: tuple[str, ...] = ()
+    """Its GEMM has these of the `ABILITIES`."""
     has_accumulations: bool = False
     """It can sum in other ways than in fp32."""
     quantises_output: bool = False
@@ -86,10 +90,13 @@ class Backend:
     def refusal(self, group: FusionGroup, capability: int) -> str | None:
         """Say why it cannot run the fused group, as far as that is known without a GPU."""
         ops = [op for op in group.ops if isinstance(op, EpilogueOp)]
-        if ops and self.no_epilogues:
+        abilities = TrainingEpilogue.of(group).abilities
+        if (ops or abilities) and self.no_epilogues:
             return self.no_epilogues
-        for op in ops:
-            if isinstance(op, Activation) and op.function not in self.activations:
+        if lacked := [each for each in abilities if each not in self.training_epilogues]:
+            return f"{self.title} cannot {ABILITIES[lacked[0]]}"
+        for op in group.ops:
+            if isinstance(op, Activation | ActivationGrad) and op.function not in self.activations:
                 return f"{self.title} has no {op.function} epilogue"
         stages = list(dict.fromkeys(op.stage for op in ops))
         if ops and not any([stage for stage in order if stage in stages] == stages for order in self.epilogue_orders):
@@ -101,7 +108,9 @@ class Backend:
     def substituted(self, ops: tuple[Op, ...]) -> tuple[tuple[Op, ...], tuple[str, ...]]:
         """Return the ops as the backend really computes them, and a note for each that differs."""
         for place, op in enumerate(ops):
-            if isinstance(op, Activation) and (real := self.activations.get(op.function, op.function)) != op.function:
+            if not isinstance(op, Activation | ActivationGrad):
+                continue
+            if (real := self.activations.get(op.function, op.function)) != op.function:
                 asked = "gelu (erf)" if op.function == "gelu" else op.function
                 note = f"{real} stands in for {asked}, which {self.title} lacks; the error includes that."
                 return (*ops[:place], replace(op, function=real), *ops[place + 1 :]), (note,)

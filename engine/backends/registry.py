@@ -75,6 +75,12 @@ def cannot_run(name: str, graph: Graph, capability: int) -> str | None:
     backend, accumulate = BACKENDS.get(name) or ALL_BACKENDS[name], graph.accumulate
     if name not in BACKENDS and not graph.recording:
         return f"{backend.title} runs only a recorded program; for a config, add --set implementation=transformers"
+    if (
+        graph.training
+        and (precision := graph.precision)
+        and (precision.refusals or any(t.scales for t in graph.dtypes))
+    ):
+        return "FP8 has no backward pass here; train in bf16, fp16, tf32 or fp32"
     ops = (op for op in graph.ops if op.kind == "gemm") if graph.recording else graph.ops
     dtypes = dict.fromkeys(op.dtype for op in ops if not op.backend and op.dtype.name in DTYPES)
     if graph.recording:

@@ -74,9 +74,10 @@ FP8_ROW = DType("fp8_row", "float8_e4m3fn", 8, 4, 90, 448.0, "row")
 INT32 = DType("int32", "int32", 32, 31, 75, 2**31 - 1)
 INT64 = DType("int64", "int64", 64, 63, 75, 2**63 - 1)
 BOOL = DType("bool", "bool", 8, 1, 75, 1)
+UINT8 = DType("uint8", "uint8", 8, 8, 75, 255)
 _ONLY_IN_PROGRAMS = (
     BOOL,
-    DType("uint8", "uint8", 8, 8, 75, 255),
+    UINT8,
     DType("sint8", "int8", 8, 7, 75, 127),
     DType("int16", "int16", 16, 15, 75, 2**15 - 1),
     DType("fp64", "float64", 64, 53, 75, sys.float_info.max),

@@ -39,6 +39,8 @@ class TrainableFields(WorkloadFields):
         for field in () if self.trains else TRAINING_FIELDS:
             if getattr(self, field) != TrainableFields.model_fields[field].default:
                 raise FieldError("has no effect without training; add mode: train, or remove it", field)
+        if self.recompute == "attention" and self.kind in ("mlp", "conv"):
+            raise FieldError("(attention) needs a model with attention; use full or none", "recompute")
         return self
 
     @model_serializer(mode="wrap")

@@ -73,7 +73,7 @@ class GpuExecutor:
         """Return the candidates that we compile, by name."""
         if step.backend:
             return self.library(step.backend).recipes(step)
-        return {step.kind: Recipe((step.anchor.launch(step),))}
+        return {step.kind: step.anchor.recipe(step)}
 
     def compile(self, steps: Iterable[Step], progress: Progress) -> None:
         self.context.loader.load([recipe for step in steps for recipe in self.recipes(step).values()], progress)

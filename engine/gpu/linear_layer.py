@@ -6,7 +6,7 @@ from typing import Any
 from engine.backends.registry import BACKENDS
 from engine.base.errors import InputError, suggest
 from engine.cuda import require_cuda
-from engine.ops.activation import GATES
+from engine.ops.functions import GATES
 
 _ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "tanh", *GATES)
 _require_cuda_once = cache(require_cuda)

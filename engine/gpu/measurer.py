@@ -4,6 +4,7 @@ import gc
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ from engine.gpu.executor import GpuExecutor
 from engine.gpu.forward import ForwardPass
 from engine.gpu.step_timer import SCRATCH_BYTES, StepTimer
 from engine.gpu.timer import RIVAL_MODELS, WHOLE_MODEL, CapturedGraph, time_bursts, time_sustained
-from engine.graph.graph import Graph
+from engine.graph.graph import OPTIMIZER_LAYER, Graph
 from engine.plan.blocks import Block, distinct_blocks
 from engine.plan.memory import lay_out, measuring_footprint, peak_bytes
 from engine.plan.planner import Target, make_plan
@@ -36,6 +37,9 @@ from engine.result.specs import short_name
 _STAYS_WARM_S = 0.25
 _VENDOR_HANDICAP = 1.12  # a vendor's kernel can win by a tenth alone, and still lose within a model
 _SLOW_TO_DRAW = 1 << 28  # elements; the host takes about a second for each billion, with many cores
+_ONE_MICRO_BATCH = (
+    "One micro-batch was timed with the optimizer. Each other counts as that, less the optimizer's own time."
+)
 
 
 def _is_ours(step: Step) -> bool:
@@ -109,11 +113,21 @@ class Measurer:
             memory_bytes=self.context.memory_bytes,
             roofline=roofline,
             steps={step: self._step_timer.timings[step] for step in plan.distinct_steps},
-            whole=Timing.sum(passes) if passes else None,
+            whole=self._with_micro_batches(plan, Timing.sum(passes)) if passes else None,
             summed_blocks=None if blocks[0].plan is plan else len(blocks),
             convolutions=convolutions,
             non_finite=non_finite,
+            notes=(_ONE_MICRO_BATCH,) if plan.graph.passes > 1 else (),
         )
+
+    def _with_micro_batches(self, plan: Plan, once: Timing) -> Timing:
+        """A replay has one micro-batch and the optimizer. Add the others, each as a replay less the optimizer."""
+        others = plan.graph.passes - 1
+        if not others:
+            return once
+        updates = [(self._step_timer.timings[step], -others) for step in plan.steps if step.layer == OPTIMIZER_LAYER]
+        summed = Timing.sum([(once, others + 1), *updates])
+        return replace(summed, spread_us=once.spread_us and once.spread_us * (others + 1), clocks=once.clocks)
 
     def _time_eager(self, plan: Plan, roofline: Roofline) -> PlanTiming:
         from engine.gpu.eager_timer import time_eager
@@ -144,7 +158,8 @@ class Measurer:
             graph = CapturedGraph(self.context, forward.enqueue)
             sampled = time_sustained(graph, is_warm=time.monotonic() - self._load_ended < _STAYS_WARM_S)
             self._load_ended = time.monotonic()
-            return Timing(sampled.median_us, len(graph.contents()[0]), sampled.spread_us, sampled.clocks)
+            once = Timing(sampled.median_us, len(graph.contents()[0]), sampled.spread_us, sampled.clocks)
+            return self._with_micro_batches(plan, once)
 
     def close(self) -> None:
         self._resident = None

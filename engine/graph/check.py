@@ -10,12 +10,16 @@ import ml_dtypes
 
 from engine.base import fp8
 from engine.base.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, rms
-from engine.base.dtypes import FP8
+from engine.base.dtypes import FP8, DType
 from engine.graph.fusion_group import FusionGroup
-from engine.graph.tolerance import error_bound, roundoff
+from engine.graph.tolerance import error_bound, own_bound, roundoff
 
 _WORST_ELEMENT = 4  # a lone wrong element hardly moves a norm, so each may miss by this many bounds of the largest
 _PARTIAL_SUM_PEAK = 8  # over a typical sum
+
+
+def _smallest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype.storage).smallest_subnormal)  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def check(lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]) -> str | None:
@@ -27,12 +31,15 @@ def check(lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], output
     if group.dtype.is_index:
         return None if all((block.stored == block.reference).all() for block in output_blocks) else "an integer differs"
     xp, plain_bound = lib.xp, error_bound(group)
-    largest = group.activation_dtype.largest * (1 - plain_bound)
-    plain_smallest = float(ml_dtypes.finfo(group.activation_dtype.storage).smallest_subnormal)  # type: ignore[no-untyped-call, unused-ignore]
+    plain_largest = group.activation_dtype.largest * (1 - plain_bound)
+    plain_smallest = _smallest(group.activation_dtype)
     peak = float(fp8.peaks(lib, outputs[-1], FP8, BLOCK_ELEMENTS)[0]) if group.quantised else 0.0
-    for stored, reference, sum_size, is_quantised in output_blocks:
-        bound = plain_bound + roundoff(FP8) if is_quantised else plain_bound
-        smallest = peak / FP8.largest * fp8.SMALLEST if is_quantised else plain_smallest
+    for stored, reference, sum_size, is_quantised, own_dtype in output_blocks:
+        bound, smallest, largest = plain_bound, plain_smallest, plain_largest
+        if is_quantised:
+            bound, smallest = plain_bound + roundoff(FP8), peak / FP8.largest * fp8.SMALLEST
+        elif own_dtype:
+            bound, smallest, largest = own_bound(own_dtype), _smallest(own_dtype), own_dtype.largest
         if group.anchor.accumulation == "fp16" and _PARTIAL_SUM_PEAK * sum_size > largest:
             stored = xp.where(xp.isfinite(stored), stored, reference)  # a sum can overflow on its way
         miss = stored.astype(xp.float64) - reference

@@ -103,25 +103,26 @@ class FusionGroup:
         read = {tensor.name for op in self.ops for tensor in op.inputs}
         return tuple(op for place, op in enumerate(self.ops) if op.output.name not in read or place in self.kept)
 
-    @property
+    @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
-        return tuple([tensor for op in self.stored_ops for tensor in op.outputs])
+        stored = [tensor for op in self.stored_ops for tensor in (op.outputs if not op.side_outputs else (op.output,))]
+        return (*stored, *(tensor for op in self.ops for tensor in op.side_outputs))
 
     @property
     def in_place(self) -> bool:
         """Tell whether the kernel writes over its first input, which halves what it asks of the cache."""
         return not self.preserves_input and self.anchor.can_run_in_place(self)
 
-    @property
+    @cached_property
     def overwrites(self) -> dict[int, int]:
         """Map the place of each output that lies where an input does to the place of that input."""
         if self.in_place:
             return {0: 0}
-        return {
-            place: [tensor.name for tensor in self.inputs].index(op.inputs[op.overwritten].name)
-            for place, op in enumerate(self.stored_ops)
-            if op.overwritten is not None
-        }
+        pairs = [pair for op in self.ops if op.overwritten is not None for pair in _overwriting(op)]
+        if not pairs:
+            return {}
+        inputs, outputs = (_places(tensors) for tensors in (self.inputs, self.outputs))
+        return {outputs[output]: inputs[source] for output, source in pairs}
 
     @property
     def flops(self) -> int:
@@ -140,7 +141,10 @@ class FusionGroup:
                 cold += tensor.dtype.nbytes((elements,))
             else:
                 warm += tensor.dtype.nbytes((elements,))
-        return Traffic(cold, warm, sum(op.output.dtype.nbytes((op.elements_written,)) for op in self.stored_ops))
+        written = sum(op.output.dtype.nbytes((op.elements_written,)) for op in self.stored_ops)
+        written += sum(tensor.nbytes for op in self.ops for tensor in op.side_outputs)
+        twice = self.anchor.bytes_read_twice(self)
+        return Traffic(cold - min(cold, twice), warm - max(0, twice - cold), written)
 
     @property
     def bytes(self) -> int:
@@ -179,3 +183,14 @@ class FusionGroup:
         common: dict[str, Define] = {"DTYPE": self.dtype.stored_as, "THREADS": threads, "USES_PDL": self.uses_pdl}
         source = KernelSource(folder, path, tuple((common | defines).items()))
         return Launch(source, blocks, threads, arguments, shared_bytes, uses_pdl=self.uses_pdl)
+
+
+def _overwriting(op: Op) -> list[tuple[str, str]]:
+    return [
+        (output.name, op.inputs[place].name) for output, place in zip(op.outputs, op.overwritten_inputs, strict=False)
+    ]
+
+
+def _places(tensors: tuple[Tensor, ...]) -> dict[str, int]:
+    """Return the first place of each name."""
+    return {tensor.name: place for place, tensor in reversed(list(enumerate(tensors)))}

@@ -63,6 +63,11 @@ class Graph:
         return (self.recording.eager or self) if self.recording else None
 
     @property
+    def passes(self) -> int:
+        """Return how often the ops before any optimizer run."""
+        return self.training.micro_batches if self.training else 1
+
+    @property
     def accumulate(self) -> str:
         return self.precision.accumulate if self.precision else FULL_SUMS
 

@@ -1,17 +1,18 @@
-"""An op has a shape, a float64 reference, its work for the simulator, and a launch. `engine.ops` has the ops."""
+"""An op has a shape, a float64 reference, a gradient, its work for the simulator, and a launch. See `engine.ops`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 from engine.base.arrays import Array, ArrayLibrary
 from engine.base.dtypes import FULL_SUMS, DType
 from engine.base.errors import MachineError
-from engine.cuda.launch import Launch
+from engine.cuda.launch import Launch, Recipe
 from engine.graph.tensor import Shape, Tensor
 
 if TYPE_CHECKING:
     from engine.graph.fusion_group import FusionGroup
+    from engine.graph.gradients import Gradients
     from engine.graph.work import Work
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -25,6 +26,8 @@ class OutputBlock(NamedTuple):
     sum_size: float = 0.0
     """The sums behind the block typically have this size."""
     is_quantised: bool = False
+    dtype: DType | None = None
+    """The block is computed and stored in this dtype, although the group's others are narrower."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +39,6 @@ class Op:
     """The op of the highest rank in a fusion group is its anchor, whose kernel computes the others too."""
     supports_pdl: ClassVar[bool] = False
     """The op's kernel waits for earlier kernels itself, so it suits programmatic dependent launch."""
-    can_store_input: ClassVar[bool] = False
-    """Once fused with its producer, the op's kernel can still store what that produced."""
     reads_strided: ClassVar[bool] = False
     is_checked: ClassVar[bool] = True
     """An op is not checked against its reference only if the library that runs it is also what defines it."""
@@ -53,6 +54,8 @@ class Op:
     phase: Phase = field(default="forward", compare=False)
     inputs: tuple[Tensor, ...]
     output: Tensor
+    side_outputs: tuple[Tensor, ...] = ()
+    """These are stored even where the output only feeds the next op of a fused kernel."""
 
     @classmethod
     def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:
@@ -65,7 +68,23 @@ class Op:
 
     def references(self, lib: ArrayLibrary, values: Mapping[str, Array]) -> Sequence[Array]:
         """Compute all of the op's `outputs`, given the values of its inputs' bases by name."""
-        return [self.reference(lib, *(tensor.select(lib, values[tensor.name]) for tensor in self.inputs))]
+        return self.all_references(lib, *(tensor.select(lib, values[tensor.name]) for tensor in self.inputs))
+
+    def all_references(self, lib: ArrayLibrary, *arrays: Array) -> Sequence[Array]:
+        """Compute the output and then the side outputs."""
+        return [self.reference(lib, *arrays)]
+
+    def grad(self, back: "Gradients", gradient: Tensor) -> None:
+        """Add the ops that turn the gradient of the output into those of the inputs."""
+        raise self._lacks("grad")
+
+    def saving(self) -> Self:
+        """Return the op in the form that leaves what its `grad` reads."""
+        return self
+
+    def recomputed(self, back: "Gradients") -> Tensor | None:
+        """Add the ops that compute the output again, if it is never saved for the backward pass."""
+        return None
 
     def work(self, group: "FusionGroup") -> "Work":
         """Describe the group, whose anchor this op is, to the simulator."""
@@ -75,6 +94,10 @@ class Op:
         """Return the launch that runs the group, whose anchor this op is, where no backend does."""
         raise self._lacks("launch")
 
+    def recipe(self, group: "FusionGroup") -> Recipe:
+        """Return all of the group's launches. Most ops need only one."""
+        return Recipe((self.launch(group),))
+
     @classmethod
     def _lacks(cls, part: str) -> MachineError:
         return MachineError(f"the op {cls.__name__} has no {part}")
@@ -82,7 +105,11 @@ class Op:
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         """Return all that the op writes, with `output` first."""
-        return (self.output,)
+        return self.output, *self.side_outputs
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        inputs, sides = (tuple(map(change, each)) for each in (self.inputs, self.side_outputs))
+        return replace(self, inputs=inputs, output=change(self.output), side_outputs=sides)
 
     @property
     def label(self) -> str:
@@ -125,9 +152,23 @@ class Op:
         """Return the place of an input that the op always updates where it lies."""
         return None
 
+    @property
+    def overwritten_inputs(self) -> tuple[int, ...]:
+        """Return such a place for each of the first outputs that has one."""
+        return () if self.overwritten is None else (self.overwritten,)
+
+    def bytes_read_twice(self, group: "FusionGroup") -> int:
+        """Return what several ops of the group, whose anchor this op is, read where its kernel reads it once."""
+        return 0
+
     def with_views_absorbed(self) -> Self:
         """Return an op that reads the bases of strided inputs in place, as far as it can. The others get copied."""
         return self
+
+    @property
+    def can_store_input(self) -> bool:
+        """Tell whether, once fused with its producer, the op's kernel can still store what that produced."""
+        return False
 
     def can_use_pdl(self) -> bool:
         return self.supports_pdl

@@ -42,6 +42,11 @@ def _usual_sums(accumulate: str, depth: int) -> float:
     return _USUAL_SHARE * roundoff(FP32) * math.sqrt(depth / 2)
 
 
+def own_bound(dtype: DType) -> float:
+    """Return the bound for a result that is computed in the dtype, without a matrix product's sums."""
+    return 2 * roundoff(dtype) + _FUNCTION_ERROR
+
+
 def error_bound(group: FusionGroup) -> float:
     """Return the relative L2 error that rounding can explain, on operands that are rounded already."""
     depth, rounding = _depth(group), roundoff(group.activation_dtype)

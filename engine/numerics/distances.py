@@ -17,7 +17,12 @@ class Distance(NamedTuple):
     """The largest absolute error of an element."""
 
 
-def distance(outputs: Sequence[Array], references: Sequence[Array]) -> Distance:
+def squared_distance(outputs: Sequence[Array], references: Sequence[Array]) -> tuple[float, float]:
+    """Return the sums of the squares of the errors, and of the references."""
+    return _sums(outputs, references)[:2]
+
+
+def _sums(outputs: Sequence[Array], references: Sequence[Array]) -> tuple[float, float, float]:
     missed = expected = largest = 0.0
     for output, reference in zip(outputs, references, strict=True):
         for part in blocks(reference.size):
@@ -25,6 +30,11 @@ def distance(outputs: Sequence[Array], references: Sequence[Array]) -> Distance:
             miss = output.reshape(-1)[part].astype(wanted.dtype) - wanted
             missed, expected = missed + float(miss.dot(miss)), expected + float(wanted.dot(wanted))
             largest = max(largest, magnitude(miss))
+    return missed, expected, largest
+
+
+def distance(outputs: Sequence[Array], references: Sequence[Array]) -> Distance:
+    missed, expected, largest = _sums(outputs, references)
     if missed == 0:
         return Distance(0.0, 0.0)
     return Distance(math.sqrt(missed / expected), largest) if expected > 0 and math.isfinite(missed) else Distance()

@@ -11,8 +11,8 @@ from engine.graph.graph import Graph
 from engine.graph.op import evaluate
 from engine.numerics.products import product
 from engine.numerics.rounding import stored_as
-from engine.ops.activation import gelu_argument
 from engine.ops.aten.call import TorchCall
+from engine.ops.functions import gelu_argument
 from engine.ops.gemm import Gemm
 from engine.plan.steps import Step
 from engine.result.schema import Source

@@ -12,6 +12,7 @@ from engine.numerics.lockstep import Executor, Lockstep
 from engine.numerics.sample_plans import affordable, sample_plans
 from engine.numerics.sampling import Budget, sample, sampled_sizes
 from engine.numerics.threads import in_turn, side_by_side
+from engine.numerics.training import TrainingLockstep
 from engine.plan.steps import Plan
 from engine.result.schema import ErrorCoverage, Source
 from engine.workload.programs.schema import Program
@@ -40,10 +41,12 @@ def error_pass(
     sampled = sample(workload, budget)
     plans = sample_plans(runs, sampled)
     plain = plans[0].graph.plain
-    findings = Findings(Lockstep(plain, plans, executor, has_steps))
+    findings = Findings((TrainingLockstep if plain.training else Lockstep)(plain, plans, executor, has_steps))
     covered = list(affordable(plain, findings.lockstep.partitions, budget))
     coverage = _coverage(workload, sampled, findings, covered, executor.source)
-    if lacking := len({op.name for op in full.ops} - {op.name for op in plain.ops}):
+    if plain.training:
+        coverage.description = f"{coverage.description} A variant's is that of its gradients; the optimizer has none."
+    elif lacking := len({op.name for op in full.ops} - {op.name for op in plain.ops}):
         coverage.description = f"{coverage.description} It lacks {lacking:,} ops, as its experts' rows divide evenly."
 
     is_small = max(op.output.size for op in plain.ops) <= _SIDE_BY_SIDE_ELEMENTS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine.numerics.lockstep import Lockstep, PartitionErrors, RuleErrors, StepError
+from engine.numerics.lockstep import LayerGradients, Lockstep, PartitionErrors, RuleErrors, StepError
 from engine.numerics.threads import Tasks
 from engine.result.schema import ErrorCoverage, HeadAgreement
 
@@ -20,6 +20,8 @@ class PlanErrors:
     head: HeadAgreement | None = None
     partitions: dict[str, RuleErrors] = field(default_factory=dict)
     """The errors of each partition's rewrites, by the name of its first op."""
+    gradients: dict[str, LayerGradients] = field(default_factory=dict)
+    """The errors of a training step's gradients, by layer."""
 
 
 class Findings:
@@ -51,4 +53,7 @@ class Findings:
 
     def errors(self, coverage: ErrorCoverage) -> list[PlanErrors]:
         found = zip(self._by_step, self._by_partition, self.lockstep.passes, strict=True)
-        return [PlanErrors(coverage, steps, variant.error, variant.head, rules) for steps, rules, variant in found]
+        return [
+            PlanErrors(coverage, steps, variant.error, variant.head, rules, self.lockstep.layer_gradients(variant))
+            for steps, rules, variant in found
+        ]

@@ -60,6 +60,13 @@ RuleErrors = list[tuple[float | None, float | None]]
 """Each rewrite has the error of its partition's output before and after it, given the reference's input."""
 
 
+class LayerGradients(NamedTuple):
+    error: float | None = None
+    """This is the relative L2 error of the gradients of all the layer's weights."""
+    underflow_share: float | None = None
+    """Without a loss scale, fp16 would round this share of the gradients of its linear layers' outputs to zero."""
+
+
 class PartitionErrors(NamedTuple):
     """These are one variant's errors within one partition of the plain graph."""
 
@@ -133,6 +140,10 @@ class Lockstep:
             del reference[name]
         self._rounded, self._alone, self._stages, self._peaks = {}, {}, {}, {}
         return errors
+
+    def layer_gradients(self, variant: VariantPass) -> dict[str, LayerGradients]:
+        """Only a training step has these."""
+        return {}
 
     def _source_values(self, tensor: Tensor) -> Array:
         xp = self._executor.lib.xp

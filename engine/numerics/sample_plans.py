@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from engine.graph.graph import Graph
 from engine.numerics.sampling import Budget, weight_count
+from engine.numerics.training import without_optimizer
 from engine.passes.fusion_rules import Ops
 from engine.passes.precision import with_precision
 from engine.plan.planner import make_plan
@@ -19,6 +20,8 @@ def sample_plans(runs: Sequence[tuple[Workload, Plan]], sampled: Workload) -> li
         if workload not in graphs:
             typed = with_precision_of(workload, sampled)
             graphs[workload] = with_precision(plain_graph(typed), typed, plan.graph)
+            if plan.graph.training:
+                graphs[workload] = without_optimizer(graphs[workload], plan.graph)
     return [_fused_alike(plan, graphs[workload]) for workload, plan in runs]
 
 

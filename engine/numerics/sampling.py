@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import ValidationError
 
+from engine.base.training_fields import trains
 from engine.graph.graph import Graph
 from engine.workload.models import plain_graph
 from engine.workload.programs.schema import Program
@@ -15,6 +16,7 @@ from engine.workload.transformer import Transformer
 MIN_TOKENS = 128
 _MIN_IMAGE = 224
 _MIN_SIDE = 16
+_COPIES_IN_TRAINING = 8
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,12 @@ class Budget:
     head_weights: float = 1 << 26
 
     def for_workload(self, workload: Workload) -> "Budget":
-        """Real weights are there to be judged at the model's output, however long it takes to reach."""
+        """Real weights are there to be judged at the model's output, however long it takes to reach.
+
+        A training step holds the gradients of its head too.
+        """
+        if trains(workload):
+            return replace(self, head_weights=self.head_weights / 4)
         if isinstance(workload, GemmList | Program) or not workload.weights:
             return self
         return replace(self, max_flops=math.inf, max_drawn=math.inf, max_weight=math.inf, head_weights=math.inf)
@@ -63,7 +70,15 @@ def sample(workload: Workload, budget: Budget) -> Workload:
         workload = workload.model_copy(update={"experts": experts})
     while not _fits(workload, budget) and (smaller := _halved(workload)):
         workload = smaller
-    return workload
+    return _with_fewer_layers(workload, budget) if isinstance(workload, Transformer) and workload.trains else workload
+
+
+def _with_fewer_layers(model: Transformer, budget: Budget) -> Transformer:
+    """A gradient needs the whole forward pass, and each weight is held until then. A deep model is therefore cut."""
+    while model.layers > 1 and weight_count(plain_graph(model)) > budget.max_drawn / _COPIES_IN_TRAINING:
+        encoder = model.encoder and model.encoder.model_copy(update={"layers": -(-model.encoder.layers // 2)})
+        model = model.model_copy(update={"layers": model.layers // 2, "encoder": encoder})
+    return model
 
 
 def aligned(columns: int) -> int:
@@ -109,7 +124,8 @@ def _fits(workload: Workload, budget: Budget) -> bool:
     graph = plain_graph(workload)
     cached = sum(tensor.size for tensor in graph.sources.values() if tensor.cache)
     largest = max(op.output.size for op in graph.ops)
-    return graph.flops <= budget.flops and largest <= budget.largest_activation and cached <= budget.max_drawn / 16
+    flops = graph.flops * (3 if trains(workload) else 1)
+    return flops <= budget.flops and largest <= budget.largest_activation and cached <= budget.max_drawn / 16
 
 
 def weight_count(graph: Graph) -> int:
@@ -138,6 +154,7 @@ def sampled_sizes(workload: Workload, sampled: Workload) -> dict[str, int]:
     def sizes(model: Workload) -> dict[str, int]:
         sides = getattr(getattr(model, "patches", None) or model, "image", ())
         found = {field: getattr(model, field, 0) for field in ("batch", "seq_len", "vocab")}
+        found["layers"] = model.layers if isinstance(model, Transformer) else 0
         for part, field in (("encoder", "seq_len"), ("experts", "count"), ("experts", "top_k")):
             found[f"{part}.{field}"] = getattr(getattr(model, part, None), field, 0)
         return found | dict(zip(("height", "width"), sides, strict=False))

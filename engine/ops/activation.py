@@ -1,29 +1,23 @@
 """The op that applies an activation, gated or not. Its kernel is the epilogue's."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from engine.base.arrays import Array, ArrayLibrary
+from engine.base.dtypes import UINT8
+from engine.graph.gradients import Gradients
+from engine.graph.op import OutputBlock
 from engine.graph.tensor import Shape, Tensor
+from engine.ops.activation_grad import ActivationGrad, packed, unpacked
 from engine.ops.epilogue import (
     Epilogue,
     EpilogueOp,
     GatePart,
 )
+from engine.ops.functions import CLAMP, GATES, activated
 
-GATES = {
-    "swiglu": "silu",
-    "geglu": "gelu",
-    "geglu_tanh": "gelu_tanh",
-    "reglu": "relu",
-    "swiglu_clamped": "silu_clamped",
-}
-"""Each gated activation applies the function beside it to its gate."""
-
-_CLAMP, _CLAMPED_SLOPE = 7.0, 1.702  # gpt-oss's
-_LARGEST_EXPONENT = 88.0  # whose exp fits float32
+_MASK_COLUMNS = 128  # cuBLASLt needs the rows of a bit mask to be multiples of this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +32,8 @@ class Activation(EpilogueOp):
     row_inputs = 2
     function: str
     part: GatePart = "whole"
+    saves_input: bool = False
+    """The backward pass reads the input. A ReLU leaves a bit mask as its side output instead, or only its output."""
 
     @classmethod
     def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:
@@ -71,27 +67,29 @@ class Activation(EpilogueOp):
         opened = arrays[0] if self.part == "multiply" else activated(lib, GATES[self.function], gate)
         if self.part == "activate":
             return opened
-        return opened * (lib.xp.clip(up, -_CLAMP, _CLAMP) + 1.0 if self.function == "swiglu_clamped" else up)
+        return opened * (lib.xp.clip(up, -CLAMP, CLAMP) + 1.0 if self.function == "swiglu_clamped" else up)
 
+    def all_references(self, lib: ArrayLibrary, *arrays: Array) -> Sequence[Array]:
+        return [self.reference(lib, *arrays), *(packed(lib, arrays[0] > 0) for _ in self.side_outputs)]
 
-def gelu_argument(x: Array) -> Array:
-    """Return what the tanh form takes the tanh of."""
-    return math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+    def side_block(self, lib: ArrayLibrary, stored: Array, *arrays: Array) -> OutputBlock:
+        """A bit may go either way where the input is all but zero, so the mask is judged by what it lets through."""
+        return OutputBlock(arrays[0] * unpacked(lib, stored), self.reference(lib, *arrays))
 
+    @property
+    def can_store_input(self) -> bool:
+        return self.saves_input
 
-def activated(lib: ArrayLibrary, function: str, x: Array) -> Array:
-    match function:
-        case "relu":
-            return lib.xp.maximum(x, 0.0)
-        case "tanh":
-            return lib.xp.tanh(x)
-        case "gelu":
-            return 0.5 * x * (1.0 + lib.erf(x * math.sqrt(0.5)))
-        case "gelu_tanh":  # as a sigmoid, since 1 + tanh cancels
-            return x / (1.0 + lib.xp.exp(lib.xp.minimum(-2 * gelu_argument(x), _LARGEST_EXPONENT)))
-        case "silu":
-            return x / (1.0 + lib.xp.exp(-x))
-        case "silu_clamped":
-            x = lib.xp.minimum(x, _CLAMP)
-            return x / (1.0 + lib.xp.exp(-_CLAMPED_SLOPE * x))
-    raise ValueError(f"no activation is called {function}")
+    def saving(self) -> Self:
+        *rows, cols = self.output.shape
+        if self.function != "relu":
+            return replace(self, saves_input=True)
+        if cols % _MASK_COLUMNS or self.dtype.bits != 16:
+            return self
+        return replace(self, side_outputs=(Tensor(f"{self.name}.mask", (*rows, cols // 8), UINT8),))
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        """The second part of a gate gives the gradient of both halves, so the first has none to pass on."""
+        x = self.inputs[-1]
+        saved = self.outputs[-1] if self.function == "relu" else x
+        back.give(x, back.add(ActivationGrad, "grad", (gradient, saved), x.shape, function=self.function))

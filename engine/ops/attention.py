@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 from engine.base.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, Layout, blocks
 from engine.base.capabilities import HOPPER
+from engine.base.dtypes import TF32
 from engine.cuda.launch import Argument, Launch, Operand, TensorMap
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.op import Op, OutputBlock
@@ -50,6 +51,12 @@ class Strided(NamedTuple):
         if sequences == 1 or heads == 1 or by_sequence == heads * by_head:
             return 0
         return by_head if (heads - 1) * by_head + width <= by_position else None
+
+
+def heads_in(layout: Layout, shape: tuple[int, ...], kv_heads: int) -> Strided:
+    """Return the heads of a batch of matrices, in each of which those that share a KV head are stacked."""
+    by_head = shape[2] * layout.ld if shape[1] > kv_heads else layout.batch_stride
+    return Strided(shape, (kv_heads * layout.batch_stride, by_head, layout.ld, 1), layout.offset)
 
 
 @dataclass(frozen=True)
@@ -102,10 +109,7 @@ class Attention:
         sequences, group = matrices // heads, scores.m // queries
 
         def strided(layout: Layout, stacked: int, positions: int, width: int) -> Strided:
-            """`stacked` heads make up each of the GEMM's matrices."""
-            by_head = positions * layout.ld if stacked > 1 else layout.batch_stride
-            strides = (heads // group * layout.batch_stride, by_head, layout.ld, 1)
-            return Strided((sequences, heads // group * stacked, positions, width), strides, layout.offset)
+            return heads_in(layout, (sequences, heads // group * stacked, positions, width), heads // group)
 
         output, row = strided(context.y, group, queries, context.n), heads * context.n
         if isinstance(merge, MergeHeads):
@@ -172,7 +176,7 @@ class Attention:
     def suits_own_kernel(self, capability: int) -> bool:
         """We have two kernels, on Hopper. The one for decoding needs enough KV heads in all to keep memory busy."""
         (sequences, kv_heads, keys, width), softmax = self.k.shape, self.softmax
-        is_plain = not (softmax.biased or softmax.softcap or softmax.sinks or softmax.window)
+        is_plain = not (softmax.biased or softmax.softcap or softmax.sinks or softmax.window or softmax.side_outputs)
         if capability != HOPPER or softmax.output.dtype.itemsize != 2 or not is_plain or self.v.shape != self.k.shape:
             return False
         if not self.is_aligned:
@@ -195,7 +199,9 @@ class Attention:
         scores, _, context = _parts(group.ops)
         return _decode_launch(group, scores, context) if self.q.shape[2] == 1 else _tiled_launch(group, self)
 
-    def output_blocks(self, lib: ArrayLibrary, inputs: Sequence[Array], output: Array) -> Iterator[OutputBlock]:
+    def output_blocks(
+        self, lib: ArrayLibrary, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> Iterator[OutputBlock]:
         """Yield whole heads of one sequence, or some of one head's queries."""
         xp, extras = lib.xp, [inputs[place] for place in self.extras]
         q, k, v = (part.view(lib, inputs[place]) for part, place in zip(self.parts, self.places, strict=False))
@@ -207,8 +213,11 @@ class Attention:
             keys_block, values = (part[sequence][kv_heads].astype(xp.float64) for part in (k, v))
             scores = self.scale * (q[sequence, head, row].astype(xp.float64) @ keys_block.swapaxes(1, 2))
             first_row = (sequence * heads + head.start) * queries + row.start
-            weights = self.softmax.from_row(first_row).reference(lib, scores, *extras)
-            yield OutputBlock(self.output.view(lib, output)[sequence, head, row], weights @ values)
+            weights, *log_sums = self.softmax.from_row(first_row).all_references(lib, scores, *extras)
+            yield OutputBlock(self.output.view(lib, outputs[0])[sequence, head, row], weights @ values)
+            for wanted in log_sums:  # the tensor cores' sums are short of fp32's precision
+                stored = outputs[1].reshape(sequences, heads, queries, 1)[sequence, head, row]
+                yield OutputBlock(stored, wanted, 1.0, dtype=TF32)
 
 
 def without_splits(ops: tuple[Op, ...]) -> tuple[Op, ...]:

@@ -1,6 +1,9 @@
 """The op that adds a bias. Its kernel is the epilogue's."""
 
 from engine.base.arrays import Array, ArrayLibrary
+from engine.graph.gradients import Gradients
+from engine.graph.tensor import Tensor
+from engine.ops.column_sum import ColumnSum
 from engine.ops.epilogue import Epilogue, EpilogueOp
 
 
@@ -21,3 +24,9 @@ class Bias(EpilogueOp):
 
     def extend(self, epilogue: Epilogue) -> Epilogue:
         return Epilogue(bias=True)
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        x, bias = self.inputs
+        if back.wants(bias):
+            back.give(bias, back.add(ColumnSum, "grad", (gradient,), bias.shape))
+        back.give(x, gradient)

@@ -1,4 +1,4 @@
-"""The op that gathers the results of a mixture's experts."""
+"""The op that gathers the results of a mixture's experts, and that of its gradient."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from engine.base.arrays import Array, ArrayLibrary
 from engine.cuda.launch import Launch, Operand
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients
 from engine.graph.op import Op
 from engine.graph.tensor import Shape, Tensor
 from engine.graph.work import Work, streaming_work
@@ -34,10 +35,14 @@ class Combine(Op):
         return "combine"
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        xp, (weights, rows, *others), hidden = lib.xp, arrays, self.output.shape[-1]
-        if others:
-            rows = xp.concatenate([xp.concatenate([rows[:-1], others[0]], axis=1).reshape(-1, hidden), rows[-1]])
-        return (rows.reshape(*weights.shape, hidden) * weights[..., None]).sum(axis=1)
+        return (_by_token(lib, *arrays) * arrays[0][..., None]).sum(axis=1)
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        weights, *rows = self.inputs
+        sides = tuple(back.tensor("rows_grad", each.shape) for each in rows)
+        back.give(weights, back.add(CombineGrad, "grad", (gradient, *self.inputs), weights.shape, side_outputs=sides))
+        for each, side in zip(rows, sides, strict=True):
+            back.give(each, side)
 
     def work(self, group: FusionGroup) -> Work:
         return streaming_work(group, "gather", self.output.shape[-1])
@@ -50,3 +55,52 @@ class Combine(Op):
         operands = (Operand(0), Operand(1), Operand(len(self.inputs) - 1), Operand(len(self.inputs)))
         sizes = map(c_int, (hidden, sum(experts), experts[0], per_token))
         return group.launch(KERNELS, "combine", tokens * per_token, _THREADS, (*operands, *sizes), RUN=run, TOP_K=top_k)
+
+
+class CombineGrad(Op):
+    """The inputs are the sums' gradient and those of `Combine`, whose gradients are the outputs in the same order."""
+
+    kind = "routing"
+    supports_pdl = True
+
+    @classmethod
+    def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:
+        return inputs[1].shape
+
+    @property
+    def label(self) -> str:
+        return "combine_grad"
+
+    def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
+        return (_by_token(lib, *arrays[1:]) * arrays[0][:, None]).sum(axis=-1)
+
+    def all_references(self, lib: ArrayLibrary, *arrays: Array) -> Sequence[Array]:
+        dy, weights, first, *others = arrays
+        rows = (weights[..., None] * dy[:, None]).reshape(-1, dy.shape[-1])
+        if not others:
+            return self.reference(lib, *arrays), rows.reshape(first.shape)
+        fuller = first.shape[1]
+        even = rows[:-fuller].reshape(len(others[0]), -1, dy.shape[-1])
+        last = lib.xp.concatenate([even[:, :fuller], rows[None, -fuller:]])
+        return self.reference(lib, *arrays), last, lib.xp.ascontiguousarray(even[:, fuller:])
+
+    def work(self, group: FusionGroup) -> Work:
+        return streaming_work(group, "gather", self.inputs[0].shape[-1])
+
+    def launch(self, group: FusionGroup) -> Launch:
+        hidden, count = self.inputs[0].shape[1], len(self.inputs)
+        experts = [math.prod(tensor.shape[1:-1]) for tensor in self.inputs[2:]]
+        operands = map(Operand, (0, 1, 2, count - 1, count, count + 1, 2 * count - 2))
+        sizes = map(c_int, (hidden, sum(experts), experts[0]))
+        return group.launch(
+            KERNELS, "combine_grad", self.output.size, _THREADS, (*operands, *sizes),
+            RUN=group.run_length(hidden), TOP_K=self.output.shape[1],
+        )  # fmt: skip
+
+
+def _by_token(lib: ArrayLibrary, weights: Array, rows: Array, *others: Array) -> Array:
+    """Return the experts' rows as [token, choice, hidden]."""
+    xp, hidden = lib.xp, rows.shape[-1]
+    if others:
+        rows = xp.concatenate([xp.concatenate([rows[:-1], others[0]], axis=1).reshape(-1, hidden), rows[-1]])
+    return rows.reshape(*weights.shape, hidden)

@@ -13,7 +13,7 @@ class Convolution(Im2col):
     """The inputs are the images, and the weights as [out channels, taps x a group's channels]."""
 
     kind = "convolution"
-    work, launch = Op.work, Op.launch  # im2col's own would leave out the product
+    work, launch, grad = Op.work, Op.launch, Op.grad  # im2col's own would leave out the product
 
     @classmethod
     def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:

@@ -16,7 +16,7 @@ from engine.graph.op import Op, OutputBlock
 from engine.graph.tensor import Shape, Tensor
 from engine.graph.work import Work, streaming_work
 from engine.ops import KERNELS
-from engine.ops.activation import activated
+from engine.ops.functions import activated
 
 ELEMENT_TYPES = {
     **{name: name for name in ("float32", "float16", "bfloat16")},

@@ -7,8 +7,9 @@ from typing import Any
 from engine.base.arrays import Array, ArrayLibrary
 from engine.cuda.launch import Launch, Operand
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients, Placement
 from engine.graph.op import Op
-from engine.graph.tensor import Shape, Tensor
+from engine.graph.tensor import Shape, Tensor, contiguous_strides
 from engine.graph.work import Work, streaming_work
 from engine.ops import KERNELS
 
@@ -39,6 +40,16 @@ class Embed(Op):
             tokens = lib.xp.concatenate([lib.xp.broadcast_to(class_token[0], tokens[:1].shape), tokens])
         return lib.xp.ascontiguousarray(tokens + positions[:, None]).reshape(self.output.shape)
 
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        (features, positions, *class_token), (length, hidden) = self.inputs, self.inputs[1].shape
+        sequences = features.shape[0]
+        shape, by_token = (sequences, length - len(class_token), hidden), (hidden, sequences * hidden, 1)
+        first = len(class_token) * sequences * hidden
+        back.give_part(features, gradient, Placement(shape, contiguous_strides(shape), 0, by_token, first))
+        back.give_part(positions, gradient, summed_over_sequences(length, sequences, hidden))
+        for each in class_token:
+            back.give_part(each, gradient, summed_over_sequences(1, sequences, hidden))
+
     def work(self, group: FusionGroup) -> Work:
         return streaming_work(group, "gather", self.output.shape[-1])
 
@@ -50,3 +61,8 @@ class Embed(Op):
             KERNELS, "embed", self.output.shape[0], _THREADS, (*operands, *sizes),
             RUN=group.run_length(hidden), CLASS_TOKEN=has_class_token,
         )  # fmt: skip
+
+
+def summed_over_sequences(length: int, sequences: int, hidden: int) -> Placement:
+    """Place the first rows of [position, sequence] in a table that has a row for each position."""
+    return Placement((length, sequences, hidden), (hidden, 0, 1), 0, (sequences * hidden, hidden, 1))

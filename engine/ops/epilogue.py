@@ -100,22 +100,30 @@ def bias_length(group: FusionGroup) -> int:
     return bias.size if bias else group.ops[0].inputs[0].shape[-1]
 
 
+def _written(group: FusionGroup) -> tuple[Operand | None, Operand | None]:
+    """Return the result, and what is stored beside it for a backward pass."""
+    result = group.ops[-1].output
+    return group.operand(result), group.operand(next((each for each in group.outputs if each is not result), None))
+
+
 def _pointwise_launch(group: FusionGroup, epilogue: Epilogue) -> Launch:
     size, cols, vector, per_thread = group.outputs[0].size, bias_length(group), group.dtype.per_vector, 2
-    arguments = (Operand(0), *epilogue_operands(group), Operand(len(group.inputs)), c_longlong(size), c_int(cols))
+    arguments = (Operand(0), *epilogue_operands(group), *_written(group), c_longlong(size), c_int(cols))
     return group.launch(
         KERNELS, "pointwise", math.ceil(size / (_THREADS * per_thread * vector)), _THREADS, arguments,
         PER_THREAD=per_thread, RAGGED=epilogue.bias and cols % vector != 0, **epilogue.defines,
+        KEEPS_INPUT=bool(group.kept), MASKS=group.outputs[-1].dtype.is_index,
     )  # fmt: skip
 
 
 def _gate_launch(group: FusionGroup, epilogue: Epilogue) -> Launch:
-    size, cols, part = group.outputs[0].size, group.outputs[0].shape[-1], epilogue.gate_part
+    size, cols, part = group.ops[-1].output.size, group.ops[-1].output.shape[-1], epilogue.gate_part
     x, activated = (Operand(1), Operand(0)) if part == "multiply" else (Operand(0), None)
     sizes = (c_longlong(size), c_int(cols), c_int(bias_length(group) // (2 * cols)))
     run = group.run_length(cols)
     return group.launch(
         KERNELS, "gate", math.ceil(size / (_THREADS * run)), _THREADS,
-        (x, activated, *epilogue_operands(group), Operand(len(group.inputs)), *sizes),
-        RUN=run, ACTIVATES=part != "multiply", MULTIPLIES=part != "activate", **epilogue.defines,
+        (x, activated, *epilogue_operands(group), *_written(group), *sizes),
+        RUN=run, ACTIVATES=part != "multiply", MULTIPLIES=part != "activate", KEEPS_INPUT=bool(group.kept),
+        **epilogue.defines,
     )  # fmt: skip

@@ -1,23 +1,23 @@
 """The op of a batch of matrix products. A backend launches it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from engine.base.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, Layout, blocks, rms
+from engine.base.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, Layout, blocks
 from engine.base.dtypes import FULL_SUMS, DType
 from engine.cuda.launch import Operand
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients, Placement
 from engine.graph.op import Op, OutputBlock
-from engine.graph.tensor import Shape, Tensor
+from engine.graph.tensor import Shape, Tensor, contiguous_strides
 from engine.graph.work import Work, group_work
-from engine.ops.activation import Activation
+from engine.ops.column_sum import ColumnSum
 from engine.ops.epilogue import (
     epilogue_of,
-    epilogue_operands,
 )
+from engine.ops.gemm_check import gemm_blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +122,7 @@ class Gemm(Op):
         return group_work(
             group, "gemm", self.m, self.n, k=self.k, batch=self.batch,
             align_x=self.x.alignment(size), align_w=self.w.alignment(size),
-            align_y=self.y.alignment(group.ops[-1].output.dtype.itemsize),
+            align_y=self.y.alignment(gemm_result(group).dtype.itemsize),
             trans_x=int(self.trans_x), trans_w=int(self.trans_w),
             strided=sum((self.x.ld != x_shape[1], self.w.ld != w_shape[1], self.y.ld != self.n)),
             rectified=int(self.inputs[0].is_rectified), accumulate=self.accumulate,
@@ -132,36 +132,47 @@ class Gemm(Op):
     def output_blocks(
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> Iterator[OutputBlock]:
-        xp, (x, w) = lib.xp, self.operands(lib, inputs[0], inputs[1])
-        halves, layout = epilogue_of(group.ops).halves, output_layout(group)
-        n, (bias, residual) = self.n // halves, epilogue_operands(group)
+        names = (tensor.name for tensor in (*group.inputs, *group.outputs))
+        return gemm_blocks(lib, self, group, dict(zip(names, (*inputs, *outputs), strict=True)))
 
-        def like_output(array: Array) -> Array:
-            return layout.view(lib, array, self.batch, self.m, n, transposed=False)
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        """W's gradient comes first, so that the ops which go on from X's can be its epilogue."""
+        x, w = self.inputs
+        if back.wants(w):
+            dy, others = (
+                _Factor(gradient, self.y, self.n, True),
+                _Factor(back.saved(x), self.x, self.k, not self.trans_x),
+            )
+            self._give_product(back, "wgrad", w, self.w, *((others, dy) if self.trans_w else (dy, others)), self.m)
+        if back.wants(x):
+            dy, others = _Factor(gradient, self.y, self.m, False), _Factor(w, self.w, self.k, not self.trans_w)
+            self._give_product(back, "dgrad", x, self.x, *((others, dy) if self.trans_x else (dy, others)), self.n)
 
-        def of_each_half(array: Array, col: slice) -> Array:
-            parts = [array[:, half * n : (half + 1) * n][:, col].astype(xp.float64) for half in range(halves)]
-            return parts[0] if halves == 1 else xp.concatenate(parts, axis=1)
+    def _give_product(
+        self, back: Gradients, suffix: str, operand: Tensor, layout: Layout, left: "_Factor", right: "_Factor", k: int
+    ) -> None:
+        """The product lies as the operand does. For an operand that is a part of its tensor, it lies on its own."""
+        shape = (self.batch, left.rows, right.rows)
+        is_whole, dense = math.prod(shape) == operand.size, contiguous_strides(shape)
+        found = back.add(
+            Gemm, suffix, (left.tensor, right.tensor), operand.shape if is_whole else shape,
+            m=left.rows, n=right.rows, k=k, batch=self.batch, alpha=self.alpha,
+            trans_x=left.is_transposed, trans_w=right.is_transposed, x=left.layout, w=right.layout,
+            y=layout if is_whole else Layout(dense[1], dense[0] if self.batch > 1 else 0),
+        )  # fmt: skip
+        if is_whole:
+            back.give(operand, found)
+        else:
+            back.give_part(operand, found, Placement(shape, (layout.batch_stride, layout.ld, 1), layout.offset, dense))
 
-        cols = min(n, max(1, BLOCK_ELEMENTS // self.k))
-        rows = min(self.m, max(1, BLOCK_ELEMENTS // max(cols, self.k)))
-        batches = BLOCK_ELEMENTS // max(rows * cols, rows * self.k, cols * self.k)
-        for batch, row, col in product(blocks(self.batch, batches), blocks(self.m, rows), blocks(n, cols)):
-            x_block, w_block = x[batch, row].astype(xp.float64), of_each_half(w[batch], col)
-            reference = self.product(lib, x_block, w_block)
-            sum_size = self.alpha * rms(x_block) * rms(w_block) * math.sqrt(self.k)
-            if self.accumulate == "fast" and sum_size:  # its cuts add up where most products have one sign
-                sum_size *= max(1.0, rms(reference) / sum_size) ** 2
-            for op in group.ops[1:]:
-                if bias and op.label == "bias":
-                    vectors = lib.strided(inputs[bias.place], 0, (self.batch, self.n), (self.bias_batch_stride, 1))
-                    reference = reference + of_each_half(vectors[batch], col)[:, None]
-                elif residual and op.label == "residual":
-                    reference = reference + like_output(inputs[residual.place])[batch, row, col].astype(xp.float64)
-                elif isinstance(op, Activation) and op.part != "activate":  # both parts of a gate at once
-                    reference = replace(op, part="whole").reference(lib, reference)
-            stored = like_output(outputs[0])[batch, row, col]
-            yield OutputBlock(stored, reference, sum_size if math.isfinite(sum_size) else 0.0, bool(group.quantised))
+
+class _Factor(NamedTuple):
+    """A factor of a backward product has so many rows, with the axis that is summed over along each."""
+
+    tensor: Tensor
+    layout: Layout
+    rows: int
+    is_transposed: bool
 
 
 def _absorbed(tensor: Tensor, layout: Layout, batch: int, shape: tuple[int, int]) -> tuple[Tensor, Layout, bool]:
@@ -181,16 +192,29 @@ def _absorbed(tensor: Tensor, layout: Layout, batch: int, shape: tuple[int, int]
     return unchanged
 
 
+def linear_gemms(ops: Iterable[Op]) -> list[Gemm]:
+    """Return the GEMMs with a weight of their own. The others are part of attention."""
+    gemms = (op for op in ops if isinstance(op, Gemm))
+    return [op for op in gemms if op.inputs[1].is_weight and op.inputs[1].size == op.batch * op.n * op.k]
+
+
 def gemm_of(group: FusionGroup) -> Gemm:
     """Return the GEMM of a group of the kind `gemm`."""
     assert isinstance(group.anchor, Gemm), f"{group.name} is no GEMM"
     return group.anchor
 
 
+def gemm_result(group: FusionGroup) -> Tensor:
+    """Return the matrix that a GEMM with its epilogue writes, whatever else it stores."""
+    return next(op.output for op in reversed(group.ops) if not isinstance(op, ColumnSum))
+
+
 def gemm_operands(group: FusionGroup, gemm: Gemm) -> tuple[Operand, Operand, Operand]:
     """Return X, W and Y as pointer arguments."""
     size = group.dtype.itemsize
-    return Operand(0, gemm.x.offset * size), Operand(1, gemm.w.offset * size), Operand(len(group.inputs))
+    y = group.operand(gemm_result(group))
+    assert y
+    return Operand(0, gemm.x.offset * size), Operand(1, gemm.w.offset * size), y
 
 
 def output_layout(group: FusionGroup) -> Layout:

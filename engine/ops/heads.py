@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_uint
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from engine.base.arrays import Array, ArrayLibrary
@@ -11,11 +11,14 @@ from engine.base.errors import MachineError
 from engine.base.values import MAX_SIZE
 from engine.cuda.launch import Addresses, Argument, Launch
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients, Placement, Rotation
 from engine.graph.op import Op, OutputBlock
-from engine.graph.tensor import Shape, Tensor
+from engine.graph.tensor import Shape, Tensor, contiguous_strides
 from engine.graph.work import Work, streaming_work
 from engine.ops import KERNELS
 from engine.ops.norm import normalised
+from engine.ops.norm_grad import norm_grad
+from engine.ops.scatter import Scatter
 
 MAX_FUSED_HEADS = 3  # a query, a key and a value
 
@@ -142,11 +145,42 @@ class Heads(Op):
         return cache
 
     def _gathered(self, lib: ArrayLibrary, rows: Array, columns: Columns) -> Array:
-        ld = rows.size // self.tokens
+        view = lib.strided(rows, columns.offset, *self._view(rows.size, columns))
+        return lib.xp.ascontiguousarray(view).reshape(self.sequences, self.heads, self.length, columns.width)
+
+    def _view(self, size: int, columns: Columns) -> tuple[Shape, Shape]:
+        """Return the shape and the strides of [sequence, run of heads, head, position, width] among the rows."""
+        ld = size // self.tokens
         shape = (self.sequences, self.heads // columns.group, columns.group, self.length, columns.width)
         by_sequence, by_position = (self.length * ld, ld) if self.is_sequence_major else (ld, self.sequences * ld)
-        view = lib.strided(rows, columns.offset, shape, (by_sequence, columns.stride, columns.width, by_position, 1))
-        return lib.xp.ascontiguousarray(view).reshape(self.sequences, self.heads, self.length, columns.width)
+        return shape, (by_sequence, columns.stride, columns.width, by_position, 1)
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        given, start = dict(zip(self.roles, self.inputs, strict=True)), 0
+        angles, rotated = given.get("angles"), self.rotated
+        if self.has_sines or self.output.cache or (self.norm and self.tail):
+            raise self._lacks("grad")
+        if self.norm:
+            gradient, rotated = self._norm_grad(back, gradient, given), range(0)
+        for role, columns in (("body", self.body), ("tail", self.tail)):
+            if columns:
+                shape, strides = self._view(given[role].size, columns)
+                is_rotated = rotated and start <= rotated.start < start + columns.width
+                rotation = Rotation(rotated.start - start, len(rotated) // 2, 3) if is_rotated else None
+                dense = contiguous_strides((*shape[:-1], self.width))
+                placement = Placement(shape, strides, columns.offset, dense, start, rotation)
+                back.give_part(given[role], gradient, placement, angles if rotation else None)
+                start += columns.width
+
+    def _norm_grad(self, back: Gradients, gradient: Tensor, given: Mapping[str, Tensor]) -> Tensor:
+        """Undo the rotation, and gather the heads again as the norm had them."""
+        if self.rotated:
+            shape = (self.sequences * self.heads, self.length, self.width)
+            rotation, dense = Rotation(self.rotated.start, len(self.rotated) // 2, 1), contiguous_strides(shape)
+            placements = (Placement(shape, dense, 0, dense, rotation=rotation),)
+            gradient = back.add(Scatter, "unrotate", (gradient, given["angles"]), gradient.shape, placements=placements)
+        x = back.repeat(replace(self, inputs=self.inputs[:1], norm=None, rotated=range(0)))
+        return norm_grad(back, gradient, x, [given[role] for role in ("gain", "shift") if role in given], self.eps)
 
     def output_blocks(
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]

@@ -9,10 +9,12 @@ from typing import Any
 from engine.base.arrays import Array, ArrayLibrary
 from engine.cuda.launch import Launch, Operand
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients
 from engine.graph.tensor import Shape, Tensor
 from engine.graph.work import Work, streaming_work
 from engine.ops import KERNELS
 from engine.ops.sliding import Sliding
+from engine.ops.unsliding import Col2im
 
 _THREADS = 256
 _STAGED_PATCH_BYTES = 24 << 10  # several blocks fit an SM, so some store while others stage
@@ -37,6 +39,10 @@ class Im2col(Sliding):
         patches = self._patches(lib, x, 0.0)
         grouped = patches.reshape(*patches.shape[:5], self.groups, -1).transpose(0, 1, 2, 5, 3, 4, 6)
         return lib.xp.ascontiguousarray(grouped)
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        (x,) = self.inputs
+        back.give(x, back.add(Col2im, "grad", (gradient,), x.shape, window=self.window, groups=self.groups))
 
     def work(self, group: FusionGroup) -> Work:
         return streaming_work(group, "im2col", self.output.shape[-1], self.inputs[0].shape[3] // self.groups)

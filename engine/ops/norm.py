@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from engine.base.arrays import Array, ArrayLibrary
 from engine.cuda.launch import Launch, Operand
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients
+from engine.graph.tensor import Tensor
 from engine.graph.work import Work, streaming_work
 from engine.ops.epilogue import epilogue_of, epilogue_operands
+from engine.ops.norm_grad import norm_grad
 from engine.ops.quantise import quantised_output
 from engine.ops.rows import RowOp, row_launch
 
@@ -28,7 +31,8 @@ class Norm(RowOp):
 
     kind = "norm"
     anchor_rank = 2
-    supports_pdl = can_store_input = True
+    supports_pdl = True
+    can_store_input = True
     eps: float
 
     @property
@@ -41,6 +45,10 @@ class Norm(RowOp):
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         return normalised(lib, arrays[0], self.eps, *arrays[1:])
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        x, *weights = self.inputs
+        back.give(x, norm_grad(back, gradient, x, weights, self.eps))
 
     def group_kind(self, group: FusionGroup) -> str:
         return self.kind

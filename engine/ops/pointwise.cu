@@ -1,5 +1,6 @@
 // Applies any combination of a bias, an activation and a residual to a flat tensor. `y` may be `x`. Under RAGGED the
-// bias's length is not a whole number of vectors, so a vector can straddle two rows.
+// bias's length is not a whole number of vectors, so a vector can straddle two rows. For a backward pass, `aux`
+// gets the activation's input under KEEPS_INPUT, or under MASKS a bit for each element that is positive.
 #include "pdl.cuh"
 #include "epilogue.cuh"
 
@@ -18,8 +19,15 @@ __device__ inline void add_bias(float (&values)[VEC], const T* bias, u32 column,
   for (int j = 0; j < VEC; ++j) values[j] += terms[j];
 }
 
+__device__ inline void store_within(T* y, const float (&values)[VEC], i64 index, i64 size) {
+  if (index + VEC <= size) return Vector::pack(values).store(y + index);
+#pragma unroll
+  for (int j = 0; j < VEC; ++j)
+    if (index + j < size) round_into(y[index + j], values[j]);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
-    gemmscope_pointwise(const T* x, const T* __restrict__ bias, const T* residual, T* y, i64 size, int cols) {
+    gemmscope_pointwise(const T* x, const T* __restrict__ bias, const T* residual, T* y, T* aux, i64 size, int cols) {
   const i64 first = (i64(blockIdx.x) * PER_THREAD * THREADS + threadIdx.x) * VEC;
   follow_earlier_kernels();
 
@@ -41,15 +49,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     inputs[i].unpack(values);
     skipped[i].unpack(terms);
     if constexpr (BIAS) add_bias(values, bias, index >> 32 ? u32(index % cols) : u32(index) % u32(cols), cols);
+    float before[VEC];
+    u32 bits = 0;
 #pragma unroll
-    for (int j = 0; j < VEC; ++j) values[j] = finish(values[j], terms[j]);
-
-    if (index + VEC <= size) {
-      Vector::pack(values).store(y + index);
-    } else {
-#pragma unroll
-      for (int j = 0; j < VEC; ++j)
-        if (index + j < size) round_into(y[index + j], values[j]);
+    for (int j = 0; j < VEC; ++j) {
+      before[j] = kResidual == Residual::before ? values[j] + terms[j] : values[j];
+      bits |= u32(before[j] > 0.0f) << j;
+      values[j] = finish(values[j], terms[j]);
     }
+    if constexpr (KEEPS_INPUT) store_within(aux, before, index, size);
+    if constexpr (MASKS) reinterpret_cast<unsigned char*>(aux)[index / 8] = bits;
+    store_within(y, values, index, size);
   }
 }

@@ -8,9 +8,12 @@ from typing import Literal
 from engine.base.arrays import Array, ArrayLibrary
 from engine.cuda.launch import Launch, Operand
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients
+from engine.graph.tensor import Tensor
 from engine.graph.work import Work, streaming_work
 from engine.ops import KERNELS
 from engine.ops.sliding import Sliding
+from engine.ops.unsliding import PoolGrad
 
 _THREADS = 256
 
@@ -30,6 +33,11 @@ class Pool(Sliding):
         else:
             pooled = self._patches(lib, arrays[0], 0.0).sum(axis=3).sum(axis=3) / self.window.taps
         return lib.xp.ascontiguousarray(pooled)
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        (x,) = self.inputs
+        inputs = (gradient, x) if self.mode == "max" else (gradient,)
+        back.give(x, back.add(PoolGrad, "grad", inputs, x.shape, window=self.window))
 
     def work(self, group: FusionGroup) -> Work:
         return streaming_work(group, "pool", self.output.shape[-1], function=self.mode)

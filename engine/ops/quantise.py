@@ -20,7 +20,8 @@ class Quantise(RowOp):
 
     kind = "quantise"
     anchor_rank = 1
-    supports_pdl = can_store_input = True
+    supports_pdl = True
+    can_store_input = True
     offset: int = 0
     shares_input: bool = False
     """Other ops read the input too. This only keeps such an op apart from a sole reader among a model's equal steps."""

@@ -1,6 +1,8 @@
 """The op that sums two tensors of one shape. Its kernel is the epilogue's."""
 
 from engine.base.arrays import Array, ArrayLibrary
+from engine.graph.gradients import Gradients
+from engine.graph.tensor import Tensor
 from engine.ops.epilogue import Epilogue, EpilogueOp
 
 
@@ -18,3 +20,7 @@ class Residual(EpilogueOp):
         return Epilogue(
             epilogue.bias, epilogue.activation, "after" if epilogue.activation else "before", epilogue.halves
         )
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        for term in self.inputs:
+            back.give(term, gradient)

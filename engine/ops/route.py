@@ -1,15 +1,16 @@
-"""The op that weighs each token's experts."""
+"""The op that weighs each token's experts, and that of its gradient."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_float, c_int
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from engine.base.arrays import Array, ArrayLibrary
-from engine.cuda.launch import Launch, Operand
+from engine.base.arrays import Array, ArrayLibrary, rms
+from engine.cuda.launch import Argument, Launch, Operand
 from engine.graph.fusion_group import FusionGroup
-from engine.graph.op import Op
+from engine.graph.gradients import Gradients
+from engine.graph.op import Op, OutputBlock
 from engine.graph.tensor import Shape, Tensor
 from engine.graph.work import Work, streaming_work
 from engine.ops import KERNELS
@@ -41,29 +42,66 @@ class Route(Op):
         return "route"
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        xp, (logits,), (tokens, top_k) = lib.xp, arrays, self.output.shape
-        if self.scoring == "sigmoid":
-            scores = 1 / (1 + xp.exp(-logits))
-        else:
-            scores = xp.exp(logits - logits.max(axis=-1, keepdims=True))
-            scores /= scores.sum(axis=-1, keepdims=True)
-        chosen = scores[xp.arange(tokens)[:, None], xp.arange(tokens * top_k).reshape(-1, top_k) % logits.shape[-1]]
-        return self.scale * (chosen / chosen.sum(axis=-1, keepdims=True) if self.normalise else chosen)
+        scores, chosen, totals = self._scores(lib, arrays[0])
+        return self.scale * scores[chosen] / totals
+
+    def _scores(self, lib: ArrayLibrary, logits: Array) -> tuple[Array, tuple[Array, Array], Array]:
+        """Return all experts' scores, the index of the chosen ones, and what each token's are divided by."""
+        xp, (tokens, experts) = lib.xp, logits.shape
+        chosen = xp.arange(tokens)[:, None], xp.arange(tokens * self.top_k).reshape(-1, self.top_k) % experts
+        is_sigmoid = self.scoring == "sigmoid"
+        scores = 1 / (1 + xp.exp(-logits)) if is_sigmoid else xp.exp(logits - logits.max(axis=-1, keepdims=True))
+        rivals = scores[chosen] if self.normalise else scores
+        return scores, chosen, rivals.sum(axis=-1, keepdims=True) if self.normalise or not is_sigmoid else 1.0
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        (logits,), fields = self.inputs, ("top_k", "scoring", "normalise", "scale")
+        own = {name: getattr(self, name) for name in fields}
+        back.give(logits, back.add(RouteGrad, "grad", (gradient, logits), logits.shape, **own))
 
     def work(self, group: FusionGroup) -> Work:
-        return streaming_work(group, "route", self.top_k, 0)
+        return streaming_work(group, "route", self.output.shape[-1], 0)
 
     def launch(self, group: FusionGroup) -> Launch:
-        tokens, top_k = self.output.shape
-        arguments = (
-            Operand(0),
-            Operand(1),
+        tokens, experts = self.inputs[-1].shape
+        operands = map(Operand, range(len(self.inputs) + 1))
+        arguments: tuple[Argument, ...] = (
+            *operands,
             c_int(tokens),
-            c_int(self.inputs[0].shape[1]),
-            c_int(top_k),
+            c_int(experts),
+            c_int(self.top_k),
             c_float(self.scale),
         )
         return group.launch(
-            KERNELS, "route", math.ceil(tokens * 32 / _THREADS), _THREADS, arguments,
+            KERNELS, self.label, math.ceil(tokens * 32 / _THREADS), _THREADS, arguments,
             SIGMOID=self.scoring == "sigmoid", NORMALISE=self.normalise,
         )  # fmt: skip
+
+
+class RouteGrad(Route):
+    """The inputs are the weights' gradient and the logits."""
+
+    grad = Op.grad
+
+    @classmethod
+    def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:
+        return inputs[1].shape
+
+    @property
+    def label(self) -> str:
+        return "route_grad"
+
+    def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
+        (dy, logits), (scores, chosen, totals) = arrays, self._scores(lib, arrays[1])
+        mean, terms = (dy * scores[chosen]).sum(axis=-1, keepdims=True) / totals, lib.xp.zeros_like(logits)
+        terms[chosen] = dy - mean if self.normalise else dy
+        if self.scoring == "softmax" and not self.normalise:
+            terms -= mean
+        return self.scale * terms / totals * (scores * (1 - scores) if self.scoring == "sigmoid" else scores)
+
+    def output_blocks(
+        self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> Iterator[OutputBlock]:
+        """The terms cancel altogether where a token has one expert, whose weight is then constant."""
+        dy, logits = (each.astype("float64") for each in inputs)
+        yield OutputBlock(outputs[0], self.reference(lib, dy, logits), self.scale * rms(dy) / logits.shape[1])

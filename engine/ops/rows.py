@@ -49,6 +49,10 @@ class RowOp(Op):
         """Return the op for a run of rows that starts there."""
         return self
 
+    def side_block(self, lib: ArrayLibrary, stored: Array, *arrays: Array) -> OutputBlock:
+        """Set some rows of the side output beside their reference."""
+        return OutputBlock(stored, self.all_references(lib, *arrays)[1], dtype=self.side_outputs[0].dtype)
+
     def output_blocks(
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> Iterator[OutputBlock]:
@@ -62,17 +66,21 @@ class RowOp(Op):
             array = tensor.select(lib, whole[tensor.name])
             return rows(array)[part].astype("float64") if part else array
 
+        stored = dict(zip((tensor.name for tensor in group.outputs), outputs, strict=True))
         length = len(rows(outputs[0]))
         for part in blocks(length, BLOCK_ELEMENTS // (max(op.working_elements for op in ops) // length)):
             values: dict[str, Array] = {}
             for op in ops:
-                arrays = (
+                arrays = [
                     values[each.name] if each.name in values else operand(each, part if place < op.row_inputs else None)
                     for place, each in enumerate(op.inputs)
-                )
+                ]
                 values[op.output.name] = op.from_row(part.start).reference(lib, *arrays)
-            for tensor, array in zip(group.outputs, outputs, strict=True):
-                yield OutputBlock(rows(array)[part], values[tensor.name], is_quantised=bool(tensor.dtype.scales))
+                for side in op.side_outputs:
+                    yield op.from_row(part.start).side_block(lib, rows(stored[side.name])[part], *arrays)
+            for tensor in (op.output for op in group.stored_ops):
+                found = rows(stored[tensor.name])[part]
+                yield OutputBlock(found, values[tensor.name], is_quantised=bool(tensor.dtype.scales))
 
 
 def row_launch(

@@ -4,20 +4,33 @@
 
 static_assert(RUN == 1 || RUN == VEC);
 
-__device__ inline void load_run(float (&values)[RUN], const T* source) {
-#if RUN == 1
-  values[0] = to_float(*source);
-#else
-  Vector::load(source).unpack(values);
-#endif
+// E is T, or float where a state is kept wider than T.
+template <class E, int COUNT>
+__device__ inline void load_run(float (&values)[COUNT], const E* source) {
+  if constexpr (COUNT == 1) {
+    values[0] = to_float(*source);
+  } else if constexpr (same_type<E, T>) {
+    Vector::load(source).unpack(values);
+  } else {
+#pragma unroll
+    for (int j = 0; j < COUNT; j += 4) {
+      const float4 part = *reinterpret_cast<const float4*>(source + j);
+      values[j] = part.x, values[j + 1] = part.y, values[j + 2] = part.z, values[j + 3] = part.w;
+    }
+  }
 }
 
-__device__ inline void store_run(T* target, const float (&values)[RUN]) {
-#if RUN == 1
-  round_into(*target, values[0]);
-#else
-  Vector::pack(values).store(target);
-#endif
+template <class E, int COUNT>
+__device__ inline void store_run(E* target, const float (&values)[COUNT]) {
+  if constexpr (COUNT == 1) {
+    round_into(*target, values[0]);
+  } else if constexpr (same_type<E, T>) {
+    Vector::pack(values).store(target);
+  } else {
+#pragma unroll
+    for (int j = 0; j < COUNT; j += 4)
+      *reinterpret_cast<float4*>(target + j) = {values[j], values[j + 1], values[j + 2], values[j + 3]};
+  }
 }
 
 // A 64-bit division is many times slower, and seldom needed.

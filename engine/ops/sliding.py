@@ -27,9 +27,15 @@ class Sliding(RowOp):
         return 3
 
     @property
+    def image_and_positions(self) -> tuple[Tensor, Tensor]:
+        """Return the tensor that the window slides over, and one with a pixel for each of its positions."""
+        return self.inputs[0], self.output
+
+    @property
     def geometry(self) -> dict[str, Define]:
         """Return the macros of `window.cuh`."""
-        sizes = (*self.inputs[0].shape[1:], *self.output.shape[1:3])
+        image, positions = self.image_and_positions
+        sizes = (*image.shape[1:], *positions.shape[1:3])
         defines: dict[str, Define] = dict(
             zip(("HEIGHT", "WIDTH", "CHANNELS", "OUT_HEIGHT", "OUT_WIDTH"), sizes, strict=True)
         )
@@ -47,8 +53,12 @@ class Sliding(RowOp):
         top, left = self.window.padding
         padded = lib.xp.full((images, height + 2 * top, width + 2 * left, channels), fill, x.dtype)
         padded[:, top : top + height, left : left + width] = x
+        return self._windows(lib, padded)
+
+    def _windows(self, lib: ArrayLibrary, padded: Array) -> Array:
+        images, _, _, channels = padded.shape
         row = padded.shape[2] * channels
         (stride_y, stride_x), (dilation_y, dilation_x) = self.window.stride, self.window.dilation
-        shape = (images, *self.output.shape[1:3], *self.window.kernel, channels)
+        shape = (images, *self.image_and_positions[1].shape[1:3], *self.window.kernel, channels)
         strides = (padded.shape[1] * row, stride_y * row, stride_x * channels, dilation_y * row, dilation_x * channels)
         return lib.strided(padded, 0, shape, (*strides, 1))

@@ -4,8 +4,8 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     gemmscope_softmax(const T* __restrict__ x, const T* __restrict__ bias, const T* __restrict__ sinks,
-                      T* __restrict__ y, i64 rows, int cols, int queries, int heads, int window, float softcap,
-                      int bias_by_sequence, int bias_by_head) {
+                      T* __restrict__ y, float* __restrict__ log_sums, i64 rows, int cols, int queries, int heads,
+                      int window, float softcap, int bias_by_sequence, int bias_by_head) {
   const float nothing = __int_as_float(0xff800000);  // minus infinity
   Row row(rows, cols);
   const int query = row.index % queries, head = row.index / queries % heads, position = query + cols - queries;
@@ -28,6 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (SAFE && peak == nothing) peak = 0.0f;
   row.update([&](float v, int, int) { return fast_exp2((v - peak) * kLog2e); });
   const float total = row.sum([](float v) { return v; }) + (SINKS ? fast_exp2((sink - peak) * kLog2e) : 0.0f);
+  if (LOG_SUMS && row.cols && threadIdx.x % LANES == 0) log_sums[row.index] = peak + logf(total);
   const float scale = SAFE && total == 0.0f ? 0.0f : 1.0f / total;
   row.update([&](float v, int, int) { return v * scale; });
   row.store(y);

@@ -7,12 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from engine.base.arrays import Array, ArrayLibrary
+from engine.base.dtypes import FP32
 from engine.cuda.launch import Launch, Operand
 from engine.graph.fusion_group import FusionGroup
+from engine.graph.gradients import Gradients
 from engine.graph.op import OutputBlock
 from engine.graph.tensor import Shape, Tensor
 from engine.graph.work import Work, streaming_work
 from engine.ops.attention import Attention
+from engine.ops.attention_backward import SoftmaxGrad
+from engine.ops.column_sum import ColumnSum
+from engine.ops.heads import MergeHeads
 from engine.ops.rows import RowOp, row_launch
 
 
@@ -22,7 +27,8 @@ class Softmax(RowOp):
 
     The inputs are the scores, a [heads, queries, keys] bias if `biased`, and under `sinks` one logit for each head,
     which takes a share of the row's weight and gives it to no key. A bias may also be
-    [sequences, heads, queries, keys], where either of the first two can be 1.
+    [sequences, heads, queries, keys], where either of the first two can be 1. For a backward pass, the side output has
+    the logarithm of each row's sum of exponentials.
     """
 
     kind = "softmax"
@@ -72,6 +78,9 @@ class Softmax(RowOp):
         return self.visible, *(tensor.size for tensor in self.inputs[1:])
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
+        return self.all_references(lib, *arrays)[0]
+
+    def all_references(self, lib: ArrayLibrary, *arrays: Array) -> Sequence[Array]:
         xp, (_, queries, keys) = lib.xp, self.output.shape
         scores = arrays[0].reshape(-1, keys)
         row = xp.arange(self.first_row, self.first_row + len(scores))
@@ -93,7 +102,35 @@ class Softmax(RowOp):
         weights = xp.exp(scores - peak)
         totals = weights.sum(axis=-1, keepdims=True) + xp.exp(sink - peak)
         weights /= xp.maximum(totals, 1) if self.is_safe else totals
-        return weights.reshape(arrays[0].shape)
+        log_sums = [(peak + xp.log(totals)).reshape(*arrays[0].shape[:-1], 1) for _ in self.side_outputs]
+        return weights.reshape(arrays[0].shape), *log_sums
+
+    def side_block(self, lib: ArrayLibrary, stored: Array, *arrays: Array) -> OutputBlock:
+        return super().side_block(lib, stored, *arrays)._replace(sum_size=1.0)
+
+    def saving(self) -> Self:
+        return replace(self, side_outputs=(Tensor(f"{self.name}.log_sums", (*self.output.shape[:2], 1), FP32),))
+
+    def recomputed(self, back: Gradients) -> Tensor:
+        """The weights are never saved, since a fused kernel never has them whole."""
+        inputs = (back.repeat(back.producer(self.inputs[0])), *self.inputs[1:])
+        return back.repeat(replace(RepeatedSoftmax(**vars(self)), inputs=inputs, side_outputs=()))
+
+    def grad(self, back: Gradients, gradient: Tensor) -> None:
+        ops = [back.producer(self.inputs[0]), self, back.reader(self.output)]
+        if isinstance(merge := back.reader(ops[-1].output), MergeHeads):
+            ops.append(merge)
+        weights, sinks = back.saved(self.output), self.inputs[-1:] if self.sinks else ()
+        scores = back.producer(weights).inputs[:1] if self.softcap else ()
+        tokens = math.prod(self.output.shape[:2]) // self.heads
+        terms = tuple(back.tensor("sink_terms", (tokens, self.heads)) for each in sinks if back.wants(each))
+        inputs = (gradient, weights, *self.side_outputs, ops[-1].output, *scores, *sinks)
+        found = back.add(
+            SoftmaxGrad, "grad", inputs, gradient.shape, side_outputs=terms, forward=Attention.of(tuple(ops))
+        )
+        back.give(self.inputs[0], found)
+        for each in terms:
+            back.give(sinks[0], back.add(ColumnSum, "sinks_grad", (each,), sinks[0].shape))
 
     def group_kind(self, group: FusionGroup) -> str:
         return "attention" if len(group.ops) > 1 else self.kind
@@ -106,7 +143,7 @@ class Softmax(RowOp):
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]
     ) -> Iterator[OutputBlock]:
         if len(group.ops) > 1:
-            return Attention.of(group.ops).output_blocks(lib, inputs, outputs[0])
+            return Attention.of(group.ops).output_blocks(lib, inputs, outputs)
         return super().output_blocks(lib, group, inputs, outputs)
 
     def work(self, group: FusionGroup) -> Work:
@@ -129,8 +166,13 @@ class Softmax(RowOp):
             c_int(heads if sequences > 1 else 0),
             c_int(heads > 1),
         )
+        log_sums = Operand(last + 1) if self.side_outputs else None
         return row_launch(
-            "softmax", group, (Operand(0), bias, sinks, Operand(last)), constants,
+            "softmax", group, (Operand(0), bias, sinks, Operand(last), log_sums), constants,
             CAUSAL=self.causal, WINDOWED=bool(self.window), CAPPED=bool(self.softcap), BIASED=self.biased,
-            SINKS=self.sinks, SAFE=self.is_safe,
+            SINKS=self.sinks, SAFE=self.is_safe, LOG_SUMS=bool(self.side_outputs),
         )  # fmt: skip
+
+
+class RepeatedSoftmax(Softmax):
+    """The backward pass computes the weights again with this op, which only its own fusion rule takes in."""

@@ -6,17 +6,24 @@ from dataclasses import dataclass
 from engine.base.dtypes import FP8
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.op import Op
+from engine.ops.accumulate import Accumulate
 from engine.ops.activation import Activation
+from engine.ops.activation_grad import ActivationGrad
 from engine.ops.attention import Attention, without_splits
+from engine.ops.attention_backward import BACKWARD_OPS, SoftmaxGrad
 from engine.ops.bias import Bias
+from engine.ops.column_sum import ColumnSum
 from engine.ops.epilogue import EpilogueOp, epilogue_of
 from engine.ops.gemm import Gemm
 from engine.ops.head_copies import JoinHeads, SplitHeads
 from engine.ops.heads import MAX_FUSED_HEADS, Heads, MergeHeads
+from engine.ops.loss import Loss, LossGrad
 from engine.ops.norm import Norm
+from engine.ops.norm_grad import NormGrad
 from engine.ops.quantise import Quantise
 from engine.ops.residual import Residual
-from engine.ops.softmax import Softmax
+from engine.ops.softmax import RepeatedSoftmax, Softmax
+from engine.ops.update import MAX_FUSED_UPDATES, Update
 
 Ops = tuple[Op, ...]
 
@@ -36,6 +43,8 @@ class Rule:
     """This gives the reason why no backend could run the fused group."""
     fallback: str | None = None
     """A step's note says this, with the reason, where the rule is refused."""
+    is_raced: bool = False
+    """The fused kernel is often the slower, so `best` tries each backend without the rule too."""
 
     def joins(self, producers: Ops, op: Op) -> bool:
         return isinstance(op, self.consumers) and self.pattern(producers, op)
@@ -85,6 +94,8 @@ def _attention(producers: Ops, op: Op) -> bool:
         return False
     if len(ops) < 2:
         return True
+    if isinstance(ops[1], RepeatedSoftmax):
+        return False
     feeds = op.inputs[0].name == ops[-2].output.name if isinstance(op, JoinHeads) else _feeds(ops[:-1], op)
     return feeds and (len(ops) < 3 or Attention.describes((*producers, op)))
 
@@ -120,11 +131,51 @@ def _gemm_cannot_quantise(group: FusionGroup) -> str | None:
     return "the output's rows would not be whole 16-byte vectors" if gemm.n % FP8.per_vector else None
 
 
+def _saves_for_backward(op: Op) -> bool:
+    return isinstance(op, Activation) and (op.saves_input or bool(op.side_outputs))
+
+
+def _activation(saves: bool) -> Callable[[Ops, Op], bool]:
+    return lambda ops, op: not _is_gate(op) and _saves_for_backward(op) == saves and _into_gemm(ops, op)
+
+
+def _onto(producer: type[Op]) -> Callable[[Ops, Op], bool]:
+    """Match an op that goes on from the result of one lone op of this class."""
+    return lambda ops, op: len(ops) == 1 and isinstance(ops[0], producer) and _feeds(ops, op)
+
+
+def _activation_grad(producers: Ops, op: Op) -> bool:
+    gemm, is_gate = producers[0], isinstance(op, ActivationGrad) and op.is_gate
+    return isinstance(gemm, Gemm) and _onto(Gemm)(producers, op) and (not is_gate or gemm.output.shape[-1] == gemm.n)
+
+
+def _bias_grad(producers: Ops, op: Op) -> bool:
+    """A lone GEMM can sum the columns of an activation's gradient as it writes them, or those of its own X."""
+    gemm, last = producers[0], producers[-1]
+    if not (isinstance(gemm, Gemm) and gemm.batch == 1):
+        return False
+    if last is gemm:
+        return gemm.trans_x and op.inputs[0].name == gemm.inputs[0].name and op.output.size == gemm.m == gemm.x.ld
+    return isinstance(last, ActivationGrad) and op.output.size == gemm.n and _feeds(producers, op)
+
+
+def _attention_backward(producers: Ops, op: Op) -> bool:
+    ops, pattern = (*producers, op), (Gemm, RepeatedSoftmax, Gemm, Gemm, SoftmaxGrad, Gemm, Gemm)
+    if len(ops) > len(pattern) or not all(map(isinstance, ops, pattern)):
+        return False
+    return len(ops) < 6 or op.inputs[0].name == ops[4].output.name
+
+
+def _updates_side_by_side(producers: Ops, op: Op) -> bool:
+    return isinstance(producers[0], Update) and len(producers) < MAX_FUSED_UPDATES
+
+
 RULES = {
     rule.name: rule
     for rule in (
         Rule("bias", (Bias,), _into_gemm, is_epilogue=True),
-        Rule("activation", (Activation,), lambda ops, op: not _is_gate(op) and _into_gemm(ops, op), is_epilogue=True),
+        Rule("activation", (Activation,), _activation(saves=False), is_epilogue=True),
+        Rule("activation_aux", (Activation,), _activation(saves=True), is_epilogue=True, is_raced=True),
         Rule("gate", (Activation,), lambda ops, op: _is_gate(op) and _into_gemm(ops, op), is_epilogue=True),
         Rule("residual", (Residual,), _into_gemm, is_epilogue=True),
         Rule("pointwise", (EpilogueOp,), lambda ops, op: _extends_epilogue(ops, op) and _feeds(ops, op)),
@@ -138,6 +189,19 @@ RULES = {
             is_complete=lambda ops: len(without_splits(ops)) > 2,
             fallback="Attention runs as batched GEMMs",
         ),
+        Rule("activation_grad", (ActivationGrad,), _activation_grad, is_epilogue=True, is_raced=True),
+        Rule("bias_grad", (ColumnSum,), _bias_grad, is_epilogue=True, is_raced=True),
+        Rule("accumulate", (Accumulate,), _onto(Gemm), is_epilogue=True, is_raced=True),
+        Rule("norm_backward", (Residual,), _onto(NormGrad)),
+        Rule("loss", (LossGrad,), _onto(Loss)),
+        Rule("optimizer", (Update,), _updates_side_by_side),
+        Rule(
+            "attention_backward",
+            (RepeatedSoftmax, Gemm, SoftmaxGrad),
+            _attention_backward,
+            is_complete=lambda ops: len(ops) == BACKWARD_OPS,
+            fallback="Attention's backward pass runs as batched GEMMs",
+        ),
     )
 }
 """The epilogue rules apply in the order of their ops, and the others after them in this order."""
@@ -146,10 +210,15 @@ OWN_ATTENTION, PDL = "own_attention", "early_start"
 """These two fuse nothing. One lets `best` run attention on our kernels, and the other turns on PDL for ops' kernels."""
 
 _EPILOGUES = ("bias", "activation", "gate", "residual", "pointwise")
+_EPILOGUES_OF_TRAINING = ("activation_aux", "activation_grad", "bias_grad", "accumulate")
+ATTENTION_RULES = ("attention", "attention_backward")
 
 FUSIONS: dict[str, tuple[str, ...]] = {
     "none": (),
-    "framework": ("bias", "attention"),
-    "epilogues": _EPILOGUES,
-    "full": (*_EPILOGUES, "attention", OWN_ATTENTION, "residual_norm", "rotary_cache", "quantise", PDL),
+    "framework": ("bias", *ATTENTION_RULES, "optimizer"),
+    "epilogues": (*_EPILOGUES, *_EPILOGUES_OF_TRAINING, "optimizer"),
+    "full": (
+        *(*_EPILOGUES, *ATTENTION_RULES, OWN_ATTENTION, "residual_norm", "rotary_cache", "quantise", PDL),
+        *(*_EPILOGUES_OF_TRAINING, "norm_backward", "loss", "optimizer"),
+    ),
 }

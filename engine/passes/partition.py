@@ -79,7 +79,7 @@ def _in_order(ops: Ops, links: list[list[Rule]]) -> tuple[str, ...]:
     names = [name for name, rule in linking.items() if rule.is_epilogue]
     names += [name for name, rule in RULES.items() if name in linking and not rule.is_epilogue]
     if is_attention(ops):
-        names.append(OWN_ATTENTION)
+        names += [OWN_ATTENTION] if "attention" in names else []
     elif ops[-1].supports_pdl:
         names.append(PDL)
     return tuple(names)

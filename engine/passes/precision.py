@@ -8,11 +8,12 @@ from fnmatch import translate
 
 from engine.base.dtypes import ACCUMULATIONS, DTYPES, FULL_SUMS, DType
 from engine.base.errors import InputError, suggest
+from engine.base.training_fields import TrainableFields
 from engine.base.values import shown
 from engine.graph.graph import Graph, Precision
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
-from engine.ops.gemm import Gemm
+from engine.ops.gemm import Gemm, linear_gemms
 from engine.ops.quantise import Quantise
 from engine.workload.models import plain_graph
 from engine.workload.schema import GemmList, Workload, has_lm_head
@@ -26,21 +27,19 @@ def decompose(workload: Workload) -> Graph:
     return with_precision(plain_graph(workload), workload)
 
 
-def linear_gemms(ops: Iterable[Op]) -> list[Gemm]:
-    """Return the GEMMs with a weight of their own. The others are part of attention."""
-    gemms = (op for op in ops if isinstance(op, Gemm))
-    return [op for op in gemms if op.inputs[1].is_weight and op.inputs[1].size == op.batch * op.n * op.k]
-
-
 def with_precision(plain: Graph, workload: Workload, full: Graph | None = None) -> Graph:
     """A sample of a `full` graph keeps that one's refusals, which its own smaller shapes might escape.
 
-    A program's calls become our ops first.
+    A program's calls become our ops first, and a described model's forward pass becomes any training step.
     """
     if plain.recording:
         from engine.passes.recognition import recognised  # no other workload need wait for its many modules
 
         plain = recognised(plain)
+    elif isinstance(workload, TrainableFields) and workload.trains:
+        from engine.passes.training import training_step
+
+        plain = training_step(plain, workload)
     rows = workload.gemms if isinstance(workload, GemmList) else ()
     asked = {row.dtype or workload.dtype for row in rows} or {workload.dtype}
     if not (workload.step_dtypes or workload.accumulate != FULL_SUMS or any(DTYPES[name].scales for name in asked)):

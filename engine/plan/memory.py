@@ -40,7 +40,7 @@ def lay_out(plan: Plan) -> Arena:
                     offsets[tensor.name] = offsets[source]
                     del live[source]
                 elif source and not step.in_place:
-                    updated[tensor.name] = source
+                    updated[tensor.name] = updated.get(source, source)
                     continue
                 else:
                     offsets[tensor.name] = allocator.fresh(size) if tensor.cache else allocator.take(size)

@@ -15,7 +15,7 @@ from engine.ops.epilogue import epilogue_of
 from engine.ops.heads import MergeHeads
 from engine.passes.copies import with_copies
 from engine.passes.fuse import Grouping, Offer, apply_rule
-from engine.passes.fusion_rules import FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
+from engine.passes.fusion_rules import ATTENTION_RULES, FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
 from engine.passes.partition import Partition, partitions
 from engine.plan.steps import Plan, PlannedPartition, Rewrite, Stage, Step
 from engine.result.programs import EAGER
@@ -24,6 +24,8 @@ USUAL = ("cublaslt", "framework")
 """PyTorch runs this backend and this fusion set."""
 TORCH_EAGER = (TorchCall.backend, EAGER)
 """This is PyTorch itself, which only a recorded program can run on."""
+
+_SLOWER_FUSED = "the site is faster without it"
 
 Cost = Callable[[Sequence[Step]], Iterable[float]]
 """This gives each step's cost. It is asked once, about all of a plan's rivals, so that it can work on arrays."""
@@ -159,8 +161,8 @@ class _Choices:
         self._unfused = self._ways(())
         self._after = {rule: self._ways(wanted[:count]) for count, rule in enumerate(wanted, start=1)}
         # A fusion set that lacks what a framework has loses against it.
-        lacks_attention = allowed and not wanted and "attention" in partition.rules
-        self._framework = self._ways(("attention",)) if lacks_attention else {}
+        self._attention = next((rule for rule in ATTENTION_RULES if rule in partition.rules), None)
+        self._framework = self._ways((self._attention,)) if allowed and not wanted and self._attention else {}
 
     def rivals(self) -> list[Step]:
         return [step for ways in self._all_ways() if len(ways) > 1 for stage in ways for step in stage]
@@ -177,8 +179,8 @@ class _Choices:
             if (refusal := ways[chosen].get(rule)) or chosen != before:
                 baselines = ("none",) if rule in FUSIONS["framework"] else ("none", "framework")
                 rewrites.append(Rewrite(rule, before, chosen, refusal, baselines))
-        if self._framework and (fused := cheapest(self._framework)) != chosen:
-            rewrites.append(Rewrite("attention", fused, chosen, None, ("framework",)))
+        if self._attention and self._framework and (fused := cheapest(self._framework)) != chosen:
+            rewrites.append(Rewrite(self._attention, fused, chosen, None, ("framework",)))
         others = [stage for stage in dict.fromkeys(chain(*self._all_ways())) if stage != chosen]
         partition = self._partition
         return PlannedPartition(partition.ops, chosen, tuple(rewrites), partition.last_uses, (*others, chosen))
@@ -194,6 +196,11 @@ class _Choices:
         ablest = max(zip(self._fusers, found, strict=True), key=lambda pair: len(pair[0].backend.activations))[1][1]
         if "residual_norm" in rules:  # the norm may be a better place for the residual than the GEMM
             found += [fuser.stage(tuple(rule for rule in rules if rule != "residual")) for fuser in self._fusers]
+        raced = [rule for rule in rules if rule in RULES and RULES[rule].is_raced]
+        for count in range(len(raced)):  # a later one needs those before it
+            kept = tuple(rule for rule in rules if rule not in raced[count:])
+            stages = (fuser.stage(kept) for fuser in self._fusers)
+            found += [(stage, refusals | dict.fromkeys(raced[count:], "")) for stage, refusals in stages]
         if "attention" in self._partition.rules:  # each of its two GEMMs has its own fastest backend
             choices = map(dict.fromkeys, zip(*(stage for stage, _ in found), strict=True))
             found = [(stage, found[0][1]) for stage in product(*choices)]
@@ -201,7 +208,9 @@ class _Choices:
             found.append(((Step(self._partition.ops, uses_pdl=True),), {}))
         lost, ways = "the site is faster on a backend that cannot", Ways()
         for stage, refusals in found:
-            ways.setdefault(stage, {rule: ablest.get(rule, lost) for rule in refusals})
+            ways.setdefault(
+                stage, {rule: ablest.get(rule, _SLOWER_FUSED if rule in raced else lost) for rule in refusals}
+            )
         return ways
 
     def _suits_own_attention(self) -> bool:

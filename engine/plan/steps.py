@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from engine.base.dtypes import FULL_SUMS
 from engine.graph.fusion_group import FusionGroup
@@ -80,7 +81,8 @@ class PlannedPartition:
             if op is own:
                 return other
             # A backend's substitute stays one.
-            return replace(op, name=other.name, layer=other.layer, inputs=other.inputs, output=other.output)
+            tensors: dict[str, Any] = {name: getattr(other, name) for name in ("inputs", "output", "side_outputs")}
+            return replace(op, name=other.name, layer=other.layer, **tensors)
 
         def moved_stage(stage: Stage) -> Stage:
             for step in stage:

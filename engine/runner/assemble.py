@@ -1,12 +1,12 @@
 """This puts a plan, its timing and its errors together as a variant of a result."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from engine.base.dtypes import FULL_SUMS
 from engine.graph.graph import Graph
 from engine.numerics.findings import PlanErrors
-from engine.numerics.lockstep import StepError
+from engine.numerics.lockstep import LayerGradients, StepError
 from engine.numerics.products import may_skip_tf32
 from engine.ops.convolution import Convolution
 from engine.ops.gemm import Gemm
@@ -44,7 +44,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
     if plan.graph.is_model:
         output = steps[-1]
         totals |= {"error": output.accumulated_error, "nan_count": output.nan_count, "inf_count": output.inf_count}
-    if plan.graph.recording:  # a module's last call need not give what it returns
+    if plan.graph.recording or plan.graph.training:  # their last step need not give what is judged
         totals["error"] = errors.error if errors else None
     if whole := timing.whole:
         totals |= rates(summed.useful_flops, summed.floor_us, whole.time_us)
@@ -79,7 +79,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         head=errors.head if errors else None,
         first_overflow=next((step.name for step in steps if step.nan_count or step.inf_count), None),
         savings=savings(plan, timing, errors.partitions if errors else {}) if has_savings else [],
-        layers=list(_layers(steps, parts, timing)),
+        layers=list(_layers(steps, parts, timing, errors.gradients if errors else {})),
         steps=steps,
         **totals,
     )
@@ -153,13 +153,17 @@ def _covers(graph: Graph, step: Step) -> list[str]:
     return [op.name for op in step.ops]
 
 
-def _layers(steps: Sequence[StepResult], parts: Sequence[Totals], timing: PlanTiming) -> Iterator[LayerResult]:
+def _layers(
+    steps: Sequence[StepResult], parts: Sequence[Totals], timing: PlanTiming, gradients: Mapping[str, LayerGradients]
+) -> Iterator[LayerResult]:
     """A layer's steps need not be adjacent, since a module can run ops of its own between those of its children."""
     members: dict[str, list[int]] = {}
     for place, step in enumerate(steps):
         members.setdefault(step.layer, []).append(place)
     for name, places in members.items():
         fields = {"name": name, "source": timing.source, "accumulated_error": steps[places[-1]].accumulated_error}
+        if name in gradients:
+            fields |= {"gradient_error": gradients[name].error, "underflow_share": gradients[name].underflow_share}
         yield LayerResult.computed(fields, Totals.sum([parts[place] for place in places]).figures())
 
 

@@ -11,6 +11,7 @@ from engine.base.arguments import flag, name_list, path_text
 from engine.base.dtypes import DTYPES
 from engine.base.errors import InputError
 from engine.base.progress import Keep, Progress, keep_nothing, silent
+from engine.base.training_fields import trains
 from engine.base.values import choice, parse_accumulation, parse_dtype, parse_error_limit, shown
 from engine.passes.fusion_rules import FUSIONS
 from engine.passes.precision import decompose
@@ -118,6 +119,8 @@ def run_variants(
 ) -> Result:
     if selection.error_budget is not None and not error:
         raise InputError("an error budget needs the error pass; do not skip it")
+    if selection.error_budget is not None and trains(workload):
+        raise InputError("an error budget chooses among FP8's formats, which have no backward pass; leave one out")
     summed = [workload.model_copy(update={"accumulate": name}) for name in selection.accumulations] or [workload]
     with closing(open_device(device_name)) as device:
         if selection.error_budget is not None:

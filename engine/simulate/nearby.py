@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from engine.base.arrays import Layout
 from engine.base.dtypes import DTYPES
 from engine.graph.work import Work
-from engine.ops.activation import GATES
+from engine.ops.functions import GATES
 from engine.result.gemm_shape import GemmShape
 from engine.simulate.work import plain_gemm
 from engine.workload.schema import GemmRow

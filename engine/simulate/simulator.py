@@ -80,7 +80,8 @@ class Simulator:
         if plan.is_eager:  # its time is that of its kernels alone, and they are calibrated one by one
             interval = combined_interval(interval, _IN_A_REAL_PASS)
         elif plan.graph.is_model:
-            time_us = pass_us(steps_us, Boundaries.of(plan.steps, self.profile.specs.capability), self._passes)
+            boundaries = Boundaries.of(plan.steps, self.profile.specs.capability)
+            time_us = pass_us(steps_us, Boundaries(*(plan.graph.passes * each for each in boundaries)), self._passes)
             interval = combined_interval(interval, self._passes.interval)
         cost = self._bases["vendor"].second_stream
         return PassPrediction(
@@ -105,7 +106,7 @@ class Simulator:
     def sustained_us(self, plan: Plan, burst_us: float) -> float:
         peaks = self.roofline.peak_tflops
         at_peak_ps = sum(step.useful_flops / peaks[step.dtype.name] for step in plan.steps if step.useful_flops)
-        return sustained_us(burst_us, at_peak_ps / burst_us / 1e6, sustained_share(self.profile))
+        return sustained_us(burst_us, plan.graph.passes * at_peak_ps / burst_us / 1e6, sustained_share(self.profile))
 
     @cached_property
     def roofline(self) -> Roofline:

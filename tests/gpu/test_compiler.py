@@ -31,6 +31,7 @@ from tests.helpers import (
 )
 from tests.ops.examples import EXAMPLES, example_plan
 from tests.passes.kernel_cases import KERNEL_CASES, case_graph, case_plans
+from tests.training.steps import training
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {75: 64 << 10, 80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
@@ -85,7 +86,25 @@ def test_memory_kernels(capability):
     dtypes = [name for name in ("fp32", "fp16", "bf16") if DTYPES[name].min_capability <= capability]
     launches = [copy_launch(1), *(launch for dtype in dtypes for launch in memory_launches(dtype, capability))]
     elsewhere = {KERNELS / f"{name}.cu" for name in ("quantise", "decode_attention", "tiled_attention")}
+    elsewhere |= {launch.source.file for launch in training_launches("bf16", TRAINING_WAYS)}
     assert {launch.source.file for launch in launches[1:]} | elsewhere == set(KERNELS.glob("*.cu"))
+    assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
+
+
+TRAINING_WAYS = {"experts": {"micro_batches": 2}, "conv": {}, "grouped": {}, "relu mlp": {}, "ragged": {}}
+
+
+def training_launches(dtype, ways):
+    plans = (plan_of(training(name, dtype=dtype, **fields), "cublas", "full") for name, fields in ways.items())
+    steps = (step for plan in plans for step in plan.steps if not step.backend and step.ops[0].label != "avg_pool")
+    return list({each.source: each for step in steps for each in step.anchor.recipe(step).launches}.values())
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(90, "bf16"), case(75, "fp16", slow=True), case(120, "fp32", slow=True)]
+)
+def test_the_kernels_of_training(capability, dtype):
+    launches = training_launches(dtype, TRAINING_WAYS)
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
 
 

@@ -19,6 +19,7 @@ from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, PlannedPartition, Step
 from tests.helpers import small
 from tests.passes.programs import function_program
+from tests.training.steps import training
 
 
 def _chain(build):
@@ -86,6 +87,10 @@ QUICK_MODELS = {
     "own attention": ("decoder", {"layers": 1, "head_dim": 64}, "best", "full"),
     "own decode": ("grouped_decode", {"layers": 1, "batch": 32, "head_dim": 64, "window": 99}, "best", "full"),
 }
+QUICK_STEPS = {
+    "experts": ({"layers": 1, "micro_batches": 2}, "cublaslt", "full"),
+    "conv": ({"optimizer": "none"}, "cublaslt", "framework"),
+}
 
 
 @cache
@@ -98,5 +103,7 @@ def quick_plans():
         name: make_plan(decompose(small(model, **fields)), backend, fusion, Target(90), cost)
         for name, (model, fields, backend, fusion) in QUICK_MODELS.items()
     }
+    for name, (fields, backend, fusion) in QUICK_STEPS.items():
+        plans[f"train {name}"] = make_plan(decompose(training(name, **fields)), backend, fusion)
     plans["program"] = make_plan(decompose(function_program(_with_torch_call, (2, 9, 4, 16))), "cublas", "none")
     return plans | {name: example_plan(name) for name in EXAMPLES} | {"convolution": _convolution_plan()}

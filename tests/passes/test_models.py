@@ -7,7 +7,8 @@ import gemmscope
 from engine.base.dtypes import FP16
 from engine.graph.data import draw, draw_block
 from engine.graph.tensor import Tensor
-from engine.passes.precision import decompose, linear_gemms
+from engine.ops.gemm import linear_gemms
+from engine.passes.precision import decompose
 from engine.workload.schema import with_dtype
 from tests.passes.programs import checked, function_program, kernels, model_program
 

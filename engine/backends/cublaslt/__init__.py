@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING
 from engine.backends.backend import Backend, Library
 from engine.base.capabilities import HOPPER
 from engine.base.dtypes import DTYPES, DType
+from engine.graph.fusion_group import FusionGroup
+from engine.ops.gemm import gemm_of
+from engine.ops.training_epilogue import TrainingEpilogue
 
 if TYPE_CHECKING:
     from engine.cuda.context import GpuContext
@@ -21,6 +24,16 @@ class CublasLtBackend(Backend):
             return f"cuBLASLt has {dtype.name}'s scales on sm_{HOPPER} only, and this GPU is sm_{capability}"
         return super().lacks(dtype, capability)
 
+    def refusal(self, group: FusionGroup, capability: int) -> str | None:
+        epilogue, gemm = TrainingEpilogue.of(group), gemm_of(group)
+        if reason := super().refusal(group, capability):
+            return reason
+        if not (epilogue.aux or epilogue.activation_grad):
+            return None
+        if gemm.batch > 1:
+            return "cuBLASLt's training epilogues are used for lone GEMMs only"
+        return "cuBLASLt needs an activation's saved rows to be multiples of 8" if gemm.n % 8 else None
+
 
 BACKEND = CublasLtBackend(
     "cublaslt",
@@ -29,6 +42,7 @@ BACKEND = CublasLtBackend(
     min_capability=75,
     epilogue_orders=(("bias", "residual", "activation"),),
     activations={"relu": "relu", "gelu": "gelu_tanh", "gelu_tanh": "gelu_tanh"},
+    training_epilogues=("aux", "mask", "activation_grad", "mask_grad", "bias_grad", "accumulate"),
     has_accumulations=True,
     quantises_output=True,
 )

@@ -19,12 +19,13 @@ from engine.base.fp8 import INVERSE
 from engine.cuda.context import WORKSPACE_BYTES, GpuContext, current_stream
 from engine.cuda.launch import Kernel, LaunchRefusedError, Operand, Pointers, address
 from engine.graph.fusion_group import FusionGroup
-from engine.ops.epilogue import epilogue_of, epilogue_operands
-from engine.ops.gemm import Gemm, gemm_of, gemm_operands
+from engine.ops.epilogue import Epilogue, epilogue_of, epilogue_operands
+from engine.ops.gemm import Gemm, gemm_of, gemm_operands, gemm_result
+from engine.ops.training_epilogue import TrainingEpilogue
 
 MAX_CANDIDATES = 8
 _FIRST_WITH_ROW_SCALES = 120900
-_ACTIVATIONS = {None: [], "relu": ["RELU"], "gelu_tanh": ["GELU"]}
+_ACTIVATIONS = {"relu": "RELU", "gelu_tanh": "GELU"}
 
 
 def _set(setter: Callable[..., None], dtype_of: Callable[[int], Any], handle: int, attribute: int, value: int) -> None:
@@ -51,16 +52,22 @@ class CublasLt(Library):
 
     def candidates(self, group: FusionGroup) -> list[Kernel]:
         gemm = gemm_of(group)
-        call, written = ColumnMajor.of(gemm), group.outputs[0].dtype
+        call, training = ColumnMajor.of(gemm), TrainingEpilogue.of(group)
         x_layout = self._layout(gemm.dtype, gemm, gemm.x, *gemm.stored_shapes[0][::-1])
         w_layout = self._layout(gemm.dtype, gemm, gemm.w, *gemm.stored_shapes[1][::-1])
-        c_layout, y_layout = (
-            self._layout(dtype, gemm, gemm.y, gemm.n, gemm.m) for dtype in (group.activation_dtype, written)
-        )
+        c_layout, y_layout = (self._layout(dtype, gemm, gemm.y, gemm.n, gemm.m) for dtype in _c_and_d(group))
         (x, w, y), (bias, residual) = gemm_operands(group, gemm), epilogue_operands(group)
+        residual = y if training.accumulate else residual
         c = residual or (None if group.quantised else y)  # the residual enters as C
         alpha, beta = call.scalar(gemm.alpha), call.scalar(residual is not None)
-        vectors = _scale_pointers(group, gemm) | ({lt.MatmulDescAttribute.BIAS_POINTER: bias} if bias else {})
+        saved = training.activation_grad.inputs[1] if training.activation_grad else training.aux
+        optional = {
+            lt.MatmulDescAttribute.BIAS_POINTER: group.operand(training.bias_grad.output)
+            if training.bias_grad
+            else bias,
+            lt.MatmulDescAttribute.EPILOGUE_AUX_POINTER: group.operand(saved),
+        }
+        vectors = _scale_pointers(group, gemm) | {attribute: each for attribute, each in optional.items() if each}
         operation = self._operation(group, gemm, call)
         for attribute in vectors:  # the heuristic looks only at their alignment, and each launch sets the real ones
             _set_operation(operation, attribute, self._context.workspace())
@@ -90,11 +97,12 @@ class CublasLt(Library):
         scalars = CudaDataType.CUDA_R_16F if call.sums_in_fp16 else CudaDataType.CUDA_R_32F
         operation: int = lt.matmul_desc_create(call.compute_type, scalars)
         self._cleanup.callback(lt.matmul_desc_destroy, operation)
-        attribute, epilogue = lt.MatmulDescAttribute, epilogue_of(group.ops)
-        parts = _ACTIVATIONS[epilogue.activation] + (["BIAS"] if epilogue.bias else [])
+        attribute, epilogue, training = lt.MatmulDescAttribute, epilogue_of(group.ops), TrainingEpilogue.of(group)
         _set_operation(operation, attribute.TRANSA, call.op_w)
         _set_operation(operation, attribute.TRANSB, call.op_x)
-        _set_operation(operation, attribute.EPILOGUE, lt.Epilogue["_".join(parts) or "DEFAULT"])
+        _set_operation(operation, attribute.EPILOGUE, lt.Epilogue[_epilogue_name(epilogue, training)])
+        if training.aux or training.activation_grad:
+            _set_operation(operation, attribute.EPILOGUE_AUX_LD, gemm.y.ld)  # for a mask it counts bits
         if epilogue.bias:
             _set_operation(operation, attribute.BIAS_BATCH_STRIDE, gemm.bias_batch_stride)
         if gemm.dtype.scales:
@@ -122,7 +130,7 @@ class CublasLt(Library):
         _set_preference(preference, attribute.MAX_WORKSPACE_BYTES, WORKSPACE_BYTES)
         schemes = lt.ReductionScheme.MASK if gemm.accumulate in ("fp16", "split_k") else lt.ReductionScheme.COMPUTE_TYPE
         _set_preference(preference, attribute.REDUCTION_SCHEME_MASK, schemes)
-        dtypes = (gemm.dtype, gemm.dtype, group.activation_dtype, group.outputs[0].dtype)
+        dtypes = (gemm.dtype, gemm.dtype, *_c_and_d(group))
         for matrix, layout, dtype in zip("ABCD", (gemm.w, gemm.x, gemm.y, gemm.y), dtypes, strict=True):
             _set_preference(preference, attribute[f"MIN_ALIGNMENT_{matrix}_BYTES"], layout.alignment(dtype.itemsize))
         return preference
@@ -141,6 +149,21 @@ class CublasLt(Library):
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def _c_and_d(group: FusionGroup) -> tuple[DType, DType]:
+    written = gemm_result(group).dtype
+    return group.activation_dtype if written.scales else written, written
+
+
+def _epilogue_name(epilogue: Epilogue, training: TrainingEpilogue) -> str:
+    """Our X is the library's B."""
+    if training.activation_grad:
+        return f"D{_ACTIVATIONS[training.activation_grad.function]}{'_BGRAD' if training.bias_grad else ''}"
+    parts = {_ACTIVATIONS.get(epilogue.activation or ""): True, "AUX": training.aux, "BIAS": epilogue.bias}
+    return (
+        "BGRADB" if training.bias_grad else "_".join(part for part, has in parts.items() if part and has) or "DEFAULT"
+    )
 
 
 def _scale_pointers(group: FusionGroup, gemm: Gemm) -> dict[int, Operand]:

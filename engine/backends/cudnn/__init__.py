@@ -6,6 +6,7 @@ from engine.backends.backend import Backend, Library
 from engine.base.capabilities import DATACENTRE_BLACKWELL, HOPPER
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.attention import Attention
+from engine.ops.attention_backward import AttentionBackward, SoftmaxGrad
 
 if TYPE_CHECKING:
     from engine.cuda.context import GpuContext
@@ -19,7 +20,8 @@ class CudnnBackend(Backend):
 
     def refusal(self, group: FusionGroup, capability: int) -> str | None:
         """These are the limits of cuDNN's support matrix for attention. On a GPU, cuDNN itself is asked as well."""
-        call = Attention.of(group.ops)
+        is_backward = isinstance(group.anchor, SoftmaxGrad)
+        call = AttentionBackward.of(group.ops).forward if is_backward else Attention.of(group.ops)
         dtype, widths = call.softmax.output.dtype, (call.q.shape[3], call.v.shape[3])
         if dtype.itemsize != 2:
             return f"cuDNN's fused attention runs fp16 and bf16, not {dtype.name}"
@@ -28,8 +30,12 @@ class CudnnBackend(Backend):
         found = " and ".join(map(str, sorted(set(widths))))
         if any(width % 8 for width in widths) or max(widths) > 256:
             return f"cuDNN's fused attention takes head sizes that are multiples of 8 up to 256, not {found}"
-        if call.q.shape[2] == 1 and not _cudnn_decodes(widths, capability):
+        if call.q.shape[2] == 1 and not _takes_any_call(widths, capability):
             return f"in decode on sm_{capability}, cuDNN's fused attention takes head sizes up to 128, not {found}"
+        if is_backward and call.q.shape[2] == 1:
+            return "cuDNN's backward pass needs more than one query"
+        if is_backward and not _takes_any_call(widths, capability):
+            return f"on sm_{capability}, cuDNN's backward pass takes head sizes up to 128, not {found}"
         if not call.is_aligned:
             return "cuDNN's fused attention needs rows that start on 16 bytes"
         if call.softmax.softcap or call.softmax.sinks:
@@ -37,8 +43,8 @@ class CudnnBackend(Backend):
         return None
 
 
-def _cudnn_decodes(widths: tuple[int, int], capability: int) -> bool:
-    """Tell whether cuDNN takes these head sizes of Q and V for a single query, given that it does in prefill."""
+def _takes_any_call(widths: tuple[int, int], capability: int) -> bool:
+    """Tell whether cuDNN takes these head sizes of Q and V for a single query or a backward pass, as in prefill."""
     return (
         max(widths) <= 128
         or capability == HOPPER

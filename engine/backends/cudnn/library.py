@@ -13,6 +13,7 @@ from engine.cuda.libraries import expose_runtime
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.tensor import contiguous_strides
 from engine.ops.attention import Attention, Strided
+from engine.ops.attention_backward import AttentionBackward, SoftmaxGrad
 from engine.ops.convolution import Convolution
 
 _DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
@@ -20,6 +21,40 @@ _ATTENTION_PLANS, _CONVOLUTION_PLANS = 2, 4  # each may take a compilation
 
 Bindings = dict[int, Operand]
 """Each operand is bound to the number of its tensor in a cuDNN graph."""
+
+
+class _Tensors:
+    """This binds the tensors of a cuDNN graph to a group's operands."""
+
+    def __init__(self, graph: Any, group: FusionGroup) -> None:
+        self._graph, self._itemsize = graph, group.dtype.itemsize
+        self.bindings = Bindings()
+
+    def input(self, part: Strided, place: int) -> Any:
+        return self._bound(self._graph.tensor(dim=list(part.shape), stride=list(part.strides)), part, place)
+
+    def output(self, tensor: Any, part: Strided, place: int) -> Any:
+        return self._bound(tensor.set_output(True), part, place)
+
+    def _bound(self, tensor: Any, part: Strided, place: int) -> Any:
+        number = len(self.bindings) + 1
+        self.bindings[number] = Operand(place, part.offset * self._itemsize)
+        return tensor.set_dim(list(part.shape)).set_stride(list(part.strides)).set_uid(number)
+
+
+def _dense(shape: tuple[int, ...]) -> Strided:
+    return Strided(shape, contiguous_strides(shape), 0)
+
+
+def _stats(call: Attention) -> Strided:
+    return _dense((*call.q.shape[:3], 1))
+
+
+def _masking(call: Attention, tensors: _Tensors, bias_place: int | None) -> dict[str, Any]:
+    options = {} if bias_place is None else {"bias": tensors.input(_dense(call.softmax.bias_shape), bias_place)}
+    if call.is_masked:
+        options |= {"diagonal_band_left_bound": call.softmax.window, "diagonal_band_right_bound": 0}
+    return options
 
 
 class Cudnn(Library):
@@ -59,6 +94,9 @@ class Cudnn(Library):
     def _formulations(self, group: FusionGroup) -> Iterator[tuple[str, Callable[[Any], Bindings], int]]:
         if isinstance(group.ops[0], Convolution):
             yield "", partial(self._convolution, group.ops[0]), _CONVOLUTION_PLANS
+            return
+        if isinstance(group.anchor, SoftmaxGrad):
+            yield "", partial(self._attention_backward, group), _ATTENTION_PLANS
             return
         call = Attention.of(group.ops)
         yield "", partial(self._attention, group, call), _ATTENTION_PLANS
@@ -104,25 +142,29 @@ class Cudnn(Library):
                 return
 
     def _attention(self, group: FusionGroup, call: Attention, graph: Any) -> Bindings:
-        softmax, size, bindings = call.softmax, group.dtype.itemsize, Bindings()
+        tensors, has_stats = _Tensors(graph, group), bool(call.softmax.side_outputs)
+        q, k, v = map(tensors.input, call.parts, call.places)
+        options = _masking(call, tensors, call.extras[0] if call.softmax.biased else None)
+        output, stats = graph.sdpa(q=q, k=k, v=v, attn_scale=call.scale, generate_stats=has_stats, **options)
+        tensors.output(output, call.output, len(group.inputs))
+        if has_stats:
+            tensors.output(stats, _stats(call), len(group.inputs) + 1).set_data_type(self._library.data_type.FLOAT)
+        return tensors.bindings
 
-        def bound(tensor: Any, part: Strided, place: int) -> Any:
-            bindings[place + 1] = Operand(place, part.offset * size)
-            return tensor.set_dim(list(part.shape)).set_stride(list(part.strides)).set_uid(place + 1)
-
-        def input_tensor(part: Strided, place: int) -> Any:
-            return bound(graph.tensor(dim=list(part.shape), stride=list(part.strides)), part, place)
-
-        q, k, v = map(input_tensor, call.parts, call.places)
-        options = dict[str, Any]()
-        if softmax.biased:
-            shape = softmax.bias_shape
-            options["bias"] = input_tensor(Strided(shape, contiguous_strides(shape), 0), call.extras[0])
-        if call.is_masked:
-            options |= {"diagonal_band_left_bound": softmax.window, "diagonal_band_right_bound": 0}
-        output, _ = graph.sdpa(q=q, k=k, v=v, attn_scale=call.scale, generate_stats=False, **options)
-        bound(output.set_output(True), call.output, len(group.inputs))
-        return bindings
+    def _attention_backward(self, group: FusionGroup, graph: Any) -> Bindings:
+        backward, tensors = AttentionBackward.of(group.ops), _Tensors(graph, group)
+        call, names = backward.forward, [tensor.name for tensor in (*group.inputs, *group.outputs)]
+        places = {name: (part, names.index(tensor.name)) for name, (tensor, part) in backward.heads.items()}
+        stats = tensors.input(_stats(call), names.index(backward.log_sums.name))
+        results = graph.sdpa_backward(
+            **{name: tensors.input(*places[name]) for name in ("q", "k", "v", "o", "dO")},
+            stats=stats.set_data_type(self._library.data_type.FLOAT),
+            attn_scale=call.scale,
+            **_masking(call, tensors, names.index(backward.bias.name) if backward.bias else None),
+        )
+        for result, name in zip(results, ("dQ", "dK", "dV"), strict=True):
+            tensors.output(result, *places[name])
+        return tensors.bindings
 
     def _convolution(self, op: Convolution, graph: Any) -> Bindings:
         def channels_last(count: int, height: int, width: int, channels: int) -> dict[str, list[int]]:

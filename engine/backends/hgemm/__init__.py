@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from engine.backends.backend import Backend, Library
-from engine.ops.activation import GATES
+from engine.ops.functions import GATES
 
 if TYPE_CHECKING:
     from engine.cuda.context import GpuContext

@@ -10,14 +10,17 @@ constexpr Activation kActivation = Activation::ACTIVATION;
 constexpr Residual kResidual = Residual::RESIDUAL;
 constexpr bool kGated = kActivation >= Activation::swiglu;
 
+// Returns the normal distribution's mass beyond `a`, through a minimax fit of its logarithm. GELU is then within 6e-7
+// of the erf form, far below a 16-bit rounding, for a third of erff's work.
+__device__ inline float normal_tail(float a) {
+  const float high_terms = -0.0522207995f + a * (0.00722959718f - a * 0.00049250271f);
+  return fast_exp2(-1.00000328f + a * (-1.15101807f + a * (-0.459526375f + a * high_terms)));
+}
+
 __device__ inline float gelu(float x) {
   if constexpr (same_type<T, float>) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
-  // `tail` is the normal distribution's mass beyond |x|, through a minimax fit of its logarithm. The result is within
-  // 6e-7 of the erf form, far below a 16-bit rounding, for a third of erff's work.
   const float a = fabsf(x);
-  const float high_terms = -0.0522207995f + a * (0.00722959718f - a * 0.00049250271f);
-  const float tail = fast_exp2(-1.00000328f + a * (-1.15101807f + a * (-0.459526375f + a * high_terms)));
-  return fmaf(-a, tail, fmaxf(x, 0.0f));
+  return fmaf(-a, normal_tail(a), fmaxf(x, 0.0f));
 }
 
 __device__ inline float silu(float x) { return x * fast_reciprocal(1.0f + fast_exp2(-kLog2e * x)); }

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
-from engine.ops.activation import GATES, Activation
+from engine.ops.activation import Activation
 from engine.ops.aten.call import TorchCall
 from engine.ops.aten.pointwise import Pointwise
 from engine.ops.bias import Bias
 from engine.ops.epilogue import EpilogueOp, epilogue_of
+from engine.ops.functions import GATES
 from engine.ops.gemm import Gemm
 from engine.ops.norm import Norm
 from engine.ops.residual import Residual

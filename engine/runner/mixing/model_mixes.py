@@ -10,9 +10,9 @@ from engine.base.dtypes import FP8
 from engine.base.progress import Progress
 from engine.graph.graph import Graph
 from engine.ops.epilogue import EpilogueOp
-from engine.ops.gemm import Gemm
+from engine.ops.gemm import Gemm, linear_gemms
 from engine.passes.partition import partitions
-from engine.passes.precision import decompose, linear_gemms
+from engine.passes.precision import decompose
 from engine.plan.planner import Target, make_plan
 from engine.result.figures import total
 from engine.result.schema import Variant

@@ -34,7 +34,8 @@ def conv_graph(model: ConvNet) -> Graph:
         build.layer = "head"
         x = _pool(build, x, Window((x.shape[1], x.shape[2])), "avg")
         build.linear("classifier", x, model.classes, he_std(x.shape[-1], "none"), bias=True)
-    return build.graph(model.seed, "Batch norm is folded into each convolution's weights and bias.")
+    frozen = ", so no statistics are taken or trained" if model.trains else ""
+    return build.graph(model.seed, f"Batch norm is folded into each convolution's weights and bias{frozen}.")
 
 
 def _block(build: Builder, x: Tensor, stage: Stage, stride: Pair, blocks: int) -> Tensor:

@@ -2,8 +2,9 @@
 
 from engine.base.arrays import Layout
 from engine.graph.tensor import Tensor
-from engine.ops.activation import GATES, Activation
+from engine.ops.activation import Activation
 from engine.ops.combine import Combine
+from engine.ops.functions import GATES
 from engine.ops.gemm import Gemm
 from engine.ops.heads import Columns, Dispatch
 from engine.ops.route import Route

@@ -7,11 +7,11 @@ from engine.workload.transformer import Transformer
 
 
 def parameters(model: ModelFields, graph: Graph) -> int | None:
-    """Count those of the whole model, although the graph may be one tensor-parallel rank's."""
+    """Count those of the whole model, although the graph may be one tensor-parallel rank's, or have an embedding."""
     if model.extra_parameters == UNKNOWN:
         return None
-    if isinstance(model, Transformer) and model.tensor_parallel > 1:
-        graph = transformer_graph(model.model_copy(update={"tensor_parallel": 1}))
+    if isinstance(model, Transformer) and (model.tensor_parallel > 1 or model.trains):
+        graph = transformer_graph(model.model_copy(update={"tensor_parallel": 1, "mode": "forward"}))
     return _weights(graph) + int(model.extra_parameters or 0)
 
 

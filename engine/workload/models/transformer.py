@@ -11,6 +11,7 @@ from engine.graph.tensor import Tensor
 from engine.ops.all_reduce import AllReduce
 from engine.ops.builder import SMALL_PARAMETER_STD, Builder
 from engine.ops.embed import Embed
+from engine.ops.lookup import Lookup
 from engine.ops.window import Window
 from engine.workload.models.attention import cross_attention, self_attention
 from engine.workload.models.feed_forward import dense, mixture
@@ -33,16 +34,26 @@ def transformer_graph(model: Transformer) -> Graph:
         x = stack.linear("project_out", x, model.embedding_width, bias=False)
     _task_head(stack, x)
     build.deployment.tokens = None if model.patches else stack.tokens
-    if model.vocab:
-        name = f"{LM_HEAD}.weight" if model.task_head == "lm" and model.tied_head else "embedding.weight"
-        build.deployment.embedding = Tensor(name, (stack.share(model.vocab), x.shape[-1]), build.dtype, is_weight=True)
+    build.deployment.embedding = _token_table(stack)
     return build.graph(model.seed, *_notes(stack))
+
+
+def _token_table(stack: Stack) -> Tensor | None:
+    model = stack.model
+    if not model.vocab:
+        return None
+    name = f"{LM_HEAD}.weight" if model.task_head == "lm" and model.tied_head else "embedding.weight"
+    shape = (stack.share(model.vocab), model.embedding_width or model.hidden)
+    return Tensor(name, shape, stack.build.dtype, is_weight=True, std=WEIGHT_STD)
 
 
 def _notes(stack: Stack) -> Iterator[str]:
     model, deployment = stack.model, stack.build.deployment
-    if not model.patches:
-        yield "The embedding lookup is left out: the input is hidden states."
+    if not model.patches and not (model.trains and model.vocab):
+        why = ", as there is no vocab" if model.trains else ""
+        yield f"The embedding lookup is left out{why}: the input is hidden states."
+    if model.trains and model.relative_bias:
+        yield "The relative position bias is not trained."
     if model.encoder and model.mode == "decode":
         yield "The encoder does not run in a decoding step: its keys and values are in the cache."
     if model.experts and set(range(model.layers)) - set(model.experts.dense_layers):
@@ -67,7 +78,12 @@ def _notes(stack: Stack) -> Iterator[str]:
 
 def _encode(build: Builder, model: Transformer, encoder: Encoder) -> Tensor | None:
     sizes = encoder.model_dump(exclude={"mel_bins"}, exclude_none=True)
-    unlike_decoder = {"mode": "forward", "causal": False, "window": None, "alibi": False}
+    unlike_decoder = {
+        "mode": model.mode if model.trains else "forward",
+        "causal": False,
+        "window": None,
+        "alibi": False,
+    }
     has_run = model.mode == "decode"
     stack = Stack(build.idle() if has_run else build, model.model_copy(update=sizes | unlike_decoder), "encoder.")
     encoded = _blocks(stack, _audio(stack, encoder.mel_bins) if encoder.mel_bins else _hidden_states(stack), None)
@@ -78,12 +94,22 @@ def _hidden_states(stack: Stack) -> Tensor:
     """A post-norm stack is fed normalised embeddings, a pre-norm one the sum of a token's and a position's."""
     build, model = stack.build, stack.model
     std = WEIGHT_STD * math.sqrt(2) if model.norm_position == "pre" else 1.0
-    build.layer = ""
-    x = build.input(
-        f"{stack.prefix}input", (stack.tokens, model.embedding_width or model.hidden), std * model.input_scale
-    )
+    build.layer, width = "", model.embedding_width or model.hidden
+    x = build.input(f"{stack.prefix}input", (stack.tokens, width), std * model.input_scale)
     build.layer = f"{stack.prefix}embed"
+    if model.trains and (table := _token_table(stack)):
+        x = _looked_up(stack, table)
     return stack.linear("project_in", x, model.hidden, bias=False) if model.embedding_width else x
+
+
+def _looked_up(stack: Stack, table: Tensor) -> Tensor:
+    """A model that has no other way to tell positions learns a vector for each."""
+    build, model, (vocab, width) = stack.build, stack.model, table.shape
+    inputs = [table, build.indices("tokens", (model.length, model.batch), vocab)]
+    if not (model.rope or model.alibi or model.relative_bias):
+        inputs.append(build.weight("positions.weight", (model.length, width), WEIGHT_STD))
+    x = build.add(Lookup, "lookup", tuple(inputs))
+    return stack.norm("norm", x) if model.norm_position == "post" else x
 
 
 def _patches(stack: Stack, patches: Patches) -> Tensor:
@@ -160,7 +186,7 @@ def _task_head(stack: Stack, x: Tensor) -> None:
     rows: range | None = (
         range(stack.tokens - model.batch, stack.tokens) if is_lm or model.causal else range(model.batch)
     )
-    if is_lm and model.logits == "all":
+    if is_lm and (model.logits == "all" or model.trains):
         rows = None
     if model.head_activation:
         x = build.linear("dense", x, x.shape[-1], WEIGHT_STD, bias=model.bias, rows=rows)
