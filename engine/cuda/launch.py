@@ -104,6 +104,8 @@ class Kernel:
     launch: Callable[[Pointers], None]
     launch_anywhere: Callable[[Pointers], Sequence[Any]] | None = None
     """A library that allocates its own outputs must copy them in `launch`. This returns them where it left them."""
+    prepare: Callable[[Pointers], object] = lambda pointers: None
+    """A capture must call this beforehand, for any addresses that the kernel has not yet run on."""
 
     def launch_to_time(self, pointers: Pointers) -> None:
         """Launch only what a forward pass would, for a caller that does not read the outputs."""

@@ -89,6 +89,8 @@ class RotatingBuffers:
         """The first kernel's speed sets the number of calls, and all later ones make the same calls."""
         if not self._calls:
             self._rotate_weights(kernel)
+        for call in self._calls:
+            kernel.prepare(call)
 
         def enqueue() -> None:
             for call in self._calls:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from engine.base.arrays import BLOCK_ELEMENTS, Array, ArrayLibrary, Layout, blocks
 from engine.base.dtypes import FULL_SUMS, DType
@@ -164,6 +164,12 @@ class Gemm(Op):
             back.give(operand, found)
         else:
             back.give_part(operand, found, Placement(shape, (layout.batch_stride, layout.ld, 1), layout.offset, dense))
+
+
+class PointerArrayGemm(Gemm):
+    """The batch is handed over as arrays of its matrices' addresses, which only this backend takes."""
+
+    backend: ClassVar[str] = "cublas"
 
 
 class _Factor(NamedTuple):

@@ -79,6 +79,8 @@ def fp8_refusal(gemm: Gemm, dtype: DType) -> str | None:
         return f"FP8 needs k ({gemm.k}) to be a multiple of {_FP8_K}"
     if gemm.n % _FP8_N:
         return f"FP8 needs n ({gemm.n}) to be a multiple of {_FP8_N}"
+    if gemm.backend:
+        return "FP8 takes no array of pointers"
     if gemm.trans_x or gemm.trans_w:
         return "FP8 takes no transposed operand"
     if dtype.scales == "row" and (gemm.batch > 1 or gemm.experts):

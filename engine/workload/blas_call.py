@@ -1,5 +1,6 @@
 """Turn a BLAS call, `D = op(A) op(B)`, into a row of a `gemm` workload."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     bias: bool = False
     activation: str = "none"
     residual: bool = False
+    pointer_array: bool | None = None
 
 
 class Call(NamedTuple):
@@ -64,6 +66,11 @@ def plain_call(a: Matrix, b: Matrix, d: Matrix, batch: int, dtype: str) -> Call:
     x, w = (a, b.transposed()) if d.is_row_major else (b.transposed(), a)
     row = Row(x.rows, w.rows, x.cols, batch, not x.is_row_major, not w.is_row_major, dtype)
     return Call(row, tuple(dict.fromkeys(_layout_differences((a, b, d), row))))
+
+
+def suits_pointer_array(m: int, n: int, k: int) -> bool:
+    """cuBLAS needs each matrix in an array of pointers to be aligned as k is, and ours lie one after another."""
+    return m * n % math.gcd(k, 8) == 0
 
 
 def with_epilogue(call: Call, bias: bool, activation: str, beta: float, differences: Iterable[str]) -> Call:

@@ -4,8 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from engine.base.dtypes import DTYPES
 from engine.base.values import shown
-from engine.workload.blas_call import Call, LeftOutError, Matrix, parse_size, plain_call, with_epilogue
+from engine.workload.blas_call import (
+    Call,
+    LeftOutError,
+    Matrix,
+    parse_size,
+    plain_call,
+    suits_pointer_array,
+    with_epilogue,
+)
 from engine.workload.call_tally import CallTally
 from engine.workload.document import Document
 
@@ -103,7 +112,10 @@ def _call(a: _Descriptor, b: _Descriptor, d: _Descriptor, compute: _Descriptor, 
     if compute.get("fillMode", "").endswith(("UPPER", "LOWER")):
         differences.append("the whole output is computed, and not one triangle")
     if "POINTER_ARRAY" in d.get("batchMode", ""):
-        differences.append("a batch of pointers runs as a strided batch")
+        if suits_pointer_array(*call.row[:3]) and not DTYPES[dtype].scales:
+            call = call._replace(row=call.row._replace(pointer_array=True))
+        else:
+            differences.append("a batch of pointers in FP8, or of unaligned outputs, runs as a strided batch")
     if beta != "0" and "DEVICE" in (mode := compute.get("pointerMode", "")) and "BETA" not in mode:
         differences.append("beta is on the GPU, where the log cannot see it, and is taken as 0")
         beta = "0"

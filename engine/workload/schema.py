@@ -1,5 +1,6 @@
 """The fields of each kind of workload, and the rules between them."""
 
+import math
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal, Self
 
@@ -26,6 +27,7 @@ from engine.base.values import (
     shown,
 )
 from engine.ops.window import Window
+from engine.workload.blas_call import suits_pointer_array
 from engine.workload.model_fields import REAL_VALUES, ModelFields
 from engine.workload.programs.schema import Program
 from engine.workload.transformer import LM_HEAD, Transformer
@@ -189,6 +191,7 @@ class GemmRow(Fields):
     n: Size
     k: Size
     batch: Size = 1
+    pointer_array: Flag | None = None
     trans_x: Flag = False
     trans_w: Flag = False
     bias: Flag = False
@@ -216,6 +219,9 @@ class GemmRow(Fields):
     def _consistent(self) -> Self:
         if self.activation == "swiglu" and self.n % 2:
             raise FieldError(f"({self.n}) must be even for swiglu: it counts the gate's rows and the up rows", "n")
+        if self.pointer_array and not suits_pointer_array(self.m, self.n, self.k):
+            message = f"needs m x n to be a multiple of {math.gcd(self.k, 8)} at this k, for cuBLAS's alignment"
+            raise FieldError(message, "pointer_array")
         return self
 
 

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from engine.backends.registry import BACKENDS
+from engine.base.progress import silent
+from engine.passes.precision import decompose
 from tests.gpu.oracle import FUNCTIONS, TOLERANCE, operands, product
-from tests.helpers import HARD_SHAPES, distance, gemm_step
+from tests.helpers import HARD_SHAPES, distance, gemm_list, gemm_step
 
 pytestmark = pytest.mark.gpu
 
@@ -83,3 +85,12 @@ def test_which_gelu_runs(executor, supported, launch, backend, asked, computed):
     actual = launch(step, executor.kernel(step), arrays)
     distances = {name: distance(actual, FUNCTIONS[name](product(step, arrays) - 3)) for name in ("gelu", "gelu_tanh")}
     assert distances.pop(computed) < 0.01 and distances.popitem()[1] > 0.05
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_a_batch_of_pointers_is_checked_and_timed(measurer, dtype):
+    rows = [{"m": 40, "n": 72, "k": 64, "batch": 7, "pointer_array": True, "trans_w": flag} for flag in (False, True)]
+    plan = measurer.plan(decompose(gemm_list(*rows, dtype=dtype)), "cublaslt", "full")
+    timing = measurer.time(plan, silent)
+    assert [measurer.executor.kernel(step).name for step in plan.steps] == ["GemmBatchedEx"] * 2
+    assert all(timing.steps[step].time_us > 0 and not timing.steps[step].failure for step in plan.steps)

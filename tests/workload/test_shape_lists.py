@@ -12,7 +12,7 @@ import pytest
 import engine
 from engine.workload import call_tally, formats, sources
 from engine.workload.loading import read
-from tests.helpers import ROOT
+from tests.helpers import ROOT, gemm_list
 from tests.workload.messages import names
 
 DATA = ROOT / "tests" / "data"
@@ -155,6 +155,11 @@ def test_a_log_runs_and_its_result_says_what_is_missing(run_cli):
         (call(a="rows=16 cols=48 ld=64"), {}, "a padded leading dimension is packed"),
         (call(b="rows=16 cols=1 ld=99", d="rows=48 cols=1 ld=48"), {"m": 1}, None),
         (batch_of_2(), {"batch": 2}, None),
+        (
+            batch_of_2().replace("batchCount", "batchMode=POINTER_ARRAY batchCount"),
+            {"batch": 2, "pointer_array": True},
+            None,
+        ),
         (batch_of_2(a_stride=0), {"batch": 2}, "the whole batch shares"),
         (batch_of_2(b_stride=2**33), {"batch": 2}, "one after another"),
         (call(compute="COMPUTE_16F"), {}, "--accumulate fp16"),
@@ -308,3 +313,12 @@ def test_a_name_column_beats_a_layer_column():
 def test_mistakes(content, file, message):
     with pytest.raises(engine.InputError, match=message):
         rows_and_notices(content, file)
+
+
+def test_a_batch_of_pointers_runs_on_cublas_under_every_backend():
+    row = {"m": 32, "n": 48, "k": 16, "batch": 4, "pointer_array": True, "bias": True}
+    result = engine.profile(gemm_list(row), device="h100", backend="hgemm,best", dtype="fp16,fp8", error=False)
+    assert {tuple(step.backend for step in variant.steps) for variant in result.variants} == {("cublas", None)}
+    assert all("cublasGemmBatchedEx" in variant.notes[0] for variant in result.variants)
+    with pytest.raises(ValueError, match="multiple of 8"):
+        gemm_list(row | {"m": 3, "n": 5})

@@ -2,18 +2,21 @@
 
 from ctypes import addressof, c_float, c_uint16
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
+import cupy as cp
 import numpy as np
 from nvmath import CudaDataType
 from nvmath.bindings import cublas
 
 from engine.backends.backend import Library
+from engine.base.arrays import Array
 from engine.base.dtypes import FULL_SUMS, TF32, DType
 from engine.cuda.context import WORKSPACE_BYTES, GpuContext, current_stream
 from engine.cuda.launch import Kernel, Pointers, address
 from engine.graph.fusion_group import FusionGroup
-from engine.ops.gemm import Gemm, gemm_of, gemm_operands
+from engine.ops.gemm import Gemm, PointerArrayGemm, gemm_of, gemm_operands
 
 _DATA_TYPES = {
     "float32": "CUDA_R_32F", "float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float8_e4m3fn": "CUDA_R_8F_E4M3",
@@ -64,8 +67,23 @@ class Cublas(Library):
         alpha, beta, element = call.scalar(gemm.alpha), call.scalar(0), data_type(gemm.dtype)
         is_strict = gemm.accumulate == FULL_SUMS
         math_mode = cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION if is_strict else cublas.Math.DEFAULT_MATH
-        is_batched = gemm.batch > 1
-        function = cublas.gemm_strided_batched_ex if is_batched else cublas.gemm_ex
+        by_pointers = isinstance(gemm, PointerArrayGemm)
+        is_strided, layouts = gemm.batch > 1 and not by_pointers, (gemm.x, gemm.w, gemm.y)
+        name, function = (
+            ("GemmStridedBatchedEx", cublas.gemm_strided_batched_ex) if is_strided else ("GemmEx", cublas.gemm_ex)
+        )
+        if by_pointers:
+            name, function = "GemmBatchedEx", cublas.gemm_batched_ex
+
+        @cache
+        def pointer_array(first: int, stride: int) -> Array:
+            return cp.asarray(first + np.arange(gemm.batch) * stride * gemm.dtype.itemsize)
+
+        def matrices(pointers: Pointers) -> list[int]:
+            """Return the addresses of X, W and Y, or of the arrays that list theirs."""
+            firsts = [address(pointers, operand) for operand in operands]
+            strides = (layout.batch_stride for layout in layouts)
+            return [array.data.ptr for array in map(pointer_array, firsts, strides)] if by_pointers else firsts
 
         def launch(pointers: Pointers) -> None:
             self._follow_stream()
@@ -73,16 +91,16 @@ class Cublas(Library):
                 cublas.set_math_mode(self._handle, math_mode)
                 self._math_mode = math_mode
             x, w, y = (
-                (address(pointers, operand), element, layout.ld, *([layout.batch_stride] if is_batched else []))
-                for operand, layout in zip(operands, (gemm.x, gemm.w, gemm.y), strict=True)
+                (start, element, layout.ld, *([layout.batch_stride] if is_strided else []))
+                for start, layout in zip(matrices(pointers), layouts, strict=True)
             )
             function(
                 self._handle, call.op_w, call.op_x, gemm.n, gemm.m, gemm.k,
                 addressof(alpha), *w, *x, addressof(beta), *y,
-                *([gemm.batch] if is_batched else []), call.compute_type, cublas.GemmAlgo.DEFAULT,
+                *([gemm.batch] if is_strided or by_pointers else []), call.compute_type, cublas.GemmAlgo.DEFAULT,
             )  # fmt: skip
 
-        return [Kernel("GemmStridedBatchedEx" if is_batched else "GemmEx", launch)]
+        return [Kernel(name, launch, prepare=matrices)]
 
     def _follow_stream(self) -> None:
         stream, workspace = current_stream(), self._context.workspace()

@@ -7,11 +7,13 @@ from engine.base.dtypes import DTYPES
 from engine.base.names import told_apart
 from engine.graph.graph import Graph
 from engine.ops.builder import Builder
-from engine.ops.gemm import Gemm
+from engine.ops.gemm import Gemm, PointerArrayGemm
+from engine.workload.blas_call import suits_pointer_array
 from engine.workload.schema import GemmList, GemmRow
 
 _SUFFIXES = ("", ".x", ".weight", ".bias", ".bias.weight", ".act", ".skip", ".residual", ".quantise")
 """A row names its ops and tensors by adding these to its own name."""
+_POINTER_ARRAYS = "A pointer_array runs on cublasGemmBatchedEx under every backend, and is predicted as if strided."
 
 
 def gemm_list_graph(workload: GemmList) -> Graph:
@@ -21,7 +23,8 @@ def gemm_list_graph(workload: GemmList) -> Graph:
         build.layer, build.dtype = name, DTYPES[row.dtype or workload.dtype].activation_dtype
         counts[name] = row.count
         _row(build, row, workload.input_scale)
-    return Graph(tuple(build.ops), workload.seed, is_model=False, counts=counts)
+    notes = (_POINTER_ARRAYS,) if any(row.pointer_array for row in workload.gemms) else ()
+    return Graph(tuple(build.ops), workload.seed, notes, is_model=False, counts=counts)
 
 
 def _unique_names(rows: Sequence[GemmRow]) -> Iterable[str]:
@@ -39,8 +42,9 @@ def _row(build: Builder, row: GemmRow, input_scale: float) -> None:
     x_shape, w_shape = (k, m) if row.trans_x else (m, k), (k, n) if row.trans_w else (n, k)
     x = build.input("x", (batch, *x_shape), input_scale)
     w = build.weight("weight", (batch, *w_shape), k**-0.5)
+    by_pointers = row.pointer_array and suits_pointer_array(m, n, k)  # a sample of a row may not
     y = build.add(
-        Gemm, "", (x, w), (batch * m, n),
+        PointerArrayGemm if by_pointers else Gemm, "", (x, w), (batch * m, n),
         m=m, n=n, k=k, batch=batch, trans_x=row.trans_x, trans_w=row.trans_w,
         x=_packed(batch, *x_shape), w=_packed(batch, *w_shape), y=_packed(batch, m, n),
     )  # fmt: skip
