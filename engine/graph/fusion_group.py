@@ -118,11 +118,11 @@ class FusionGroup:
         """Map the place of each output that lies where an input does to the place of that input."""
         if self.in_place:
             return {0: 0}
-        pairs = [pair for op in self.ops if op.overwritten is not None for pair in _overwriting(op)]
+        pairs = [(op.outputs[output], op.inputs[source]) for op in self.ops for output, source in op.overwrites.items()]
         if not pairs:
             return {}
         inputs, outputs = (_places(tensors) for tensors in (self.inputs, self.outputs))
-        return {outputs[output]: inputs[source] for output, source in pairs}
+        return {outputs[output.name]: inputs[source.name] for output, source in pairs}
 
     @property
     def flops(self) -> int:
@@ -183,12 +183,6 @@ class FusionGroup:
         common: dict[str, Define] = {"DTYPE": self.dtype.stored_as, "THREADS": threads, "USES_PDL": self.uses_pdl}
         source = KernelSource(folder, path, tuple((common | defines).items()))
         return Launch(source, blocks, threads, arguments, shared_bytes, uses_pdl=self.uses_pdl)
-
-
-def _overwriting(op: Op) -> list[tuple[str, str]]:
-    return [
-        (output.name, op.inputs[place].name) for output, place in zip(op.outputs, op.overwritten_inputs, strict=False)
-    ]
 
 
 def _places(tensors: tuple[Tensor, ...]) -> dict[str, int]:

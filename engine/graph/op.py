@@ -153,9 +153,9 @@ class Op:
         return None
 
     @property
-    def overwritten_inputs(self) -> tuple[int, ...]:
-        """Return such a place for each of the first outputs that has one."""
-        return () if self.overwritten is None else (self.overwritten,)
+    def overwrites(self) -> Mapping[int, int]:
+        """Map the place of each output that always lies where an input does to the place of that input."""
+        return {} if self.overwritten is None else {0: self.overwritten}
 
     def bytes_read_twice(self, group: "FusionGroup") -> int:
         """Return what several ops of the group, whose anchor this op is, read where its kernel reads it once."""

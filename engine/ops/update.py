@@ -57,8 +57,8 @@ class Update(Op):
         return 1
 
     @property
-    def overwritten_inputs(self) -> tuple[int, ...]:
-        return *range(1, len(self.inputs)), *((0,) if self.clears_gradient else ())
+    def overwrites(self) -> Mapping[int, int]:
+        return dict(enumerate([*range(1, len(self.inputs)), *([0] if self.clears_gradient else [])]))
 
     def elements_read(self) -> tuple[int, ...]:
         return tuple(0 if role == "weight" and self.has_master else self.output.size for role in self.roles)
@@ -77,7 +77,7 @@ class Update(Op):
             change = mean / (lib.xp.sqrt(variance) + EPS) + WEIGHT_DECAY * weight
         given["weight"] = given["master"] = weight - self.learning_rate * change
         given["gradient"] = lib.xp.zeros_like(gradient)
-        return [given[self.roles[place]] for place in self.overwritten_inputs]
+        return [given[self.roles[place]] for place in self.overwrites.values()]
 
     def output_blocks(
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]

@@ -103,8 +103,8 @@ def test_the_weights_after_three_steps(name, fields):
     def run(ops, values):
         evaluate(NUMPY, ops, values)
         for op in reversed(graph.ops if ops[0].phase == "optimizer" else ops):
-            for output, place in zip(op.outputs, op.overwritten_inputs, strict=False):
-                values[op.inputs[place].name] = values[output.name]
+            for output, place in op.overwrites.items():
+                values[op.inputs[place].name] = values[op.outputs[output].name]
         state.update({name: values[name] for name in state})
         return values
 
