@@ -20,7 +20,7 @@ def sample_plans(runs: Sequence[tuple[Workload, Plan]], sampled: Workload) -> li
         if workload not in graphs:
             typed = with_precision_of(workload, sampled)
             graphs[workload] = with_precision(plain_graph(typed), typed, plan.graph)
-            if plan.graph.training:
+            if plan.graph.training and not plan.graph.recording:
                 graphs[workload] = without_optimizer(graphs[workload], plan.graph)
     return [_fused_alike(plan, graphs[workload]) for workload, plan in runs]
 

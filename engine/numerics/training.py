@@ -19,7 +19,7 @@ from engine.ops.loss import LossGrad
 from engine.passes.training import loss_scale
 from engine.plan.steps import Plan, Step
 
-_ROUNDS_TO_ZERO = 2.0**-25  # half of fp16's smallest number
+ROUNDS_TO_ZERO = 2.0**-25  # half of fp16's smallest number
 
 
 def without_optimizer(sample: Graph, full: Graph) -> Graph:
@@ -66,7 +66,7 @@ class TrainingLockstep(Lockstep):
         linear = {op.name for op in linear_gemms(op for op in plain.ops if op.phase == "forward")}
         self._of_weights = {f"{name}.wgrad" for name in linear}
         """The first input of each of these is the gradient of a linear layer's output."""
-        self._least = _ROUNDS_TO_ZERO * loss_scale(plain.ops[0].output.dtype)
+        self._least = ROUNDS_TO_ZERO * loss_scale(plain.ops[0].output.dtype)
         self._misses = {variant: defaultdict[str, _Ratio](_Ratio) for variant in self.passes}
         self._underflows = defaultdict[str, _Ratio](_Ratio)
 

@@ -23,6 +23,7 @@ def _with_copies(graph: Graph) -> Iterator[Op]:
 
     def is_needed(tensor: Tensor, index: int) -> bool:
         is_state = tensor.cache == "past" or tensor.role == "gradient" or graph.ops[index].phase == "optimizer"
+        is_state = is_state or bool(graph.training and tensor.is_weight)  # such as a batch norm's count of batches
         outlives_pass = tensor.cache == "new" or (tensor.name in graph.sources and not is_state)
         return outlives_pass or last_reads[tensor.name] > index
 

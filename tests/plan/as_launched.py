@@ -106,5 +106,8 @@ def run(plan, sources):
             if not step.untimed:  # nothing is launched for it, so its input must already lie there
                 tensors[output.name][...] = result
     for name, array in sources.items():
-        assert plan.graph.sources[name].cache or np.array_equal(tensors[name], array), f"{name} was overwritten"
+        is_trained = plan.graph.training and name in arena.updated.values()
+        assert plan.graph.sources[name].cache or is_trained or np.array_equal(tensors[name], array), (
+            f"{name} was overwritten"
+        )
     return stored | {tensor.name: tensors[tensor.name] for tensor in plan.graph.outputs}

@@ -33,7 +33,7 @@ def emulated_call(op: TorchCall, values: Mapping[str, Array]) -> list[Array]:
     storages = [flat[each.name] for each in op.inputs]
     is_wide = any(each.dtype.bits > 32 and not each.dtype.is_index for each in op.results)
     bound = BoundCall(op, "cpu", None if is_wide else torch.float32)
-    if isinstance(op, TorchAttention) and op.dtype.bits == 16:
+    if isinstance(op, TorchAttention) and op.dtype.bits == 16 and not op.training:
         found = [_attention(op, bound, storages)]
     else:
         found = bound.run(storages)

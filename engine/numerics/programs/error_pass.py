@@ -11,6 +11,7 @@ from engine.base.pytorch import INSTALL, import_torch
 from engine.graph.graph import Graph
 from engine.numerics.findings import Findings, PlanErrors
 from engine.numerics.lockstep import Executor
+from engine.numerics.programs.gradients import ProgramTrainingLockstep, two_passes, why_no_gradients
 from engine.numerics.programs.lockstep import ProgramLockstep
 from engine.numerics.sample_plans import affordable, sample_plans
 from engine.numerics.sampling import Budget
@@ -23,10 +24,6 @@ from engine.workload.programs.schema import Program
 from engine.workload.schema import Workload
 
 _DIMENSIONS = {"batch": "batch", "seq_len": "sequence", "vocab": "vocabulary"}
-_IN_TRAINING = (
-    "A recorded training step has no error pass, for its outputs or its gradients; record the module without "
-    "mode: train for the error of its forward pass."
-)
 
 
 def program_errors(
@@ -34,8 +31,8 @@ def program_errors(
     has_steps: bool,
 ) -> list[PlanErrors]:  # fmt: skip
     """Return the errors of plans of one program, which may be in other dtypes in their own workloads."""
-    if program.trains:
-        return [PlanErrors(ErrorCoverage(description=_IN_TRAINING)) for _ in runs]
+    if program.trains and (reason := why_no_gradients(runs[0][1].graph.eager or runs[0][1].graph, budget)):
+        return [PlanErrors(ErrorCoverage(description=reason)) for _ in runs]
     lack = _lack_of_torch(executor.source)
     found = {
         place: PlanErrors(ErrorCoverage(description=f"The error pass of PyTorch's own calls needs {lack}."))
@@ -46,15 +43,18 @@ def program_errors(
         return list(found.values())
     able = {place: run for place, run in enumerate(runs) if place not in found}
     sampled, sizes, uncut = program, dict[str, int](), list[str]()
-    if find_spec("torch"):
+    if program.trains:
+        sampled = two_passes(program)
+    elif find_spec("torch"):
         from engine.numerics.programs.sample import sample_program
 
         sampled, sizes, uncut = sample_program(program, [plan.graph.plain for _, plan in able.values()], budget)
     groups: defaultdict[object, dict[int, Plan]] = defaultdict(dict)
     for place, plan in zip(able, sample_plans(list(able.values()), sampled), strict=True):
         groups[plan.is_eager, *(op.name for op in plan.graph.plain.ops)][place] = plan
+    lockstep = ProgramTrainingLockstep if program.trains else ProgramLockstep
     walks = [
-        Findings(ProgramLockstep(_plain(plans), list(plans.values()), executor, has_steps, len(program.outputs)))
+        Findings(lockstep(_plain(plans), list(plans.values()), executor, has_steps, len(program.outputs)))
         for plans in groups.values()
     ]
     budget = replace(budget, max_flops=budget.max_flops / len(walks))
@@ -70,7 +70,9 @@ def program_errors(
             stop = STOPS_BECAUSE + first_line(error)
         coverage = _coverage(walk, done, stop, sizes, uncut, executor.source)
         own = {op.name for ops in walk.lockstep.partitions for op in ops}
-        if lacking := sum(op.name not in own for op in runs[min(plans)][1].graph.plain.ops):
+        if program.trains:
+            coverage.description = f"{coverage.description} A variant's is that of its gradients."
+        elif lacking := sum(op.name not in own for op in runs[min(plans)][1].graph.plain.ops):
             coverage.description = f"{coverage.description} It lacks {lacking:,} ops, as its sizes suit other ones."
         found.update(zip(plans, walk.errors(coverage), strict=True))
     return [found[place] for place in range(len(runs))]

@@ -1,5 +1,6 @@
 """A recorded training step against PyTorch's real one on the CPU."""
 
+import copy
 import json
 from collections import Counter
 
@@ -7,6 +8,7 @@ import pytest
 
 import gemmscope
 from engine.base.errors import InputError
+from engine.graph.data import draw
 from engine.graph.graph import OPTIMIZER_LAYER
 from engine.passes.precision import decompose
 from engine.workload.programs.graph import program_graph
@@ -215,11 +217,51 @@ def test_a_config_gets_its_heads_own_loss(name, tmp_path):
     settings = {"implementation": "transformers", "mode": "train", "seq_len": 16, "batch": 2, "dtype": "bf16"}
     program = gemmscope.load(tmp_path / "config.json", **settings, recompute="full")
     assert {"nll_loss_forward", "nll_loss_backward", "_fused_adamw_"} <= set(ops_of(program))
-    result = gemmscope.profile(program, device="h100")
+    result = gemmscope.profile(program, device="h100", error=False)
     for variant in result.variants:
         assert {step.phase for step in variant.steps} == {"forward", "backward", "optimizer"}
         assert variant.tokens_per_s == pytest.approx(32e6 / variant.time_us)
-        assert "has no error pass" in variant.error_coverage.description
+
+
+@pytest.mark.parametrize("fields", [{}, {"micro_batches": 2, "recompute": "full"}], ids=str)
+@pytest.mark.parametrize(("dtype", "narrow"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_the_gradient_error_is_near_that_of_a_real_step(dtype, narrow, fields):
+    program = recorded("decoder", dtype, **fields)
+    result, graph, (module, _) = gemmscope.profile(program, device="h100"), program_graph(program), built("decoder")
+    tokens = torch.from_numpy(draw(graph.sources["input.x"], graph.seed)).view(2, 8)
+    for name, each in module.named_parameters():
+        each.data = torch.from_numpy(draw(graph.sources[name], graph.seed)).view(each.shape)
+    found = []
+    for each in (copy.deepcopy(module).to(narrow), module.double()):
+        loss_of(each(tokens)).backward()
+        found.append(torch.cat([weight.grad.flatten().double() for weight in each.blocks[0].parameters()]))
+    real = float((found[0] - found[1]).norm() / found[1].norm())
+    for variant in result.variants:
+        (block,) = (layer for layer in variant.layers if layer.name == "blocks.0")
+        assert block.gradient_error == pytest.approx(real, rel=0.35)
+        assert variant.error > 0 and variant.error_coverage.layers_covered == variant.error_coverage.layers_total
+
+
+def test_the_underflow_is_that_of_a_linear_layers_output_gradient():
+    module = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False))
+    program = gemmscope.from_module(module, torch.randn(32, 64), mode="train", dtype="fp16", input_scale=3e-5)
+    graph = program_graph(program)
+    x, first, second = (
+        torch.from_numpy(draw(graph.sources[name], graph.seed)).double().view(-1, 64)
+        for name in ("input.0", "0.weight", "1.weight")
+    )
+    y = x @ first.T @ second.T
+    share = float(((2 * y / y.numel()).abs() <= 2**-25).double().mean())
+    for variant in gemmscope.profile(program, device="h100").variants:
+        assert 0.1 < share < 0.9 and variant.layers[1].underflow_share == pytest.approx(share)
+
+
+@pytest.mark.parametrize(("share", "rows", "reason"), [(0.1, 4, "draws random numbers"), (0, 1 << 22, "the budget")])
+def test_a_step_without_an_error_pass_says_why(share, rows, reason):
+    module = nn.Sequential(nn.Linear(64, 64), nn.Dropout(share))
+    program = gemmscope.from_module(module, torch.empty(rows, 64, device="meta"), mode="train")
+    for variant in gemmscope.profile(program, device="h100").variants:
+        assert variant.error is None and reason in variant.error_coverage.description
 
 
 def test_a_saved_step_opens_as_it_was(tmp_path):

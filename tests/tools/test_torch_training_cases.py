@@ -1,0 +1,34 @@
+"""The calibration's cases of PyTorch's training."""
+
+from itertools import islice
+
+import pytest
+
+from engine.plan.steps import Step
+from engine.simulate.kinds import TRAINING_KINDS, kinds_of
+from engine.simulate.work import Table, work_of
+
+torch = pytest.importorskip("torch")
+
+from engine.tools.calibration.torch_timer import TorchTimer  # noqa: E402
+from engine.tools.calibration.torch_training_cases import affordable_training_calls, training_programs  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def calls():
+    return [op for program in islice(training_programs("0"), 10) for op in affordable_training_calls(program)]
+
+
+def test_the_cases_are_of_every_kind_of_training_and_of_no_other(calls):
+    assert set(kinds_of(Table.of([work_of(Step((op,), op.backend)) for op in calls]))) == set(TRAINING_KINDS)
+
+
+def test_the_smallest_call_of_each_operator_runs_on_the_timers_operands(calls, monkeypatch):
+    monkeypatch.setattr("engine.tools.calibration.torch_timer._POOL_BYTES", 1 << 22)
+    by_size = sorted(calls, key=lambda op: -op.flops - 50 * sum(each.base.size for each in (*op.inputs, *op.results)))
+    smallest, timer = {op.target: op for op in by_size}, TorchTimer("cpu")
+    del smallest["_grouped_mm.default"]  # which takes minutes on the CPU
+    assert len(smallest) > 25
+    for op in smallest.values():
+        if op.dtype.bits == 32 or "norm" not in op.target:  # the CPU keeps a norm's statistics in its input's dtype
+            assert timer.prepared(op).host_us > 0
