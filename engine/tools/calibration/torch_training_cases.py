@@ -135,7 +135,7 @@ class _TrainedLines(Lines):
         self._backward(self._choice(_POOLS)(self._image()))
 
     def trained_attention(self) -> None:
-        self._dtype = self._dtype if self._chance(0.4) else torch.bfloat16
+        self._dtype = self._dtype if self._chance(0.55) else torch.bfloat16
         heads, queries = (
             self._choice((4, 8, 12, 16, 24, 32)),
             self._choice((self._length(), 1 << self._random.randint(7, 12))),
@@ -152,7 +152,7 @@ class _TrainedLines(Lines):
         key, value = (self._tensor(sequences, keys, kv_heads, width).transpose(1, 2) for _ in range(2))
         options = {"is_causal": not shape and keys == queries and self._chance(0.6), "enable_gqa": kv_heads < heads}
         self._backward(
-            functional.scaled_dot_product_attention(query, key, value, mask, 0.1 * self._chance(0.35), **options)
+            functional.scaled_dot_product_attention(query, key, value, mask, 0.1 * self._chance(0.45), **options)
         )
 
     def trained_linear(self) -> None:
@@ -221,22 +221,22 @@ _SHARES: dict[Callable[[_TrainedLines], None], float] = {
     _TrainedLines.activation: 3,
     _TrainedLines.dropout: 3.5,
     _TrainedLines.gains: 4,
-    _TrainedLines.norm: 4,
+    _TrainedLines.norm: 7,
     _TrainedLines.batch_norm: 4,
     _TrainedLines.group_norm: 5,
     _TrainedLines.softmax: 1.5,
     _TrainedLines.loss: 6,
     _TrainedLines.embedding: 4,
-    _TrainedLines.pool: 3,
+    _TrainedLines.pool: 4.5,
     _TrainedLines.trained_attention: 10,
     _TrainedLines.trained_linear: 12,
-    _TrainedLines.head: 5,
+    _TrainedLines.head: 7,
     _TrainedLines.trained_products: 1,
     _TrainedLines.trained_experts: 2.5,
     _TrainedLines.optimizer: 3,
-    _TrainedLines.convolution: 16,
+    _TrainedLines.convolution: 22,
     _TrainedLines.grouped_convolution: 5,
     _TrainedLines.stem: 4,
     _TrainedLines.squeeze_and_excite: 0.7,
-    _TrainedLines.depthwise: 7,
+    _TrainedLines.depthwise: 10,
 }
