@@ -18,6 +18,7 @@ from engine.ops.epilogue import (
     epilogue_of,
 )
 from engine.ops.gemm_check import gemm_blocks
+from engine.ops.training_epilogue import TrainingEpilogue
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +127,7 @@ class Gemm(Op):
             trans_x=int(self.trans_x), trans_w=int(self.trans_w),
             strided=sum((self.x.ld != x_shape[1], self.w.ld != w_shape[1], self.y.ld != self.n)),
             rectified=int(self.inputs[0].is_rectified), accumulate=self.accumulate,
-            **epilogue_of(group.ops).work_fields,
+            **epilogue_of(group.ops).work_fields | TrainingEpilogue.of(group).work_fields,
         )  # fmt: skip
 
     def output_blocks(

@@ -1,7 +1,7 @@
 """A GEMM of a training step can do more than an epilogue of the forward pass. This names what a fused group does."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.tensor import Tensor
@@ -35,6 +35,8 @@ class TrainingEpilogue:
     @classmethod
     def of(cls, group: FusionGroup) -> Self:
         aux = None
+        if len(group.ops) == 1:
+            return cls()
         for place, op in enumerate(group.ops):
             if isinstance(op, Activation) and (op.side_outputs or place - 1 in group.kept):
                 aux = (*op.side_outputs, op.inputs[-1])[0]
@@ -44,6 +46,13 @@ class TrainingEpilogue:
             next((op for op in group.ops if isinstance(op, ColumnSum)), None),
             next((op for op in group.ops if isinstance(op, Accumulate)), None),
         )
+
+    @property
+    def work_fields(self) -> dict[str, Any]:
+        """Return the fields of `Work` in which the group differs from one of the forward pass."""
+        function = next(iter(self.abilities), None)
+        fields: dict[str, Any] = {"function": function} if function else {}
+        return fields | ({"bias": 1} if self.bias_grad else {}) | ({"residual": 1} if self.accumulate else {})
 
     @property
     def abilities(self) -> tuple[str, ...]:

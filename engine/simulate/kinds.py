@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from engine.base.errors import MachineError
 from engine.base.values import shown
 from engine.graph.work import BACKWARD
+from engine.ops.training_epilogue import ABILITIES
 from engine.result.specs import Specs
 from engine.simulate.attention_model import DECODE, PROMPT, decode_parts, prompt_parts
 from engine.simulate.gemm_model import (
@@ -53,6 +54,15 @@ from engine.simulate.torch_training_model import (
     loss_parts,
     multi_tensor_parts,
     two_pass_parts,
+)
+from engine.simulate.training_model import (
+    LOOKUP_GRAD,
+    OWN_LOSS,
+    STREAMING,
+    TWO_KERNELS,
+    lookup_grad_parts,
+    own_loss_parts,
+    two_kernel_parts,
 )
 from engine.simulate.work import Table
 
@@ -113,6 +123,13 @@ def _is_thin(work: Table) -> Mask:
     return np.asarray(_is_misaligned(work) & (np.minimum(work.m, work.n) <= _THIN_ROWS))
 
 
+def _fused(*functions: str) -> Callable[[Table], Mask]:
+    """Select the vendor's aligned 16-bit GEMMs that have one of these training epilogues."""
+    return lambda work: (
+        _vendor()(work) & np.isin(work.function, functions) & (work.alignment >= 16) & (work.itemsize == 2)
+    )
+
+
 def _is_eager(work: Table) -> Mask:
     return np.asarray(work.eager > 0)
 
@@ -135,6 +152,7 @@ _FP32 = _NARROW | {"sm_flops_per_clock": 220.0}
 _TF32 = _OLDER | {"sm_flops_per_clock": 2000.0, "tflops_per_w": 0.65}
 _OWN = {"launch_us": 1.4, "operand_us": 0.1, "k_step_clocks": 60.0, "tile_clocks": 150.0, "epilogue_share": 1.0}
 _FP8 = GEMM | {"sm_flops_per_clock": 7600.0, "tflops_per_w": 2.2}
+_DEAR, _GRADS = GEMM | {"activation_clocks": 0.12}, ("activation_grad", "mask_grad")
 
 KINDS = {
     "vendor": Kind("aligned 16-bit vendor GEMMs", _vendor(), vendor_parts, GEMM, nears_peak=True),
@@ -215,6 +233,38 @@ KINDS = {
         memory_bound_parts,
         MEMORY_BOUND,
     ),
+    "vendor_aux": Kind("vendor GEMMs that save an activation's input", _fused("aux", "mask"), vendor_parts, _DEAR),
+    "vendor_activation_grad": Kind("vendor GEMMs with an activation's gradient", _fused(*_GRADS), vendor_parts, _DEAR),
+    "vendor_both_grads": Kind(
+        "vendor GEMMs with the gradients of an activation and a bias",
+        lambda work: _fused(*_GRADS)(work) & (work.bias > 0),
+        vendor_parts,
+        GEMM | {"activation_clocks": 1.0},
+    ),
+    "vendor_bias_grad": Kind(
+        "vendor GEMMs with a bias's gradient", _fused("bias_grad"), vendor_parts, GEMM | {"sm_flops_per_clock": 2400.0}
+    ),
+    "vendor_accumulate": Kind("vendor GEMMs that add to a gradient", _fused("accumulate"), vendor_parts, GEMM),
+    "hgemm_training": Kind(
+        "hgemm GEMMs with a training epilogue",
+        lambda work: np.isin(work.function, tuple(ABILITIES)),
+        hgemm_parts,
+        GEMM | MISALIGNED | REPACKED | _OWN,
+        split_from="hgemm",
+    ),
+    "cudnn_backward": Kind(
+        "backward passes of cuDNN's attention",
+        _kernel("attention_backward"),
+        attention_backward_parts,
+        ATTENTION_BACKWARD,
+    ),
+    "scatter": Kind("gradients of heads and of slices", _kernel("scatter"), memory_bound_parts, STREAMING),
+    "unsliding": Kind("gradients of im2col and of pools", _kernel("unsliding"), memory_bound_parts, MEMORY_BOUND),
+    "column_sum": Kind("gradients of biases", _kernel("column_sum"), two_kernel_parts, TWO_KERNELS),
+    "norm_grad": Kind("gradients of norms", _kernel("norm_grad"), two_kernel_parts, TWO_KERNELS),
+    "lookup_grad": Kind("gradients of embeddings", _kernel("lookup_grad"), lookup_grad_parts, LOOKUP_GRAD),
+    "loss": Kind("losses", _kernel("loss"), own_loss_parts, OWN_LOSS),
+    "update": Kind("optimizers' steps", _kernel("update"), memory_bound_parts, STREAMING),
     "torch_gemm": Kind("GEMMs that PyTorch launches", _is_eager, vendor_parts, GEMM, True, split_from="vendor"),
     "torch_gemm_fp32": Kind(
         "fp32 GEMMs that PyTorch launches", _is_eager, LEGACY_TILES.parts, _FP32, dtype="fp32", split_from="fp32"

@@ -12,7 +12,7 @@ from engine.plan.steps import Step
 
 Floats: TypeAlias = NDArray[Any]
 
-ATTENTION_GRADIENTS = ("torch_cudnn_backward", "torch_attention_backward")
+ATTENTION_GRADIENTS = ("attention_backward", "torch_cudnn_backward", "torch_attention_backward")
 
 
 class Table:

@@ -15,6 +15,8 @@ from engine.result.profile import HEADLINE, Interval, Score
 from engine.simulate.model import Estimates
 from engine.simulate.work import ATTENTION_GRADIENTS, Floats, Table
 
+TRAINING = "training"
+"""The steps of our own training steps are of this family."""
 FOLDS = 5
 """The number of folds that the steps are split into. The first is held out."""
 LEAST_FOR_INTERVAL = 19  # with fewer, even the extremes span less than 90%
@@ -63,10 +65,14 @@ def _groups(samples: Sequence[Sample]) -> Iterator[tuple[str, NDArray[Any]]]:
     """Yield the name of each group that is scored, with every step's weight in it."""
     work, family = Table.of([sample.work for sample in samples]), np.array([sample.family for sample in samples])
     is_eager = work.eager > 0
-    for cases, weights in _groups_of_ours(work[~is_eager], family[~is_eager]):
+    is_training = ~is_eager & (family == TRAINING)
+    is_plain = ~is_eager & ~is_training
+    for cases, weights in _groups_of_ours(work[is_plain], family[is_plain]):
         spread = np.zeros(len(work))
-        spread[~is_eager] = weights
+        spread[is_plain] = weights
         yield cases, spread
+    yield "GEMMs of training", is_training & (work.kernel == "gemm")
+    yield "other kernels of training", is_training & (work.kernel != "gemm")
     is_attention = np.isin(work.kernel, ("attention", "torch_attention", *ATTENTION_GRADIENTS))
     is_convolution = np.isin(work.kernel, ("torch_convolution", "torch_depthwise"))
     is_gemm = np.isin(work.kernel, ("gemm", "torch_grouped"))

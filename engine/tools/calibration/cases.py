@@ -8,12 +8,14 @@ from random import Random
 from engine.backends.registry import BACKENDS
 from engine.base.capabilities import HOPPER
 from engine.base.dtypes import DTYPES, FULL_SUMS
+from engine.ops.training_epilogue import TrainingEpilogue
 from engine.passes.fusion_rules import is_attention
 from engine.passes.precision import decompose
 from engine.plan.memory import footprint
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, Step
 from engine.tools.calibration import workloads
+from engine.tools.calibration.accuracy import TRAINING
 from engine.tools.calibration.workloads import SHAPES, Fields
 from engine.workload.schema import KINDS, GemmList
 
@@ -60,6 +62,8 @@ def case_sources(capability: int, l2_bytes: int, max_bytes: int, seed: int) -> l
         (0.06, partial(_Sampler.attention_gemms, backend="cublaslt")),
         (0.07, _Sampler.between_gemms),
         (0.10, _Sampler.forward_pass),
+        (0.06, _Sampler.between_gradients),
+        (0.06, partial(_Sampler.training_gemms, backend="cublaslt")),
     ]
     if capability >= BACKENDS["hgemm"].min_capability:
         makers += [
@@ -67,6 +71,8 @@ def case_sources(capability: int, l2_bytes: int, max_bytes: int, seed: int) -> l
             (0.06, partial(_Sampler.model_gemms, backend="hgemm")),
             (0.025, partial(_Sampler.attention_gemms, backend="hgemm")),
             (0.10, partial(_Sampler.attention, backend="cudnn")),
+            (0.03, partial(_Sampler.training_gemms, backend="hgemm")),
+            (0.05, _Sampler.attention_backward),
         ]
     if capability == HOPPER:
         makers.append((0.01, partial(_Sampler.attention, backend=None)))
@@ -160,6 +166,27 @@ class _Sampler:
         fields = workloads.transformer(self.random, self.random.choice(("forward", "forward", "prefill", "decode")))
         steps = self._plan(fields, "best", "full").distinct_steps
         return self._some([step for step in steps if step.kind == "attention" and step.backend == backend], 1)
+
+    def training_gemms(self, backend: str) -> list[Case]:
+        """Draw mostly those with an epilogue of their own, since plain ones are like any other."""
+        steps = self._plan(workloads.training(self.random), backend, "full").distinct_steps
+        gemms = [step for step in steps if step.gemm]
+        fused = [step for step in gemms if TrainingEpilogue.of(step).abilities]
+        plain = [step for step in gemms if step.ops[0].phase == "backward" and step not in fused]
+        return self._some(fused, 4, TRAINING) + self._some(plain, 2, TRAINING)
+
+    def between_gradients(self) -> list[Case]:
+        steps = self._plan(workloads.training(self.random), "cublas", "full").distinct_steps
+        own = [step for step in steps if not step.backend and (step.ops[0].phase != "forward" or step.kind == "loss")]
+        by_label = {step.anchor.label: step for step in self.random.sample(own, len(own))}
+        return self._some(list(by_label.values()), 8, TRAINING)
+
+    def attention_backward(self) -> list[Case]:
+        fields = workloads.transformer(self.random, "forward") | {"mode": "train", "optimizer": "none"}
+        steps = self._plan(fields, "cublas", "framework").steps
+        return self._some(
+            [step for step in steps if step.kind == "attention" and step.ops[0].phase != "forward"], 1, TRAINING
+        )
 
     def forward_pass(self) -> list[Case]:
         backend, fusion = self.random.choice(_PASSES)

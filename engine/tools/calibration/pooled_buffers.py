@@ -42,6 +42,8 @@ class PooledBuffers:
                 if place < len(step.inputs):
                     target = self._activations[used : used + tensor.nbytes]
                     cp.copyto(target, raw_bytes(self._values(tensor.dtype))[-tensor.nbytes :])
+                    if tensor.dtype.is_index and tensor.table:  # indices must lie within their tables
+                        cp.copyto(target, raw_bytes(self._executor.upload(tensor, seed=0)))
                     if tensor.is_rectified:
                         signed = target.view(f"i{tensor.dtype.itemsize}")  # a float's sign is its bits' sign
                         cp.maximum(signed, 0, out=signed)

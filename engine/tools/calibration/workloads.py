@@ -131,3 +131,19 @@ def model(random: Random) -> Fields:
         ("forward", "forward", "forward", "prefill", "prefill", "decode", "decode", "conv", "conv", "mlp")
     )
     return conv_net(random) if kind == "conv" else mlp(random) if kind == "mlp" else transformer(random, kind)
+
+
+def training(random: Random) -> Fields:
+    """Draw a training step. A small vocabulary keeps the loss of many tokens within a calibration's memory."""
+    kind = random.choice(("forward", "forward", "forward", "prefill", "prefill", "prefill", "conv", "mlp"))
+    fields = conv_net(random) if kind == "conv" else mlp(random) if kind == "mlp" else transformer(random, kind)
+    if fields.get("causal"):
+        vocab = between(random, 4000, 160_000, random.choice((1, 64, 64)))
+        fields |= {"task_head": "lm", "vocab": vocab, "tied_head": random.random() < 0.5}
+    if random.random() < 0.15:
+        fields["lora"] = {"rank": random.choice((8, 16, 32, 64))}
+    return fields | {
+        "mode": "train",
+        "master_weights": random.random() < 0.6,
+        "micro_batches": random.choice((1, 1, 4)),
+    }
