@@ -109,7 +109,7 @@ def time_bursts(graphs: Sequence[Replayable], schedule: Schedule) -> list[TimeSt
     return [_summary(taken) for taken in bursts]
 
 
-def time_sustained(graph: CapturedGraph, is_warm: bool) -> TimeStats:
+def time_sustained(graph: Replayable, is_warm: bool) -> TimeStats:
     """If `is_warm`, another continuous load has only just ended, so the power limit settles sooner."""
     replay_us = graph.estimate_us()
     replays = max(1, round(10 * SAMPLE_US / replay_us))
