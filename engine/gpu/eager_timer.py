@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import cupy as cp
@@ -39,12 +40,15 @@ def eager_pass(plan: Plan, sources: Mapping[str, Array]) -> EagerPass:
 
 
 def time_eager(plan: Plan, sources: Mapping[str, Array]) -> EagerTimes:
+    """One micro-batch is run, and counts for all."""
     assert plan.graph.recording
+    counts = np.array([plan.graph.counts.get(step.layer, 1) for step in plan.steps])
     try:
         with on_current_stream(plan.graph.recording.dtype):
             forward = eager_pass(plan, sources)
             found = _non_finite_outputs(plan, forward.run())
-            host_us = statistics.median(forward.calls_us() for _ in range(_PASSES)) + forward.between_calls_us()
+            calls_us = statistics.median(counts @ forward.calls_us() for _ in range(_PASSES))
+            host_us = float(calls_us + counts @ forward.between_calls_us())
             passes = [_rested(forward) for _ in range(_PASSES)]
     finally:
         cp.cuda.get_current_stream().synchronize()
@@ -54,8 +58,9 @@ def time_eager(plan: Plan, sources: Mapping[str, Array]) -> EagerTimes:
     for place, step in enumerate(plan.steps):
         places[step].append(place)
     steps = {step: _timing(times_us[:, own].mean(axis=1), passes[-1][own[0]]) for step, own in places.items()}
-    whole = _timing(times_us.sum(axis=1), [each for call in passes[-1] for each in call])
-    return EagerTimes(steps, whole, host_us, found, tuple(_relaid_notes(forward.relaid)))
+    whole = _timing(times_us @ counts, [each for call in passes[-1] for each in call])
+    kernels = int(counts @ [len(call) for call in passes[-1]])
+    return EagerTimes(steps, replace(whole, kernels=kernels), host_us, found, tuple(_relaid_notes(forward.relaid)))
 
 
 def _rested(forward: EagerPass) -> list[list[Activity]]:

@@ -99,9 +99,14 @@ class Simulator:
         """Predict the host's time to launch an eager pass, for a host like the one that was calibrated."""
         costs, calls = host_costs(self.profile), [op for op in plan.graph.ops if isinstance(op, TorchCall)]
         usual_us = statistics.median(costs.call_us.values())
-        steps = Counter(plan.steps)
+        repeats, steps = plan.graph.counts, Counter[Step]()
+        for step in plan.steps:
+            steps[step] += repeats.get(step.layer, 1)
         calls_us = sum(count * costs.call_us.get(work_of(step).kernel, usual_us) for step, count in steps.items())
-        return calls_us + sum(op.views * costs.view_us + op.modules * costs.module_us for op in calls)
+        between_us = (
+            repeats.get(op.layer, 1) * (op.views * costs.view_us + op.modules * costs.module_us) for op in calls
+        )
+        return calls_us + sum(between_us)
 
     def sustained_us(self, plan: Plan, burst_us: float) -> float:
         peaks = self.roofline.peak_tflops

@@ -50,8 +50,8 @@ class EagerPass:
 
         return activities(work)
 
-    def calls_us(self) -> float:
-        """Run the pass, and return the host's time in PyTorch's calls."""
+    def calls_us(self) -> list[float]:
+        """Run the pass, and return the host's time in each of PyTorch's calls."""
         spent_us: list[float] = []
 
         def note(call: BoundCall) -> None:
@@ -61,12 +61,12 @@ class EagerPass:
 
         self.run(note)
         torch.cuda.synchronize()
-        return sum(spent_us)
+        return spent_us
 
-    def between_calls_us(self) -> float:
-        """Return the host's time in the pass's views and in calling its modules."""
+    def between_calls_us(self) -> list[float]:
+        """Return the host's time before each call, in views and in calling modules."""
         view_us, module_us = view_and_module_us(self._device)
-        return sum(op.views * view_us + op.modules * module_us for op in self._ops)
+        return [op.views * view_us + op.modules * module_us for op in self._ops]
 
 
 def view_and_module_us(device: Any) -> tuple[float, float]:

@@ -192,6 +192,12 @@ def test_micro_batches_repeat_all_but_the_optimizer():
     assert (one.recording.live[0].gradients, four.recording.live[0].gradients > 0) == (0, True)
 
 
+def test_micro_batches_repeat_the_hosts_work_too():
+    programs = (recorded("mlp", optimizer="none", micro_batches=count) for count in (2, 6))
+    two, six = (gemmscope.profile(each, device="h100", backend="torch", error=False).variants[0] for each in programs)
+    assert (six.host_time_us, six.time_us) == pytest.approx((3 * two.host_time_us, 3 * two.time_us))
+
+
 def test_lora_trains_only_its_adapters():
     graph = program_graph(recorded("decoder", lora={"rank": 4, "targets": "*.q,*.v"}))
     module, keywords = in_float64(*built("decoder"))
