@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from engine.backends.backend import Backend, Library
+from engine.backends.hgemm.output_stage import training_refusal
+from engine.graph.fusion_group import FusionGroup
 from engine.ops.functions import GATES
 
 if TYPE_CHECKING:
@@ -15,6 +17,9 @@ class HgemmBackend(Backend):
 
         return Hgemm(context)
 
+    def refusal(self, group: FusionGroup, capability: int) -> str | None:
+        return super().refusal(group, capability) or training_refusal(group, capability)
+
 
 BACKEND = HgemmBackend(
     "hgemm",
@@ -23,5 +28,8 @@ BACKEND = HgemmBackend(
     min_capability=80,
     epilogue_orders=(("bias", "residual", "activation"), ("bias", "activation", "residual")),
     activations={function: function for function in ("relu", "gelu", "gelu_tanh", "silu", "tanh", *GATES)},
+    training_epilogues=(
+        "aux", "mask", "activation_grad", "mask_grad", "relu_grad", "gate_grad", "bias_grad", "accumulate",
+    ),
     is_ours=True,
 )

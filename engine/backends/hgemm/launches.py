@@ -6,13 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from engine.backends.hgemm.mma_tiles import MmaTile
+from engine.backends.hgemm.output_stage import output_stage
 from engine.backends.hgemm.wgmma_tiles import WgmmaTile
 from engine.base.arrays import Layout
 from engine.base.units import aligned
 from engine.cuda.launch import SCRATCH, Argument, Define, Grid, Launch, Operand, Recipe, TensorMap
 from engine.graph.fusion_group import FusionGroup
+from engine.ops.column_sum import with_partial_sums
 from engine.ops.epilogue import epilogue_of, epilogue_operands
-from engine.ops.gemm import Gemm, gemm_operands, has_aligned_output, output_layout
+from engine.ops.gemm import Gemm, gemm_operands, gemm_result, has_aligned_output, output_layout
+from engine.ops.training_epilogue import TrainingEpilogue
 
 KERNELS = Path(__file__).with_name("kernels")
 
@@ -27,7 +30,9 @@ def hgemm_recipe(group: FusionGroup, gemm: Gemm, tile: MmaTile | WgmmaTile, uses
     if isinstance(tile, MmaTile):
         return Recipe((mma_launch(group, gemm, tile),))
     x, w, _ = gemm_operands(group, gemm)
-    launches, operands, layouts, used = [], [x, w], [gemm.x, gemm.w], 0
+    bias_grad, partial_rows = TrainingEpilogue.of(group).bias_grad, 4 * math.ceil(gemm.m / tile.rows_per_consumer)
+    used = aligned(4 * partial_rows * gemm.n) if bias_grad else 0  # each warp's column sums come first, in fp32
+    launches, operands, layouts = [], [x, w], [gemm.x, gemm.w]
     is_fed = tile.oriented(tile.fed, False)
     for index, (rows, cols) in enumerate(gemm.stored_shapes):
         if layouts[index].alignment(group.dtype.itemsize) < 16 and not is_fed[index]:
@@ -39,6 +44,9 @@ def hgemm_recipe(group: FusionGroup, gemm: Gemm, tile: MmaTile | WgmmaTile, uses
             used += aligned(gemm.batch * rows * ld * group.dtype.itemsize)
     repacked = replace(gemm, x=layouts[0], w=layouts[1])
     launches.append(wgmma_launch(group, repacked, tile, operands[0], operands[1], uses_pdl))
+    if bias_grad:
+        last = with_partial_sums(group, launches[-1], partial_rows, bias_grad.output).launches[-1]
+        launches.append(replace(last.with_defines(USES_PDL=uses_pdl), uses_pdl=uses_pdl))
     return Recipe(tuple(launches), used)
 
 
@@ -77,18 +85,13 @@ def wgmma_launch(
 ) -> Launch:
     """`gemm` has the layouts of `x` and `w`, whose rows start on 16 bytes unless they are fed."""
     (bias, residual), y, layout = epilogue_operands(group), gemm_operands(group, gemm)[2], output_layout(group)
-    n, width = gemm.n // epilogue_of(group.ops).halves, tile.piece_width(group)
     a, a_layout = (w, gemm.w) if tile.swapped else (x, gemm.x)
-    piece = (width, 16) if tile.swapped else (16, width)
-    outputs = [
-        TensorMap(operand if has_aligned_output(group) else None, (gemm.batch, gemm.m, n), layout, piece)
-        for operand in (y, residual)
-    ]
+    outputs, training = _output_arguments(group, gemm, tile)
     arguments = (
         *operand_maps(group, gemm, tile, x, w), *outputs, y, residual, bias, problem_argument(group, gemm, tile),
         c_int(layout.ld), c_longlong(layout.batch_stride), c_longlong(gemm.bias_batch_stride), c_float(gemm.alpha),
         c_int(_prefetched_steps(group, gemm, tile) if uses_pdl else 0),
-        a, c_int(a_layout.ld), c_longlong(a_layout.batch_stride),
+        a, c_int(a_layout.ld), c_longlong(a_layout.batch_stride), *training,
     )  # fmt: skip
     buffers = tile.buffers(group)
     launch = group.launch(
@@ -98,12 +101,42 @@ def wgmma_launch(
         CLUSTER_A=tile.cluster[0], CLUSTER_B=tile.cluster[1], SPLITS=tile.splits, SWAPPED=tile.swapped,
         STAGES=buffers.stages, SLOTS=buffers.slots, SHARED_BYTES=buffers.shared_bytes, BLOCKS_PER_SM=tile.blocks_per_sm,
         TRANS_A=gemm.trans_w if tile.swapped else gemm.trans_x, TRANS_B=gemm.trans_x if tile.swapped else gemm.trans_w,
-        ALIGNED_Y=has_aligned_output(group), STREAMS_Y=group.outputs[0].nbytes > _STREAMED_BYTES,
+        ALIGNED_Y=has_aligned_output(group), STREAMS_Y=gemm_result(group).nbytes > _STREAMED_BYTES,
         STREAMS_A=_streams_weights(group, gemm, tile), FED=tile.fed, SCALED=gemm.alpha != 1.0,
-        **epilogue_of(group.ops).defines,
+        **epilogue_of(group.ops).defines | output_stage(group).defines,
     )  # fmt: skip
     grid: Grid = "whole" if tile.splits > 1 else "even waves" if tile.team == "pair" else "resident"
     return replace(launch, cluster=tile.cluster_size, grid=grid, uses_pdl=uses_pdl)
+
+
+def _output_arguments(group: FusionGroup, gemm: Gemm, tile: WgmmaTile) -> tuple[list[TensorMap], list[Argument]]:
+    """Return the maps of Y and of what is fetched for it, and the further arguments of a training epilogue."""
+    output, training, layout = output_stage(group), TrainingEpilogue.of(group), output_layout(group)
+    n, width = gemm.n // epilogue_of(group.ops).halves, tile.piece_width(group)
+    piece = (width, 16) if tile.swapped else (16, width)
+    uses_tma = has_aligned_output(group) and not output.adds_to_fp32
+
+    def maps(operand: Operand | None, halves: int = 1) -> list[TensorMap]:
+        """Return a map of each half of a matrix whose rows are `halves` times as long as `n`."""
+        starts = [
+            Operand(operand.place, half * n * group.dtype.itemsize) if operand and uses_tma else None
+            for half in range(halves)
+        ]
+        whole = Layout(halves * layout.ld, halves * layout.batch_stride)
+        return [TensorMap(start, (gemm.batch, gemm.m, n), whole, piece) for start in starts]
+
+    y, grad = gemm_operands(group, gemm)[2], training.activation_grad
+    saved = group.operand(grad.inputs[1] if grad else training.aux)
+    if grad:
+        stored, fetched = maps(y, output.parts), maps(None if output.has_mask else saved, output.parts)
+    else:
+        stored = maps(y) + maps(saved, output.parts - 1)
+        fetched = maps(y if output.adds_to else epilogue_operands(group)[1])
+    if not output.is_training or output.adds_to_fp32:
+        return [stored[0], fetched[0]], []
+    second, third, *_ = *stored[1:], *fetched[1:], *maps(None, 2)
+    pointers = (saved if output.has_mask else None, Operand(SCRATCH) if output.sums_columns else None)
+    return [stored[0], fetched[0]], [second, third, *pointers]
 
 
 def operand_maps(group: FusionGroup, gemm: Gemm, tile: WgmmaTile, x: Operand, w: Operand) -> tuple[TensorMap, ...]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from engine.backends.hgemm.output_stage import output_stage
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.epilogue import epilogue_of
 from engine.ops.gemm import Gemm
@@ -38,8 +39,8 @@ class MmaTile:
         return gemm.batch * math.ceil(gemm.m / self.m) * math.ceil(gemm.n / self.n)
 
     def can_run(self, group: FusionGroup, gemm: Gemm) -> bool:
-        """A warp stores its output 16 columns at a time."""
-        return self.n // self.warps_n % (16 * epilogue_of(group.ops).halves) == 0
+        """A warp stores its output 16 columns at a time, and has no training epilogue."""
+        return not output_stage(group).is_training and self.n // self.warps_n % (16 * epilogue_of(group.ops).halves) == 0
 
 
 # The efficiencies are an H100's on 4096 cubed, with the partly empty last wave taken out.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from engine.backends.hgemm.launches import KERNELS
+from engine.backends.hgemm.output_stage import output_stage
 from engine.backends.hgemm.tile_choice import Tile
 from engine.base.files import write_atomically
 from engine.cuda.compiler import cache_folder, nvrtc_version, sources_digest
@@ -40,6 +41,7 @@ class TileCache:
             shape,
             group.dtype.name,
             epilogue_of(group.ops),
+            output_stage(group),
             list(tiles),
         )
         return cache_folder() / "tiles" / hashlib.sha256(repr(key).encode()).hexdigest()[:32]

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from engine.backends.hgemm.mma_tiles import MMA_TILES, MmaTile
-from engine.backends.hgemm.wgmma_tiles import WGMMA_TILES, WgmmaTile
+from engine.backends.hgemm.output_stage import output_stage
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, WGMMA_TILES, WgmmaTile
 from engine.base.capabilities import HOPPER
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.gemm import Gemm
 
 Tile = MmaTile | WgmmaTile
 
-_TMA_SHORTLIST, _OTHER_SHORTLIST = 10, 3
+_TMA_SHORTLIST, _OTHER_SHORTLIST, _BACKWARD_SHORTLIST = 10, 3, 5
+_BACKWARD_MARGIN = 1.25  # over the cost of the best other tile
+_THIN = 64
 
 # These describe an H100, with rates per microsecond. The products' and memory's rates, the short-run loss and the large
 # clusters' share are estimates. The rest were fitted to the times of some 1,600 pairs of a tile and a shape.
@@ -45,11 +48,34 @@ def shortlist(group: FusionGroup, gemm: Gemm, gpu: GpuLimits) -> list[Tile]:
     wgmma.sort(key=lambda tile: wgmma_cost_us(group, gemm, tile, gpu.sms))
 
     unaligned = [layout.alignment(group.dtype.itemsize) < 16 for layout in (gemm.x, gemm.w)]
-    by_tma = [tile for tile in wgmma if not tile.fed][:_TMA_SHORTLIST]
+    by_tma = [tile for tile in wgmma if not tile.fed and tile.loaded_b(gemm) == tile.b][:_TMA_SHORTLIST]
+    if by_tma and _is_backward_or_thin(gemm, gpu.sms):
+        by_tma = _with_backward_tiles(group, gemm, by_tma, gpu.sms)
     in_rows = [replace(tile, in_rows=True) for tile in by_tma if _order_is_open(group, gemm, tile, gpu.sms)]
-    fed = [tile for tile in wgmma if tile.fed and tile.oriented(*unaligned)[0]]
+    fed = [tile for tile in wgmma if tile.fed and tile.oriented(*unaligned)[0] and tile.loaded_b(gemm) == tile.b]
     others: list[Sequence[Tile]] = [in_rows, fed, mma if any(unaligned) or not by_tma else []]
     return [*by_tma, *(tile for tiles in others for tile in tiles[:_OTHER_SHORTLIST])]
+
+
+def _is_backward_or_thin(gemm: Gemm, sms: int) -> bool:
+    """A batch with only W transposed is usually attention's. A thin GEMM with many rows fills the SMs with any tile."""
+    is_thin = gemm.n <= _THIN and gemm.batch * math.ceil(gemm.m / _THIN) <= 2 * sms
+    return gemm.trans_x or (gemm.trans_w and gemm.batch == 1) or is_thin
+
+
+def _with_backward_tiles(group: FusionGroup, gemm: Gemm, listed: list[WgmmaTile], sms: int) -> list[WgmmaTile]:
+    """Add the likeliest `BACKWARD_TILES` and tiles that end within a panel. The costs were not fitted to those, so they
+    take no other tile's place."""
+
+    def cost_us(tile: WgmmaTile) -> float:
+        return wgmma_cost_us(group, gemm, tile, sms)
+
+    others = (*BACKWARD_TILES, *(tile for tile in WGMMA_TILES if not tile.fed and tile.loaded_b(gemm) != tile.b))
+    limit_us = _BACKWARD_MARGIN * cost_us(listed[0])
+    likely = sorted((tile for tile in others if tile.can_run(group, gemm) and cost_us(tile) <= limit_us), key=cost_us)
+    # Where memory is the limit the costs hardly differ, and only timing tells how far to split k.
+    by_splits = {tile.splits: tile for tile in reversed(likely) if tile.splits > 3}
+    return sorted(dict.fromkeys([*listed, *likely[:_BACKWARD_SHORTLIST], *by_splits.values()]), key=cost_us)
 
 
 def _order_is_open(group: FusionGroup, gemm: Gemm, tile: WgmmaTile, sms: int) -> bool:
@@ -66,11 +92,13 @@ def wgmma_cost_us(group: FusionGroup, gemm: Gemm, tile: WgmmaTile, sms: int) -> 
     depth = math.ceil(gemm.k / (tile.k * tile.splits)) * tile.k
     area, (rows_a, rows_b) = tile.a * tile.b, tile.oriented(gemm.m, gemm.n)
 
-    own_rows = min(tile.a, rows_a) / tile.cluster[1] + min(tile.b, rows_b) / tile.cluster[0]
+    loaded_b, output = tile.loaded_b(gemm), output_stage(group)
+    own_rows = min(tile.a, rows_a) / tile.cluster[1] + min(loaded_b, rows_b) / tile.cluster[0]
     main_us = depth * _slowest(
-        area / _SM_PRODUCTS, 2 * (tile.a + tile.b) / _SM_LOAD_BYTES, 2 * own_rows * blocks / waves / _L2_BYTES
+        area / _SM_PRODUCTS, 2 * (tile.a + loaded_b) / _SM_LOAD_BYTES, 2 * own_rows * blocks / waves / _L2_BYTES
     )
     store_us = area / (_SWAPPED_STORED_ELEMENTS if tile.swapped else _STORED_ELEMENTS)
+    store_us *= output.parts + output.fetched + output.adds_to_fp32
     gather_us = area / _GATHERED_ELEMENTS if tile.splits > 1 else 0.0
     busy_us = waves * main_us + (1 if tile.team == "pingpong" else waves) * store_us + gather_us
     memory_us = group.bytes / _MEMORY_BYTES * (1 + _SHORT_RUN_LOSS * 64 / tile.k)

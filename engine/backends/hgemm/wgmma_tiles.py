@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from engine.backends.hgemm.output_stage import MAX_EXTENT, output_stage
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.epilogue import epilogue_of
-from engine.ops.gemm import Gemm, has_aligned_output
+from engine.ops.gemm import Gemm, gemm_of, has_aligned_output
 
 SM_SHARED_BYTES = 228 << 10
 _RESERVED_BYTES = 1 << 10  # CUDA's own, for each block
 _BARRIER_BYTES = 8
 _MAX_STAGES = 16
-_MAX_EXTENT = 2**31 - 4096  # padding and edge tiles reach past the matrix, and coordinates are 32-bit
 _L2_SHARE_BYTES = 12 << 20  # what one operand can count on keeping in an H100's L2 while the rest streams through
 _WAVE_ROWS = 2048  # the side of the square that a wave of the largest tiles covers
 _AMPLE_STAGES = 5  # beyond these, shared memory does more for the epilogue than for the loads
@@ -104,35 +104,47 @@ class WgmmaTile:
     def piece_width(self, group: FusionGroup) -> int:
         return math.gcd(64, self.b // self.halves(group)[1])
 
+    def loaded_b(self, gemm: Gemm) -> int:
+        """Return the rows of B in a stage. A transposed B comes in whole panels of 64, even if the tile ends sooner."""
+        return self.b + -self.b % 64 if self.oriented(gemm.trans_x, gemm.trans_w)[1] else self.b
+
     def buffers(self, group: FusionGroup) -> Buffers:
-        warps, stage_bytes = 4 * self.consumers, (self.a + self.b) * self.k * 2
+        warps, stage_bytes = 4 * self.consumers, (self.a + self.loaded_b(gemm_of(group))) * self.k * 2
+        output = output_stage(group)
         slot_bytes = warps * 16 * self.piece_width(group) * 2
         pieces = self.rows_per_consumer // 64 * self.b // epilogue_of(group.ops).halves // self.piece_width(group)
         inbox_bytes = math.ceil(warps / self.splits) * (self.splits - 1) * self.rows_per_consumer * self.b
 
         def with_slots(slots: int) -> Buffers:
-            fixed = slots * slot_bytes + inbox_bytes + 2 * warps * _BARRIER_BYTES
+            barriers = 1 + (slots // output.parts if output.fetched else 1)
+            fixed = slots * slot_bytes + inbox_bytes + barriers * warps * _BARRIER_BYTES
             room = SM_SHARED_BYTES // self.blocks_per_sm - _RESERVED_BYTES - fixed
             stages = min(_MAX_STAGES, room // (stage_bytes + 2 * _BARRIER_BYTES))
             return Buffers(stages, slots, fixed + stages * (stage_bytes + 2 * _BARRIER_BYTES))
 
+        if output.adds_to_fp32:
+            return with_slots(0)
         if not has_aligned_output(group):
             return with_slots(1)
-        if epilogue_of(group.ops).residual:  # the residual is fetched into the slots, all at once
+        if epilogue_of(group.ops).residual and not output.is_training:  # the residual is fetched into the slots, all at once
             return with_slots(pieces)
-        choices = [with_slots(slots) for slots in range(min(2, pieces), pieces + 1) if pieces % slots == 0]
+        stores, unit = pieces * output.parts, output.parts if output.fetched else 1
+        counts = range(min(2, stores), stores + 1)
+        choices = [with_slots(slots) for slots in counts if stores % slots == 0 and slots % unit == 0]
         return max(choices, key=lambda choice: (min(choice.stages, _AMPLE_STAGES), choice.slots))
 
     def can_run(self, group: FusionGroup, gemm: Gemm) -> bool:
         """Tell whether the kernel's assertions hold, it does not spill, and every split has some of k."""
-        if max(gemm.m, gemm.n, gemm.k) > _MAX_EXTENT:
+        if max(gemm.m, gemm.n, gemm.k) > MAX_EXTENT:
             return False
         if self.sums_per_lane > 160 and epilogue_of(group.ops).residual and not has_aligned_output(group):
             return False
         transposed, halves = self.oriented(gemm.trans_x, gemm.trans_w), self.halves(group)
         for rows, is_transposed, parts in zip((self.a, self.b), transposed, halves, strict=True):
-            if rows % (parts * (64 if is_transposed else 16)):
+            if rows % (parts * (64 if is_transposed and parts > 1 else 16)):
                 return False
+        if not self._has_epilogue(group):
+            return False
         if self.fed and (transposed[0] or halves[0] > 1):
             return False
         if halves[0] > 1 and (self.team == "pair" or self.a != 128):
@@ -140,6 +152,16 @@ class WgmmaTile:
         if epilogue_of(group.ops).halves > 1 and gemm.trans_w and gemm.n % 16:  # TMA could not start at the up half
             return False
         return self.buffers(group).stages >= 3 and math.ceil(gemm.k / self.k) >= self.splits
+
+    def _has_epilogue(self, group: FusionGroup) -> bool:
+        """A mask and column sums need Y's rows to be A's. The more that an epilogue holds, the fewer sums fit."""
+        output = output_stage(group)
+        if not output.is_training:
+            return True
+        if self.swapped and (output.has_mask or output.sums_columns):
+            return False
+        holds_most = output.has_mask or output.sums_columns or (output.fetched and output.parts > 1)
+        return not self.fed and self.sums_per_lane <= (128 if holds_most else 160 if output.fetched else 192)
 
 
 # A cluster of two along A shares W, or under `swapped` X. Larger clusters leave some SMs unused, which pays only when
@@ -179,3 +201,15 @@ WGMMA_TILES = (
     *(WgmmaTile(128, 16, "solo", swapped=True, splits=splits, blocks_per_sm=2, fed=True) for splits in (1, 2, 4, 8)),
     WgmmaTile(64, 16, "solo", swapped=True, splits=8, blocks_per_sm=2, fed=True),
 )
+
+BACKWARD_TILES = (
+    # A weight's gradient has a long k, and often too few large tiles for the SMs.
+    *(WgmmaTile(128, b, "pair", splits=2) for b in (96, 128, 192, 256)),
+    *(WgmmaTile(128, 128, "pair", splits=splits) for splits in (3, 4)),
+    # One side of an adapter's GEMM is its rank, so memory is the limit, and every SM must read a share of the other.
+    *(WgmmaTile(64, b, "solo", splits=splits, k=128) for b in (16, 32, 64) for splits in (1, 2)),
+    *(WgmmaTile(64, b, "solo", splits=splits, blocks_per_sm=2) for b in (16, 64) for splits in (4, 8)),
+    *(WgmmaTile(64, b, "solo", swapped=True, splits=4, blocks_per_sm=2) for b in (16, 64)),
+    WgmmaTile(64, 64, "solo", swapped=True, splits=8, blocks_per_sm=2),
+)
+"""These compete only for the shapes of a backward pass and of an adapter."""

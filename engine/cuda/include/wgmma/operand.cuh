@@ -2,16 +2,17 @@
 //
 // It is panels of 128-byte lines under the 128-byte swizzle. A line is a row of the operand, or under TRANSPOSED one
 // k of 64 rows. SHARERS blocks of a cluster need the same tile; each loads a slice of every panel, for all of them.
+// A TRANSPOSED tile may end within a panel. That is loaded whole, and wgmma reads the start of each line.
 #pragma once
 #include "wgmma/tma.cuh"
 
 template <int ROWS, bool TRANSPOSED, bool GATED, int SHARERS>
 class Operand {
-  static constexpr int kPanels = TRANSPOSED ? ROWS / 64 : GATED ? 2 : 1;
-  static constexpr int kPanelRows = ROWS / kPanels, kLines = TRANSPOSED ? 64 : kPanelRows;
+  static constexpr int kPanels = TRANSPOSED ? ceil_div(ROWS, 64) : GATED ? 2 : 1;
+  static constexpr int kPanelRows = TRANSPOSED ? 64 : ROWS / kPanels, kLines = TRANSPOSED ? 64 : kPanelRows;
   static constexpr int kSliceLines = kLines / SHARERS;
   static_assert(kLines % SHARERS == 0 && kLines % 8 == 0, "the swizzle follows the address, so any slice will do");
-  static_assert(!TRANSPOSED || (ROWS >> GATED) % 64 == 0, "a transposed tile is made of whole panels");
+  static_assert(!(TRANSPOSED && GATED) || ROWS % 128 == 0, "each half of a transposed gate is made of whole panels");
 
   const TensorMap& map;
   int slice, up_row;
@@ -24,7 +25,7 @@ class Operand {
   }
 
  public:
-  static constexpr int kBytes = ROWS * 128;
+  static constexpr int kBytes = kPanels * kLines * 128;
 
   // This block is the `slice`-th sharer, and their ranks are `rank_step` apart. `up_row` is where a gate's rows end.
   __device__ Operand(const TensorMap& map, int slice, int first_rank, int rank_step, int up_row)

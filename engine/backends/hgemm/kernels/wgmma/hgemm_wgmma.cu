@@ -5,14 +5,30 @@
 // epilogue. Consumer warpgroups multiply and store. Under PINGPONG one's epilogue hides behind the other's products.
 #include "dependent_launch.cuh"
 #include "wgmma/feeder.cuh"
-#include "wgmma/output.cuh"
 #include "wgmma/pipeline.cuh"
 #include "wgmma/schedule.cuh"
 #include "wgmma/split_k.cuh"
 
-constexpr int kSlotsAt = Ring::kBytes, kInboxesAt = kSlotsAt + kConsumerWarps * WarpOutput::kBytes;
+// OUTPUT is one of these. Only a training epilogue has the kernel's last four parameters.
+#define FORWARD 1
+#define TRAINING 2
+#define FP32_SUM 3
+#if OUTPUT == TRAINING
+#include "wgmma/training_output.cuh"
+using Output = TrainingOutput;
+#elif OUTPUT == FP32_SUM
+#include "wgmma/fp32_output.cuh"
+using Output = Fp32Output;
+#else
+#include "wgmma/output.cuh"
+using Output = WarpOutput;
+#endif
+
+constexpr int kSlotsAt = Ring::kBytes, kInboxesAt = kSlotsAt + kConsumerWarps * Output::kBytes;
 constexpr int kRingBarriersAt = kInboxesAt + SplitSums::kBytes, kWarpBarriersAt = kRingBarriersAt + Ring::kBarrierBytes;
-static_assert(kWarpBarriersAt + 2 * kConsumerWarps * Barrier::kBytes == SHARED_BYTES, "the launcher must agree");
+constexpr int kWarpBarriers = Output::kBarriers + 1;  // the last is for split-K
+static_assert(kWarpBarriersAt + kWarpBarriers * kConsumerWarps * Barrier::kBytes == SHARED_BYTES,
+              "the launcher must agree");
 
 // Under programmatic dependent launch, weights can be prefetched into L2 while the previous kernel ends. Tiles that
 // share them each ask for a different range of k, since a second request for a line that is still in flight would hold
@@ -41,7 +57,7 @@ __device__ inline void produce(Loader& loader, const Problem& problem, Rank rank
   let_next_kernel_start();
 }
 
-__device__ inline void consume(Ring ring, SplitSums split, WarpOutput output, const Target& target,
+__device__ inline void consume(Ring ring, SplitSums split, Output output, const Target& target,
                                const Problem& problem, Rank rank, int warp) {
   const Depth depth(problem.k, rank.split);
   const int group = warp / 4, first_row = PINGPONG ? 0 : group * kBlocks * 64;
@@ -61,8 +77,7 @@ __device__ inline void consume(Ring ring, SplitSums split, WarpOutput output, co
 #pragma unroll 1
     for (int step = 0; step < depth.steps; ++step) {
       consumer.multiply(sums, step == 0);
-      // By now the last tile's stores have left the slots, and there is still time to hide the latency.
-      if (split.owns_rows() && step == min(2, depth.steps - 1)) output.fetch_residual(corner);
+      if (split.owns_rows() && step == Output::fetch_step(depth.steps)) output.fetch(corner);
     }
     if (PINGPONG && tile + tile_step() < problem.order.count) named_arrive(2 - group, 256);
     consumer.finish(sums);
@@ -79,24 +94,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     gemmscope_hgemm_wgmma(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b,
                           const __grid_constant__ TensorMap map_y, const __grid_constant__ TensorMap map_residual,
                           T* y, const T* residual, const T* bias, Problem problem, int ld_y, i64 stride_y,
-                          i64 stride_bias, float alpha, int prefetched, const T* a, int ld_a, i64 stride_a) {
+                          i64 stride_bias, float alpha, int prefetched, const T* a, int ld_a, i64 stride_a
+#if OUTPUT == TRAINING
+                          , const __grid_constant__ TensorMap map_second, const __grid_constant__ TensorMap map_third,
+                          unsigned char* mask, float* partial_sums
+#endif
+    ) {
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 start = __cvta_generic_to_shared(shared);
   const Ring ring(start, start + kRingBarriersAt);
   const Rank rank;
   const int warp = warp_index();
-  const Barrier residual_landed{start + kWarpBarriersAt + 2 * warp * Barrier::kBytes};
-  const Barrier splits_landed{residual_landed.address + Barrier::kBytes};
+  const Barrier fetch_landed{start + kWarpBarriersAt + kWarpBarriers * warp * Barrier::kBytes};
+  const Barrier splits_landed{fetch_landed.address + Output::kBarriers * Barrier::kBytes};
 
   if (warp == 0) ring.init();
   if (warp < kConsumerWarps && elected()) {
-    if constexpr (kResidual != Residual::none) residual_landed.init(1);
+    if constexpr (kResidual != Residual::none || GRAD) {
+#pragma unroll
+      for (int i = 0; i < Output::kBarriers; ++i) Barrier{fetch_landed.address + i * Barrier::kBytes}.init(1);
+    }
     if constexpr (SPLITS > 1) splits_landed.init(1);
   }
   if (warp == kConsumerWarps && elected()) {
     if constexpr (!FED) map_a.prefetch_self();
     map_b.prefetch_self();
-    if constexpr (ALIGNED_Y) map_y.prefetch_self();
+    if constexpr (ALIGNED_Y && OUTPUT != FP32_SUM) map_y.prefetch_self();
   }
   start_together();
 
@@ -116,7 +139,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const int rows_a = problem.rows_a, rows_b = problem.rows_b;
     const Strided matrix{SWAPPED ? rows_b : rows_a, SWAPPED ? rows_a : rows_b, ld_y, stride_y};
     const Target target{y, residual, bias, stride_bias, matrix, alpha};
-    const WarpOutput output(map_y, map_residual, target, start + kSlotsAt + warp * WarpOutput::kBytes, residual_landed);
+#if OUTPUT == TRAINING
+    const TrainingMaps maps{{&map_y, &map_second, &map_third}, {&map_residual, &map_third}};
+    const Output output(maps, target, mask, partial_sums, start + kSlotsAt + warp * Output::kBytes, fetch_landed);
+#elif OUTPUT == FP32_SUM
+    const Output output(target);
+#else
+    const Output output(map_y, map_residual, target, start + kSlotsAt + warp * Output::kBytes, fetch_landed);
+#endif
     consume(ring, SplitSums(start + kInboxesAt, splits_landed, warp, rank), output, target, problem, rank, warp);
   }
 }

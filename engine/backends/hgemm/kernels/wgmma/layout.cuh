@@ -17,7 +17,8 @@ using Sums = BlockSums[kBlocks];
 static_assert(kBlocks * kTeam * 64 == TILE_A && TILE_K % 64 == 0 && (!PINGPONG || (CONSUMERS == 2 && SPLITS == 1)));
 
 // Under a gate, W's tile is half gate rows and half the matching up rows, so both of a pair meet in one lane.
-constexpr bool kGatedA = kGated && SWAPPED, kGatedB = kGated && !SWAPPED;
+// A gate's gradient has no such halves in its product.
+constexpr bool kJoinsHalves = kGated && !GRAD, kGatedA = kJoinsHalves && SWAPPED, kGatedB = kJoinsHalves && !SWAPPED;
 constexpr int kOutA = TILE_A >> kGatedA, kOutB = TILE_B >> kGatedB;
 static_assert(!kGatedA || (kTeam == 1 && kBlocks == 2));
 

@@ -68,6 +68,17 @@ class Piece {
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(matrix_line(group)) : "memory");
   }
 
+  // Adds the rows of one pair of columns to each lane's totals. Lanes beyond the piece repeat the first ones.
+  __device__ void add_columns(float (&totals)[2]) const {
+#pragma unroll
+    for (int line = 0; line < 16; ++line) {
+      float pair[2];
+      const u32 address = place(line, threadIdx.x * 4 % kLineBytes);
+      unpack_word<T>(*static_cast<const u32*>(__cvta_shared_to_generic(address)), pair);
+      totals[0] += pair[0], totals[1] += pair[1];
+    }
+  }
+
   __device__ void copy_from(const T* source, const Strided& matrix, Box box) const {
     for_each_element(matrix, box, [&](T& staged, i64 offset, bool inside) { staged = inside ? source[offset] : T{}; });
   }
