@@ -18,6 +18,7 @@ from engine.runner.profiling import parse_names
 from engine.runner.runs import software
 from engine.tools.bench import benchmark_rows
 from engine.tools.bench.cases import bench_cases
+from engine.tools.bench.training_cases import training_cases
 from engine.workload.loading import read
 
 _UNFINISHED = "The benchmark did not finish, so it lacks any later shapes, and the means of its groups."
@@ -27,7 +28,10 @@ def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, 
     own_shapes = bundled("workloads") / ("ladder_shapes.csv" if ladder else "bench_shapes.csv")
     reading = read(own_shapes if shapes is None else shapes, {})
     every_dtype = BACKENDS["hgemm"].dtypes if shapes is None and not ladder else ()
-    cases = bench_cases(reading.workload, parse_names("dtype", dtype, parse_dtype) or every_dtype, ladder)
+    dtypes = parse_names("dtype", dtype, parse_dtype) or every_dtype
+    cases = bench_cases(reading.workload, dtypes, ladder)
+    if shapes is None and not ladder:
+        cases += training_cases(dtypes, reading.workload.seed)
     if (index := cuda_index(device)) is None:
         raise InputError(f"device ({shown(device)}) must be cuda or cuda:N, since a benchmark is always measured")
     out = out or new_path("ladder" if ladder else "bench")

@@ -8,7 +8,7 @@ from engine.base.errors import MachineError
 from engine.cuda.context import CUPY
 from engine.cuda.launch import Kernel, LaunchRefusedError
 from engine.gpu.rotating_buffers import RotatingBuffers
-from engine.gpu.scaled import widened
+from engine.gpu.scaled import raw_bytes, widened
 from engine.gpu.timer import TUNING, CapturedGraph, time_bursts
 from engine.graph.check import check
 
@@ -35,11 +35,11 @@ class Race:
         """Most candidates agree to the last bit, and one that equals a right output needs no float64 product."""
         right = None
         for index in self.launched:
-            bits = self._buffers.fresh_outputs(self.candidates[index])[0].view(cp.uint8)
-            if right is not None and cp.array_equal(bits, right):
+            bits = [raw_bytes(each) for each in self._buffers.fresh_outputs(self.candidates[index])]
+            if right is not None and all(map(cp.array_equal, bits, right)):
                 self._checked.add(index)
             elif not self.failure(index):
-                right = bits.copy()
+                right = [each.copy() for each in bits]
 
     def run(self) -> None:
         """Capture and time the candidates. A lone candidate is captured, but not timed."""

@@ -10,7 +10,7 @@ from engine.backends.hgemm.ladder import RUNGS
 from engine.backends.hgemm.launches import KERNELS as HGEMM_KERNELS
 from engine.backends.hgemm.launches import hgemm_recipe, mma_launch
 from engine.backends.hgemm.mma_tiles import MMA_TILES
-from engine.backends.hgemm.wgmma_tiles import WGMMA_TILES
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, WGMMA_TILES
 from engine.base.dtypes import DTYPES
 from engine.cuda import compiler
 from engine.gpu.copy import copy_launch
@@ -18,6 +18,7 @@ from engine.ops import KERNELS
 from engine.ops.window import Window
 from engine.passes.precision import decompose
 from engine.plan.planner import Target, make_plan
+from engine.tools.bench.training_steps import training_step
 from tests.helpers import (
     case,
     gemm_step,
@@ -163,7 +164,28 @@ def test_wgmma_tiles_never_spill(use, quarter):
     step = gemm_step("hgemm", dtype, **{"m": 4096, "n": 4096, "k": 4096} | fields)
     tiles = [tile for tile in WGMMA_TILES if tile.can_run(step, step.gemm)]
     assert len(tiles) == len(WGMMA_TILES) if use == "plain" else len(tiles) > 20
-    tiles = tiles[quarter::4]
+    assert_no_spills(step, tiles[quarter::4])
+
+
+TRAINING_USES = [
+    "bias+gelu_aux", "bias+swiglu_aux", "bias+swiglu_aux+residual", "bias+residual+relu_mask", "gelu_grad",
+    "gelu_grad+bias_grad", "mask_grad+bias_grad", "geglu_grad", "accumulate", "accumulate_fp32", "",
+]  # fmt: skip
+
+
+# `make test` builds the three tiles with the most sums in each use, and some `BACKWARD_TILES` in the plain one.
+@pytest.mark.parametrize("are_all", [False, case(True, slow=True)])
+@pytest.mark.parametrize("epilogue", TRAINING_USES)
+def test_training_epilogues_never_spill(epilogue, are_all):
+    is_backward = not ("_aux" in epilogue or "_mask" in epilogue)
+    step = training_step("gemm", "bf16", 4096, 4096, 4096, epilogue, trans_w=is_backward)
+    tiles = [tile for tile in (*BACKWARD_TILES, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
+    assert len(tiles) > 20
+    largest = sorted(tiles, key=lambda tile: tile.sums_per_lane)[-3:]
+    assert_no_spills(step, tiles if are_all else largest if epilogue else tiles[: len(BACKWARD_TILES) : 3])
+
+
+def assert_no_spills(step, tiles):
     logs = build([hgemm_recipe(step, step.gemm, tile).launches[0] for tile in tiles], 90)
     assert [tile.name for tile, log in zip(tiles, logs, strict=True) if " 0 bytes stack frame" not in log] == []
     for tile, log in zip(tiles, logs, strict=True):

@@ -2,6 +2,7 @@
 
 from engine.backends.hgemm.tile_cache import TileCache
 from engine.backends.hgemm.wgmma_tiles import WGMMA_TILES
+from engine.tools.bench.training_steps import training_step
 from tests.helpers import gemm_step
 
 TILES = WGMMA_TILES[:3]
@@ -26,6 +27,16 @@ def test_a_winner_holds_only_for_the_same_gpu_gemm_and_source(monkeypatch):
     assert others == [None] * 5
     monkeypatch.setattr("engine.backends.hgemm.tile_cache.sources_digest", lambda _: "edited")
     assert winner() is None
+
+
+def test_each_training_epilogue_has_its_own_winner():
+    epilogues = ["", "relu_aux", "relu_mask", "relu_grad", "mask_grad", "gelu_grad", "gelu_grad+bias_grad"]
+    steps = [training_step("gemm", "fp16", 64, 64, 64, each) for each in (*epilogues, "accumulate", "accumulate_fp32")]
+    cache = TileCache("H100")
+    for step in (gemm_step("hgemm", **ROW, activation="relu"), *steps):
+        assert cache.winner(step, step.gemm, TILES) is None
+        cache.remember(step, step.gemm, TILES, TILES[1].name)
+        assert cache.winner(step, step.gemm, TILES) == TILES[1]
 
 
 def test_a_damaged_entry_is_raced_again(tmp_path):

@@ -29,7 +29,14 @@ BACKEND = HgemmBackend(
     epilogue_orders=(("bias", "residual", "activation"), ("bias", "activation", "residual")),
     activations={function: function for function in ("relu", "gelu", "gelu_tanh", "silu", "tanh", *GATES)},
     training_epilogues=(
-        "aux", "mask", "activation_grad", "mask_grad", "relu_grad", "gate_grad", "bias_grad", "accumulate",
+        "aux",
+        "mask",
+        "activation_grad",
+        "mask_grad",
+        "relu_grad",
+        "gate_grad",
+        "bias_grad",
+        "accumulate",
     ),
     is_ours=True,
 )

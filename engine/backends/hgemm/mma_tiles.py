@@ -40,7 +40,9 @@ class MmaTile:
 
     def can_run(self, group: FusionGroup, gemm: Gemm) -> bool:
         """A warp stores its output 16 columns at a time, and has no training epilogue."""
-        return not output_stage(group).is_training and self.n // self.warps_n % (16 * epilogue_of(group.ops).halves) == 0
+        return (
+            not output_stage(group).is_training and self.n // self.warps_n % (16 * epilogue_of(group.ops).halves) == 0
+        )
 
 
 # The efficiencies are an H100's on 4096 cubed, with the partly empty last wave taken out.

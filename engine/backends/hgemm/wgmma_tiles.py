@@ -126,7 +126,9 @@ class WgmmaTile:
             return with_slots(0)
         if not has_aligned_output(group):
             return with_slots(1)
-        if epilogue_of(group.ops).residual and not output.is_training:  # the residual is fetched into the slots, all at once
+        if (
+            epilogue_of(group.ops).residual and not output.is_training
+        ):  # the residual is fetched into the slots, all at once
             return with_slots(pieces)
         stores, unit = pieces * output.parts, output.parts if output.fetched else 1
         counts = range(min(2, stores), stores + 1)

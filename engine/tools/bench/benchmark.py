@@ -16,8 +16,11 @@ from engine.gpu.race import Race
 from engine.gpu.rotating_buffers import ROTATE_L2S, RotatingBuffers
 from engine.gpu.timer import CapturedGraph, Schedule, TimeStats, time_bursts
 from engine.gpu.vendor_sequences import vendor_sequences
+from engine.ops.training_epilogue import TrainingEpilogue
+from engine.plan.steps import Step
 from engine.result.benchmark import Row, paired_ratio
 from engine.tools.bench.cases import Case
+from engine.tools.bench.training_sequences import training_sequences
 
 _ROUNDS = Schedule(bursts=7, burst_us=8_000)
 
@@ -56,6 +59,8 @@ class Benchmark:
         return {rung.name: Recipe((rung.launch(case.step, case.gemm),)) for rung in rungs}
 
     def _shipped_row(self, case: Case) -> Row:
+        if reason := hgemm.BACKEND.refusal(case.step, self._context.capability):
+            return _row(case, status="skipped", note=reason)
         buffers, vendor, note = self._baseline(case)
         ours = _raced(buffers, [self._context.loader.kernel(*named) for named in self._tile_recipes(case).items()])
         chosen = ours.winner(is_ours=True)
@@ -96,13 +101,20 @@ class Benchmark:
         self._executor.require_sizes(step)
         inputs = [self._executor.upload(tensor, case.seed) for tensor in step.inputs]
         buffers = RotatingBuffers(self._context, step, inputs, ROTATE_L2S * self._context.l2_bytes)
-        sequences = [vendor_sequences(self._context, self._executor, step.ops, name) for name in ("cublas", "cublaslt")]
-        race = _raced(buffers, [*sequences[0], *sequences[1]])
+        race = _raced(buffers, vendor_kernels(self._context, self._executor, step))
         chosen = race.winner(is_ours=False)
         if failure := race.failure(chosen):
             raise MachineError(f"no vendor kernel gave a right baseline: {failure}")
         passed_over = [f"{race.candidates[index].name} was passed over: {why}" for index, why in race.failures.items()]
         return buffers, race.candidates[chosen], "; ".join(passed_over) or None
+
+
+def vendor_kernels(context: GpuContext, executor: GpuExecutor, step: Step) -> list[Kernel]:
+    """Return every way in which cuBLAS and cuBLASLt compute the step, with our kernels for what they do not fuse."""
+    libraries = ("cublas", "cublaslt")
+    if TrainingEpilogue.of(step).abilities:
+        return [kernel for name in libraries for kernel in training_sequences(context, executor, step, name)]
+    return [kernel for name in libraries for kernel in vendor_sequences(context, executor, step.ops, name)]
 
 
 def _raced(buffers: RotatingBuffers, candidates: Sequence[Kernel]) -> Race:
