@@ -178,7 +178,7 @@ TRAINING_USES = [
 @pytest.mark.parametrize("epilogue", TRAINING_USES)
 def test_training_epilogues_never_spill(epilogue, are_all):
     is_backward = not ("_aux" in epilogue or "_mask" in epilogue)
-    step = training_step("gemm", "bf16", 4096, 4096, 4096, epilogue, trans_w=is_backward)
+    step = training_step("gemm", "fp16", 4096, 4096, 4096, epilogue, trans_w=is_backward)
     tiles = [tile for tile in (*BACKWARD_TILES, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
     assert len(tiles) > 20
     largest = sorted(tiles, key=lambda tile: tile.sums_per_lane)[-3:]

@@ -50,11 +50,8 @@ def operands(step):
     """A bias is made to matter, and a saved value to reach a gate's clamp."""
     arrays = []
     for place, tensor in enumerate(step.inputs):
-        if tensor.dtype.is_index:
-            arrays.append(np.random.default_rng(0).integers(256, size=tensor.shape, dtype=np.uint8))
-        else:
-            scale = 1 if place < 2 else 50 if tensor.is_weight else 3
-            arrays.append((scale * draw(tensor, seed=1)).astype(tensor.dtype.storage))
+        scale = 1 if place < 2 or tensor.dtype.is_index else 50 if tensor.is_weight else 3
+        arrays.append((scale * draw(tensor, seed=1)).astype(tensor.dtype.storage))
     return arrays
 
 
@@ -71,7 +68,7 @@ def wrong_places(step, arrays, outputs):
     values = {t.name: a.astype(int if t.dtype.is_index else float) for t, a in zip(step.inputs, arrays, strict=True)}
     evaluate(NUMPY, step.ops, values)
     for tensor, found in zip(step.outputs, outputs, strict=True):
-        got, wanted = (np.atleast_2d(each).astype(float) for each in (found, values[tensor.name]))
+        got, wanted = (each.reshape(-1, tensor.shape[-1]).astype(float) for each in (found, values[tensor.name]))
         rows, cols = np.nonzero(~np.isclose(got, wanted, rtol=0.02, atol=0.02))
         if rows.size:
             yield (

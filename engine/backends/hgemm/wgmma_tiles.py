@@ -162,6 +162,8 @@ class WgmmaTile:
             return True
         if self.swapped and (output.has_mask or output.sums_columns):
             return False
+        if output.sums_columns and self.b > 4 * self.piece_width(group):  # each piece has its totals in registers
+            return False
         holds_most = output.has_mask or output.sums_columns or (output.fetched and output.parts > 1)
         return not self.fed and self.sums_per_lane <= (128 if holds_most else 160 if output.fetched else 192)
 
@@ -206,7 +208,7 @@ WGMMA_TILES = (
 
 BACKWARD_TILES = (
     # A weight's gradient has a long k, and often too few large tiles for the SMs.
-    *(WgmmaTile(128, b, "pair", splits=2) for b in (96, 128, 192, 256)),
+    *(WgmmaTile(128, b, "pair", splits=2) for b in (96, 128, 192)),
     *(WgmmaTile(128, 128, "pair", splits=splits) for splits in (3, 4)),
     # One side of an adapter's GEMM is its rank, so memory is the limit, and every SM must read a share of the other.
     *(WgmmaTile(64, b, "solo", splits=splits, k=128) for b in (16, 32, 64) for splits in (1, 2)),
