@@ -173,7 +173,7 @@ TRAINING_USES = [
 ]  # fmt: skip
 
 
-# `make test` builds the three tiles with the most sums in each use, and some `BACKWARD_TILES` in the plain one.
+# `make test` builds the two tiles with the most sums in each use, and some `BACKWARD_TILES` in the plain one.
 @pytest.mark.parametrize("are_all", [False, case(True, slow=True)])
 @pytest.mark.parametrize("epilogue", TRAINING_USES)
 def test_training_epilogues_never_spill(epilogue, are_all):
@@ -181,7 +181,7 @@ def test_training_epilogues_never_spill(epilogue, are_all):
     step = training_step("gemm", "fp16", 4096, 4096, 4096, epilogue, trans_w=is_backward)
     tiles = [tile for tile in (*BACKWARD_TILES, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
     assert len(tiles) > 20
-    largest = sorted(tiles, key=lambda tile: tile.sums_per_lane)[-3:]
+    largest = sorted(tiles, key=lambda tile: tile.sums_per_lane)[-2:]
     assert_no_spills(step, tiles if are_all else largest if epilogue else tiles[: len(BACKWARD_TILES) : 3])
 
 
