@@ -5,9 +5,10 @@ import streamlit as st
 from dashboard import url, widgets
 from dashboard.library import OpenResult
 from engine.base.errors import InputError, MachineError
-from engine.result.advice import OVERFLOW, Advice, Item
+from engine.result.advice import Advice, Item
 from engine.result.schema import Result
-from engine.tools.standing import subject
+from engine.result.training import is_planned_training
+from engine.tools.standing import fits, subject
 
 MAX_ITEMS = 3
 MAX_STEPS_UNASKED = 3000
@@ -18,7 +19,8 @@ def draw_first(opened: OpenResult) -> Advice | None:
     """Draw the first item, and return the advice if there is any."""
     st.markdown("**First advice**", help=_HELP)
     variant = subject(opened.result)
-    is_slow = len(variant.steps) > MAX_STEPS_UNASKED and variant.source != "traced" and variant.status != "overflow"
+    is_urgent = variant.status == "overflow" or (is_planned_training(variant) and not fits(variant))
+    is_slow = len(variant.steps) > MAX_STEPS_UNASKED and variant.source != "traced" and not is_urgent
     if is_slow and not url.toggle("Try changes, which takes a while", "advise"):
         return None
     with st.spinner("Trying changes"):
@@ -32,7 +34,7 @@ def draw_first(opened: OpenResult) -> Advice | None:
         widgets.text(why_none(advice))
         return None
     first = advice.items[0]
-    shares = "" if first.cause == OVERFLOW else total_text(advice)
+    shares = total_text(advice) if first.is_for_speed else ""
     attempt = f"Try {' '.join(first.options)}" if first.options else ""
     widgets.text(" ".join(filter(None, [f"{advice.variant}: {_headline(first)}", shares, attempt])))
     return advice
@@ -50,7 +52,7 @@ def draw_all(advice: Advice) -> None:
 def _headline(item: Item) -> str:
     from engine.tools.advice.wording import headline_of
 
-    verb, alters = "" if item.cause == OVERFLOW else "Save ", "" if item.keeps_function else " This alters the model."
+    verb, alters = "Save " if item.is_for_speed else "", "" if item.keeps_function else " This alters the model."
     return f"{verb}{headline_of(item).replace('+-', '± ', 1)}.{alters}"
 
 

@@ -3,11 +3,14 @@
 from dashboard import missing, widgets
 from engine.result.programs import is_program
 from engine.result.schema import Result, Variant
+from engine.result.training import is_training
 
 
 def errors(result: Result, variant: Variant) -> None:
     if variant.source == "traced" and not variant.passes:
         widgets.needs("A trace has no error figures.", "gemmscope run WORKLOAD")
+    elif is_program(result) and is_training(variant):
+        widgets.text("A recorded training step has no error pass. Record the module's forward pass for its error.")
     else:
         missing.in_result("This result has no error figures.", "Find its error", result)
 

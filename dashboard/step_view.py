@@ -10,6 +10,7 @@ from dashboard.style import duration, number, with_dtypes
 from engine.analysis.layers import dtypes_by_name
 from engine.base.names import told_apart
 from engine.base.units import size_text, with_human_times
+from engine.result.optimizer_steps import ops_text
 from engine.result.schema import StepResult, Variant
 
 _ORDERS = {"trans_x": "X transposed", "trans_w": "W transposed"}
@@ -44,7 +45,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
 def _facts(step: StepResult, calls: int) -> Iterator[str]:
     yield f"Step: {step.name}, the first of {calls:,} calls" if calls > 1 else f"Step: {step.name}"
     how = [f"{word} {value}" for word, value in (("in", step.dtype), ("on", step.backend)) if value]
-    yield " ".join(["Work:", "+".join(step.ops) or step.kind, *how])
+    yield " ".join(["Work:", ops_text(step) or step.kind, *how])
     if gemm := step.gemm:
         orders = [text for field, text in _ORDERS.items() if getattr(gemm, field)]
         yield ", ".join([f"Shape: m {gemm.m:,}, n {gemm.n:,}, k {gemm.k:,}, batch {gemm.batch:,}", *orders])

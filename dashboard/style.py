@@ -37,6 +37,8 @@ KIND_COLOURS = {
     "embedding": "#FFAABB",
     "reduction": "#BBCC33",
     "recurrent": "#7F3C8D",
+    "loss": "#EE7733",
+    "optimizer": "#AA3377",
     # Only traces and programs have these, so they can share the colours of kinds that only our own models have.
     "convolution": "#AA4499",
     "communication": "#117733",

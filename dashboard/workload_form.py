@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
-from dashboard import files, library, uploads, url, widgets
+from dashboard import files, library, training_form, uploads, url, widgets
 from dashboard.library import OpenResult
 from engine.analysis.origins import own_profile, own_workload
 from engine.backends.registry import BACKENDS
@@ -15,6 +16,7 @@ from engine.base.dtypes import DTYPES
 from engine.base.errors import InputError, MachineError
 from engine.base.files import bundled
 from engine.base.names import printable
+from engine.base.training_fields import TRAIN, TrainableFields
 from engine.base.values import MAX_SIZE, keyword
 from engine.result.schema import Result
 from engine.runner.devices import DEFAULT_PROFILE
@@ -29,10 +31,10 @@ from engine.workload.schema import KINDS, GemmList, Workload, with_dtype, withou
 from engine.workload.transformer import Transformer
 
 OPEN_RESULT = "result"
-FIELDS = ("mode", "batch", "seq_len", "precision", "set", "over", "values", "swept")
+FIELDS = ("mode", "batch", "seq_len", "precision", "set", "over", "values", "swept", *training_form.BOXES)
 """The URL's parameters that belong to one workload."""
 
-_MODES = ("forward", "prefill", "decode")
+_CACHED_MODES = ("prefill", "decode")
 _MIXED, _USUAL = "mixed", "usual"
 _SET_HELP = "Any field of a workload, as `--set` takes it: `layers=24 experts.top_k=4`."
 
@@ -70,8 +72,9 @@ def draw() -> Scenario | None:
             name, path = _choose_workload()
         if (start := _of_open_file() if path is None else _BaseWorkload(_reader(path, name))) is None:
             return None
+        below = st.container()
         with row:
-            return _draw_fields(start, None if path else library.chosen_path())
+            return _draw_fields(start, None if path else library.chosen_path(), below)
     except (InputError, MachineError) as error:
         widgets.problem("This workload cannot be used.", str(error))
         return None
@@ -94,7 +97,7 @@ def _reader(path: Path, name: str) -> Reader:
     return uploads.workload_reader(path, name)
 
 
-def _draw_fields(start: _BaseWorkload, result_path: Path | None) -> Scenario:
+def _draw_fields(start: _BaseWorkload, result_path: Path | None, below: DeltaGenerator) -> Scenario:
     original, profiles = start.read({}).workload, uploads.inputs("profiles")
     sizes = _size_fields(original)
     dtype_place = st.container(width="content")
@@ -104,10 +107,17 @@ def _draw_fields(start: _BaseWorkload, result_path: Path | None) -> Scenario:
     example = "seed=1" if original.kind in ("program", "gemm") else "layers=24"
     typed = url.text("Other fields", "set", placeholder=example, width=175, help=_SET_HELP)
     changed = {field: value for field, value in sizes.items() if value != getattr(original, field)}
-    workload = original
+    workload, boxes, resets = original, [*sizes, "dtype"], {}
+    if "mode" in sizes and isinstance(original, TrainableFields):
+        if sizes["mode"] == TRAIN:
+            with below:
+                changed |= training_form.changes(original)
+            boxes += training_form.BOXES
+        else:
+            resets = training_form.resets(original)
     try:
-        settings = _settings(typed, [*sizes, "dtype"])
-        reading = start.read(changed | settings)
+        settings = _settings(typed, boxes)
+        reading = start.read(resets | changed | settings)
         workload = reading.workload
     finally:  # it is drawn last, since the other fields can give rows and steps dtypes of their own
         with dtype_place:
@@ -167,9 +177,10 @@ def _own_start(result: Result) -> _BaseWorkload:
 
 def _size_fields(workload: Workload) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    if isinstance(workload, Transformer) and workload.causal:
-        values["mode"] = url.select("Mode", "mode", _MODES, workload.mode, width=115)
     if not isinstance(workload, GemmList | Program):
+        is_decoder = isinstance(workload, Transformer) and workload.causal
+        modes = ("forward", *(_CACHED_MODES if is_decoder else ()), TRAIN)
+        values["mode"] = url.select("Mode", "mode", modes, workload.mode, width=115)
         values["batch"] = url.integer("Batch", "batch", workload.batch, 1, MAX_SIZE, width=80)
     if isinstance(workload, Transformer) and workload.seq_len:
         values["seq_len"] = url.integer("Seq length", "seq_len", workload.seq_len, 1, MAX_SIZE, width=90)

@@ -64,6 +64,12 @@ def error_lines(layers: dict[str, pd.DataFrame], title: str, source: object) -> 
     return _small(titled(figure, title, [source], _HEIGHT))
 
 
+def small_with_legend(figure: go.Figure) -> go.Figure:
+    """Shrink a page's chart to a card's, with its legend beside it."""
+    legend = {"orientation": "v", "yref": "paper", "x": 1.02, "y": 1, "yanchor": "top"}
+    return _small(figure.update_xaxes(title=None)).update_layout(legend=legend)
+
+
 def _few_ticks(layers: Iterable[str]) -> dict[str, object]:
     names = list(dict.fromkeys(layers))
     ticks = min(_MOST_TICKS, max(2, _AXIS_CHARACTERS // max(len(short(name)) for name in names)))

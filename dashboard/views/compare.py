@@ -33,6 +33,7 @@ MEMORY_PARTS = {
     "activations_bytes": "activations",
     "reserved_bytes": "reserved by CUDA, on top",
 }
+TRAINING_PARTS = {"gradients_bytes": "gradients", "optimizer_bytes": "optimizer"}
 
 
 def choose_b(opened: OpenResult, a: Variant, places: Sequence[DeltaGenerator]) -> Side:
@@ -62,15 +63,18 @@ def choose_b(opened: OpenResult, a: Variant, places: Sequence[DeltaGenerator]) -
         return found.result, by_id[url.select("Variant B", "other_variant", list(by_id), default.id)]
 
 
+def change_text(verdict: str, a_us: float | None, b_us: float | None) -> str:
+    if verdict not in ("faster", "slower"):
+        return verdict.replace("same", "within noise")
+    return verdict if a_us == 0 or b_us == 0 else speedup_text(b_us, a_us)
+
+
 @st.cache_resource(max_entries=4, show_spinner="Matching the steps")
 def compared(ids: tuple[int, int], _sides: tuple[Side, Side]) -> tuple[Comparison, pd.DataFrame, object]:
     """Return the comparison, its table, and the sides, since an id is unique only while its object lives."""
     comparison = compare_variants(*_sides)
     rows = folded_match_table(comparison.pairs[0])
-    changes = [
-        speedup_text(b_us, a_us) if verdict in ("faster", "slower") else verdict.replace("same", "within noise")
-        for verdict, a_us, b_us in zip(rows["verdict"], rows["a_time_us"], rows["b_time_us"], strict=True)
-    ]
+    changes = list(map(change_text, rows["verdict"], rows["a_time_us"], rows["b_time_us"]))
     return comparison, rows.assign(change=changes, saved_us=0 - rows["impact_us"]), _sides
 
 
@@ -95,7 +99,7 @@ def draw_costs(pair: Pair, a: Variant, b: Variant) -> None:
     draw("B's kernels", [number(side.kernels, "{:,.0f}") for side in sides])
     parts = (
         f"- {name}: {size(getattr(a.memory, field, None))} in A, {size(getattr(b.memory, field, None))} in B"
-        for field, name in MEMORY_PARTS.items()
+        for field, name in (MEMORY_PARTS | (TRAINING_PARTS if pair.phases else {})).items()
     )
     about = "\n".join(["Memory is computed from the shapes. A trace has none.\n", *parts])
     draw("B's memory, computed", [size(side.memory_bytes) for side in sides], about)
@@ -104,10 +108,29 @@ def draw_costs(pair: Pair, a: Variant, b: Variant) -> None:
         if pair.a.error_source and pair.a.error_source != pair.b.error_source:
             errors[0] += f", {pair.a.error_source}"
         label = ", ".join(filter(None, ("B's error", pair.b.error_source)))
-        draw(label, errors, "The output's relative L2 error against float64.")
+        judged = "gradients'" if pair.phases else "output's"
+        draw(label, errors, f"The {judged} relative L2 error against float64.")
     for name, variant in (("A", a), ("B", b)):
         if not fits(variant):
             st.warning(f"{name} does not fit in its GPU's memory.")
+
+
+def draw_phases(pair: Pair) -> None:
+    rows = pd.DataFrame(
+        [
+            (phase, each.a_us, each.b_us, change_text(each.verdict, each.a_us, each.b_us))
+            for phase, each in pair.phases.items()
+        ],
+        columns=["phase", "a_time_us", "b_time_us", "change"],
+    )
+    widgets.heading("Each phase of one training step", f"A trace's times are divided by its number of steps. {NOISE}")
+    columns: tables.Columns = {
+        "phase": "phase",
+        "change": "B against A",
+        "a_time_us": (f"A, {pair.a.source}", tables.TIME),
+        "b_time_us": (f"B, {pair.b.source}", tables.TIME),
+    }
+    tables.table("phases", rows, columns, a_source=pair.a.source, b_source=pair.b.source)
 
 
 def size(nbytes: int | None) -> str:
@@ -126,6 +149,8 @@ if other is not opened.result:
     widgets.show_warnings(other.warnings)
 draw_totals(pair)
 draw_costs(pair, a, b)
+if pair.phases:
+    draw_phases(pair)
 widgets.lines(list(unknown_totals(comparison)))
 if differences := list(difference_lines(comparison)):
     with st.expander("What else differs"):

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from dashboard import answers, library, missing, step_view, tables, trace_view, url, widgets
+from dashboard import answers, library, missing, step_view, tables, trace_view, training_view, url, widgets
 from dashboard.charts.timeline import timeline
 from dashboard.charts.totals import kind_bars, layer_map, layers_by_kind, layers_by_variant
 from dashboard.library import OpenResult
@@ -18,6 +18,7 @@ from engine.analysis.timeline import timeline_table, window
 from engine.base.units import with_human_times
 from engine.result.programs import kept_text, unknown_text
 from engine.result.schema import Variant
+from engine.result.training import is_planned_training, is_training, phases_text
 from engine.tools.standing import subject
 
 VIEWS = {"folded": "Repeated layers folded", "each": "Each layer", "all": "Each layer, in all variants"}
@@ -40,6 +41,8 @@ def draw_table(opened: OpenResult, variant: Variant) -> None:
     widgets.heading(f"Layers, {variant.source}", method)
     worst = answers.slowest_layer(layers.whole), answers.least_accurate_layer(layers.whole)
     widgets.text(" ".join(filter(None, [*worst, answers.where_error_stops(opened.result, variant)])))
+    if is_training(variant):
+        widgets.text(f"All its kernels, {variant.source}: {phases_text(variant)}.")
     error_source = variant.error_coverage.source
     other = f", {error_source}" if error_source != variant.source else ""
     columns: tables.Columns = {
@@ -159,7 +162,11 @@ if variant.status == "wrong":
 
 if variant.source == "traced":
     trace_view.draw_ranking(opened, variant)
-draw_table(opened, variant)
+if is_planned_training(variant):
+    training_view.draw_layers(opened, variant)
+    training_view.draw_memory(opened, variant)
+else:
+    draw_table(opened, variant)
 draw_charts(opened, variant)
 folded = opened.cached(folded_step_table, variant, widgets.MAX_ROWS)
 draw_steps(opened, variant, folded)

@@ -4,7 +4,19 @@ import pandas as pd
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from dashboard import advice_view, answers, cards, lacks, library, sweep_view, tables, url, widgets
+from dashboard import (
+    advice_view,
+    answers,
+    cards,
+    lacks,
+    library,
+    sweep_view,
+    tables,
+    training_cards,
+    training_view,
+    url,
+    widgets,
+)
 from dashboard.cards import Card
 from dashboard.charts.totals import variant_bars, variants_by_kind
 from dashboard.library import OpenResult
@@ -20,6 +32,7 @@ from engine.result.benchmark import Bench
 from engine.result.programs import main_program_lines
 from engine.result.schema import Result, Variant
 from engine.result.sweep import Sweep
+from engine.result.training import gradients_text, is_planned_training
 from engine.tools.standing import standing, subject
 
 STYLE = """<style>
@@ -43,6 +56,18 @@ CARDS = {
         "The time that each shape would save over all its calls, if it ran as predicted or were padded.",
     ),
     "time": ("Time by layer", "layers", "The figure is one whole pass. The bars sum steps, which are timed alone."),
+    "step": (
+        "Step",
+        "layers",
+        "The figure is one whole training step, and the phases sum steps that are timed alone. MFU is the model's "
+        "FLOPs, without recomputation, over that time and the dtype's quoted peak.",
+    ),
+    "memory": ("Memory", "layers", "The tensors' peak, computed. Dotted lines divide the phases."),
+    "gradients": (
+        "Gradient error",
+        "precision",
+        f"The figure is the relative L2 distance of all gradients from float64. {training_view.GRADIENTS_HELP}",
+    ),
     "kernels": ("Kernel counts", "kernels", "The kernel launches in one pass, or in the whole trace."),
     "fusion": (
         "Fusion savings",
@@ -98,13 +123,26 @@ def draw_answers(opened: OpenResult, variant: Variant) -> DeltaGenerator:
     """Draw the cards two abreast, and return the place for the advice."""
     result, is_traced = opened.result, variant.source == "traced"
     fusable = {each.id: each for each in result.variants if opened.cached(baselines, each)}
+    timing: dict[str, Card]
+    if is_planned_training(variant):
+        timing = {
+            "step": opened.cached(training_cards.step_time, variant),
+            "memory": opened.cached(training_cards.memory, variant),
+        }
+    else:
+        timing = {"time": opened.cached(cards.time_by_layer, opened, variant)}
     found: dict[str, Card | None] = {
         **({"ranking": opened.cached(cards.gemm_ranking, variant)} if variant.recoverable else {}),
-        "time": opened.cached(cards.time_by_layer, opened, variant),
+        **timing,
         "kernels": opened.cached(cards.kernel_counts, opened, variant),
         "fusion": opened.cached(cards.fusions_undone, variant) if is_traced else cards.nothing_to_fuse(result),
-        "error": opened.cached(cards.precision_error, opened, variant) if variant.error_coverage.source else None,
     }
+    if gradients_text(variant) and variant.status != "overflow":
+        found["gradients"] = opened.cached(training_cards.gradient_error, result, variant)
+    else:
+        found["error"] = (
+            opened.cached(cards.precision_error, opened, variant) if variant.error_coverage.source else None
+        )
     if fused := url.read("variant", fusable.get, None) or opened.cached(answers.most_fused, result):
         found["fusion"] = opened.cached(cards.fusion_savings, fused)
     for place, (name, card) in enumerate(found.items()):
@@ -152,6 +190,7 @@ def draw_variants(opened: OpenResult) -> None:
         **tables.prediction_columns(result.variants[0]),
         "summed_blocks": ("blocks summed", "%,d"),
         "tokens_per_s": ("tokens/s", "%,.0f"),
+        **({"mfu": ("MFU", "%.1f%%")} if is_planned_training(result.variants[0]) else {}),
         "spread_us": ("spread", TIME),
         "sustained_time_us": ("sustained", TIME),
         "tflops": ("TFLOP/s", "%,.1f"),
@@ -164,7 +203,9 @@ def draw_variants(opened: OpenResult) -> None:
 
 
 def draw_memory(result: Result) -> None:
-    if not answers.is_list(result) and not (memory := memory_table(result.variants)).empty:
+    if is_planned_training(result.variants[0]):
+        training_view.draw_peaks(result)
+    elif not answers.is_list(result) and not (memory := memory_table(result.variants)).empty:
         with st.expander("Memory, computed", expanded=bool((memory["fits"] == "no").any())):
             headings = {"total": "tensors", "device": "GPU", "cache": "KV cache"}
             sizes = {part: (f"{headings.get(part, part)} GiB", "%,.3f") for part in MEMORY_PARTS}

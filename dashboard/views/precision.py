@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from dashboard import answers, lacks, library, missing, tables, url, widgets
+from dashboard import answers, lacks, library, missing, tables, training_view, url, widgets
 from dashboard.charts.precision import error_by_depth, speed_against_error
 from dashboard.library import OpenResult
 from dashboard.style import looks
@@ -12,6 +12,7 @@ from engine.analysis.layers import layer_table
 from engine.analysis.precision import error_table, first_failures, known_errors, step_figures, summary_table
 from engine.base.dtypes import DTYPES
 from engine.result.schema import Variant
+from engine.result.training import gradients_text, is_training
 from engine.tools.standing import subject
 
 MAX_DEPTHS = 1500
@@ -82,7 +83,7 @@ def draw_tables(opened: OpenResult, variant: Variant) -> None:
     )
     columns: tables.Columns = {
         "variant": "variant",
-        "error": ("output's error", "%.1e"),
+        "error": ("gradients' error" if is_training(variant) else "output's error", "%.1e"),
         "top1_agreement": ("top-1 agrees", "%.1f%%"),
         "kl_divergence": ("KL", "%.1e"),
         "excess_step": "furthest above expected",
@@ -118,6 +119,8 @@ if not any(each.error_coverage.source for each in variants):
     widgets.lines(methods)
     st.stop()
 
+if gradients_text(variant):
+    training_view.draw_gradients(opened, variant)
 draw_answer(opened, variant)
 draw_failures(errors)
 draw_charts(opened, variant, errors)

@@ -4,7 +4,7 @@ from typing import Any
 
 import streamlit as st
 
-from dashboard import actions, tables, url, widgets, workload_form
+from dashboard import actions, advice_view, tables, training_view, url, widgets, workload_form
 from dashboard.charts.totals import variant_bars, variants_by_kind
 from dashboard.library import OpenResult
 from dashboard.style import duration, number, speedup_text
@@ -15,8 +15,9 @@ from engine.base.errors import InputError, MachineError
 from engine.base.units import size_text
 from engine.result.programs import program_lines
 from engine.result.schema import Result, Variant
+from engine.result.training import is_planned_training
 from engine.runner.profiling import profile
-from engine.tools.standing import fastest, subject
+from engine.tools.standing import fastest, fits, subject
 from engine.workload.schema import Workload
 
 
@@ -50,6 +51,8 @@ def draw_figures(variant: Variant, before: Variant | None) -> None:
         cells[-2].metric("TFLOP/s", number(variant.tflops, "{:,.1f}"))
     title, reserved = f"Memory, of {size_text(memory.device_bytes)}", size_text(memory.reserved_bytes or 0)
     about = "Weights, KV cache and activations, computed from the shapes. CUDA and its libraries reserve the rest."
+    if is_planned_training(variant):
+        about = "The training step's peak, computed from the shapes. CUDA and its libraries reserve the rest."
     cells[-1].metric(title, size_text(memory.total_bytes), f"+{reserved} reserved", help=about, **quiet)
 
 
@@ -72,12 +75,21 @@ def choose_variant(result: Result) -> Variant:
         return by_way[url.select("Variant", "runs_as", labels, usual, width=260, label_visibility="collapsed")]
 
 
+def _alone(opened: OpenResult, variant: Variant) -> OpenResult:
+    return OpenResult(opened.result.model_copy(update={"variants": [variant]}))
+
+
 def draw_prediction(scenario: Scenario, opened: OpenResult, variant: Variant) -> None:
     result = opened.result
     draw_figures(variant, unchanged(scenario, variant))
     widgets.warn_of_size(result.variants)
     if lines := list(program_lines([variant])):
         widgets.lines(lines)
+    if is_planned_training(variant):
+        training_view.draw_phases(variant)
+        if not fits(variant):
+            advice_view.draw_first(opened.cached(_alone, opened, variant))
+        training_view.draw_memory(opened, variant)
     variants = variant_table(result.variants)
     left, right = st.columns(2, gap="medium")
     with left:

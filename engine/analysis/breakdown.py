@@ -9,12 +9,13 @@ import pandas as pd
 from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused, ranked_shape
+from engine.result.optimizer_steps import ops_text
 from engine.result.schema import PassPrediction, Prediction, Variant
 
 _VARIANT_LABELS = ("backend", "fusion", "dtype", "source", "status")
 _VARIANT_FIGURES = (
     "time_us", "spread_us", "steps_time_us", "sustained_time_us", "kernels", "tflops", "roofline_share", "error",
-    "tokens_per_s", "summed_blocks", "idle_us", "span_us", "host_time_us",
+    "tokens_per_s", "summed_blocks", "idle_us", "span_us", "host_time_us", "mfu",
 )  # fmt: skip
 _STEP_LABELS = ("kind", "dtype", "backend", "bound", "source")
 _STEP_FIGURES = ("time_us", "spread_us", "kernels", "bytes", "intensity", "roofline_share")
@@ -125,7 +126,7 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     folded = fold_steps(variant)
     rows = [
         (
-            *(step.name, "+".join(first.ops), shape_text(first.gemm), step.status, *labels(first)),
+            *(step.name, ops_text(first), shape_text(first.gemm), step.status, *labels(first)),
             *(step.calls, step.total_us, first.tflops or None, *figures(first), *_predicted(first.prediction)),
             *(first.prediction and first.prediction.outside, places[id(step.steps[0])]),
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.analysis.slices import Slice, description, slices
 from engine.analysis.summary import shape_text
+from engine.result.optimizer_steps import ops_text
 from engine.result.schema import Result, Variant
 
 Event = dict[str, Any]
@@ -34,7 +35,7 @@ def _details(each: Slice, variant: Variant) -> dict[str, Any]:
     if (step := each.step) is None:
         return {"source": variant.source}
     fields = {"layer": step.layer, "source": step.source, "dtype": step.dtype, "phase": step.phase}
-    fields |= {"ops": "+".join(step.ops), "shape": shape_text(step.gemm), "backend": step.backend}
+    fields |= {"ops": ops_text(step), "shape": shape_text(step.gemm), "backend": step.backend}
     known = {key: value for key, value in fields.items() if value}
     if each.kernel is not None:
         return known | {"kernel": each.kernel}

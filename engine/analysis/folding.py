@@ -7,6 +7,8 @@ block's number, as `model.layers.*.mlp.up_proj`, since the name within a block d
 import re
 from collections.abc import Sequence
 
+from engine.result.optimizer_steps import OPTIMIZER
+
 _ORDINAL = re.compile(r"~\d+$")
 
 
@@ -26,6 +28,8 @@ def starred(path: str) -> str:
 
 def fold_key(name: str, layer: str | None) -> str:
     """Return what the name has in common with those of the same step in other layers, or of the same op in its own."""
+    if layer == OPTIMIZER:  # its steps are named after the weights of all the other layers
+        return re.sub(r"\d+", "*", _ORDINAL.sub("", name))
     if layer and is_block(layer) and name.startswith(layer):
         return starred(layer) + _ORDINAL.sub("", name.removeprefix(layer))
     return role(name, layer)
@@ -33,6 +37,8 @@ def fold_key(name: str, layer: str | None) -> str:
 
 def fold_name(names: Sequence[str], layer: str | None) -> str:
     """Name steps that have one key, given the first one's layer."""
+    if layer == OPTIMIZER:
+        return fold_key(names[0], layer)
     return path_pattern(names) if is_block(layer) else role(names[0], layer)
 
 

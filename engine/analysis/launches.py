@@ -1,7 +1,7 @@
 """A model of how long a pass takes when Python launches its steps one by one."""
 
 from collections.abc import Sequence
-from itertools import filterfalse
+from itertools import filterfalse, groupby
 
 from engine.analysis.summary import is_untimed_collective
 from engine.result.schema import StepResult
@@ -12,7 +12,13 @@ HOST_US, QUICK_HOST_US = 20.0, 10.0
 
 def eager_pass_us(steps: Sequence[StepResult], host_us: float) -> float:
     """Return the pass's time, if a step starts once the host has launched it and the one before has ended."""
-    end_us = 0.0
-    for launched, step in enumerate(filterfalse(is_untimed_collective, steps), 1):
-        end_us = max(end_us, launched * host_us) + (step.time_us or 0)
+    end_us = launched_us = 0.0
+    for count, repeated in groupby(filterfalse(is_untimed_collective, steps), key=lambda step: step.count):
+        times_us, once_us = [step.time_us or 0 for step in repeated], 0.0
+        for launched, time_us in enumerate(times_us, 1):
+            once_us = max(once_us, launched * host_us) + time_us
+        # Each further micro-batch takes as long as the slower of the host and the GPU.
+        host_round_us, gpu_round_us = len(times_us) * host_us, sum(times_us)
+        waiting_us = launched_us + once_us + (count - 1) * max(host_round_us, gpu_round_us)
+        end_us, launched_us = max(end_us + count * gpu_round_us, waiting_us), launched_us + count * host_round_us
     return end_us

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from engine.result.schema import StepResult, Variant
 from engine.result.traced_records import Timeline
+from engine.result.training import is_training, phase_of
 
 LAYER = "layer"
 """The kind of a slice that spans a layer's steps."""
@@ -50,9 +51,12 @@ def _as_traced(variant: Variant, timeline: Timeline) -> Iterator[Slice]:
 
 
 def _end_to_end(variant: Variant) -> Iterator[Slice]:
-    """Yield one slice for each layer and one for all of a step's calls. A step without a time is a mark."""
-    now = 0
-    for layer, steps in groupby(variant.steps, key=lambda step: step.layer):
+    """Yield one slice for each layer and one for all of a step's calls. A step without a time is a mark.
+
+    A training step also has a slice for each phase.
+    """
+    now, ends = 0, dict[str, int]()
+    for (phase, layer), steps in groupby(variant.steps, key=lambda step: (phase_of(step), step.layer)):
         own, first = [], now
         for step in steps:
             time = None if step.time_us is None else round(step.time_us * step.count * 1e3)
@@ -60,3 +64,7 @@ def _end_to_end(variant: Variant) -> Iterator[Slice]:
             now += time or 0
         yield Slice("layers", layer, LAYER, first, now - first)
         yield from own
+        ends[phase] = now
+    if is_training(variant):
+        for (phase, end), start in zip(ends.items(), (0, *ends.values()), strict=False):
+            yield Slice("phases", phase, LAYER, start, max(0, end - start))

@@ -10,9 +10,10 @@ from engine.cli.cells import duration
 from engine.cli.layout import Line
 from engine.cli.notes import framework_label, worth_telling
 from engine.cli.screen import Part, Room, Screen
-from engine.result.advice import OVERFLOW, Advice, Item
+from engine.result.advice import FIT, FOOTPRINT, OVERFLOW, Advice, Item, memory_change_text
 from engine.result.schema import Result
 from engine.tools.advice.advise import advise_result
+from engine.tools.advice.trials import LEAST_SHARE
 from engine.tools.advice.wording import (
     cause_text,
     detail_lines,
@@ -50,8 +51,10 @@ def subject_text(advice: Advice) -> str:
 
 
 def heading(item: Item) -> str:
-    if item.cause == OVERFLOW:
+    if item.cause in (OVERFLOW, FIT):
         return "Before any change for speed"
+    if not item.is_for_speed:
+        return "Changes for the gradients' range, or for memory"
     if item.keeps_function:
         return "Changes that keep the model's function"
     return "Changes that alter its architecture or its results"
@@ -64,6 +67,10 @@ def _finding(advice: Advice) -> str:
     if top.cause == OVERFLOW:
         return "The output overflows to Inf or NaN, so mend that before any change for speed."
     alters = "" if top.keeps_function else ", which alters the model"
+    if top.cause == FIT:
+        return f"{top.why[0].upper()}{top.why[1:]}. To fit{alters}: {top.change}."
+    if not top.is_for_speed:
+        return f"No change clearly saves {LEAST_SHARE:.0%} of the time. Those below are for other ends."
     return f"To save {share_text(top.share or 0)}{alters}: {top.change}."
 
 
@@ -80,7 +87,8 @@ def _items(advice: Advice) -> Part:
                 last = heading(item)
             steps = f" At {steps_text(item.steps)}." if _needs_steps(item) else ""
             costs = [line for line in detail_lines(item) if line.startswith(("Error", "Try"))]
-            details = (f"    {line}" for line in (cause_text(item) + steps, *costs))
+            alters = "" if item.keeps_function or item.is_for_speed else " This alters the results."
+            details = (f"    {line}" for line in (cause_text(item) + steps + alters, *costs))
             lines += room.prose([f"{rank:>2}. {headline_of(item)}.", *details], indent=4)
         return lines
 
@@ -88,8 +96,10 @@ def _items(advice: Advice) -> Part:
 
 
 def _needs_steps(item: Item) -> bool:
-    """A change that starts with the modules to make it in has said where already."""
-    return bool(item.steps) and item.cause != OVERFLOW and not item.change.startswith("`")
+    """A change that starts with the modules to make it in has said where already. Others are of the whole step."""
+    return (
+        bool(item.steps) and item.is_for_speed and item.memory_after_bytes is None and not item.change.startswith("`")
+    )
 
 
 def top_advice(result: Result, profile: str | None = None) -> list[str]:
@@ -99,11 +109,11 @@ def top_advice(result: Result, profile: str | None = None) -> list[str]:
         advice = advise_result(result, profile, error=has_errors, only_top=True)
     except (InputError, MachineError) as error:
         return [f"No advice: {error}."]
-    if not advice.items:
+    if not advice.items or advice.items[0].cause == FOOTPRINT:
         more = " `gemmscope advise` says which." if not advice.is_complete and advice.time_us is not None else ""
         return [f"Advice for {advice.variant}: {why_none(advice)}{more}"]
     top, *larger = (_change_text(item) for _, item in leading(advice, 1))
-    shares = f" {total_text(advice)}" if advice.time_of != "kernels" and advice.items[0].cause != OVERFLOW else ""
+    shares = f" {total_text(advice)}" if advice.time_of != "kernels" and advice.items[0].is_for_speed else ""
     return [f"Top advice for {advice.variant}: {top}.{shares}", *(f"This saves more: {each}." for each in larger)]
 
 
@@ -113,4 +123,8 @@ def _change_text(item: Item) -> str:
         return item.change + options
     steps = f" ({steps_text(item.steps, 1)})" if _needs_steps(item) else ""
     alters = "" if item.keeps_function else "; this alters the model"
-    return f"{item.change}{steps}, to save {saving_text(item)}{alters}{options}"
+    if not item.is_for_speed:
+        text = headline_of(item)
+        return f"{text[0].lower()}{text[1:]}{alters}{options}"
+    memory = f", with memory from {sizes}" if (sizes := memory_change_text(item)) else ""
+    return f"{item.change}{steps}, to save {saving_text(item)}{memory}{alters}{options}"

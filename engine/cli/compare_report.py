@@ -10,7 +10,7 @@ from engine.analysis.trace_summary import brief
 from engine.base.names import printable
 from engine.base.units import with_human_times
 from engine.cli.cells import MAX_ROWS, Row, both, duration, number, signed_duration, size, time_or_failure
-from engine.cli.compare_screen import passed_text
+from engine.cli.compare_screen import passed_text, phase_table
 from engine.cli.table import print_filled
 from engine.result.figures import total
 from engine.tools.comparison.differences import difference_lines, unknown_totals
@@ -33,6 +33,9 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     _print_lines(console, (f"{name}: {origin.file}: {origin.headline}" for name, origin in origins))
     _print_lines(console, difference_lines(comparison))
     console.print()
+    for pair in comparison.pairs:
+        if pair.phases:
+            _print_filled(console, *phase_table(pair), 2, ("noise",))
     _print_totals(comparison.pairs, console)
     _print_lines(console, unknown_totals(comparison))
 

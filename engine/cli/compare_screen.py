@@ -34,6 +34,7 @@ def compare_screen(comparison: Comparison, results: Sequence[Result]) -> Screen:
             sentences([*_unknown_totals(ranked), *_differences(comparison)], "difference", least=3, has_gap=False),
             _totals(ranked),
             sentences(framework_label(side.id for pair in ranked for side in (pair.a, pair.b)), "note", has_gap=False),
+            _phases(ranked[0]),
             _steps(ranked[0]),
         ],
         [*(f"warning: {with_human_times(line)}" for line in (gate.warnings if gate else ())), *_unpaired(comparison)],
@@ -127,6 +128,28 @@ def _totals(ranked: Sequence[Pair]) -> Part:
         return table(room, "", ("", "variant", "time", *headers[-3:]), rows, 2, ())
 
     return Part(draw, "pair", len(ranked), _LEAST_ROWS, _MOST_PAIRS)
+
+
+def phase_table(pair: Pair) -> tuple[str, Row, list[Row]]:
+    """Return the title, the headers and the rows of the table of a training step's phases."""
+    headers = ("phase", "verdict", f"A, {pair.a.source}", f"B, {pair.b.source}", "vs A", "noise")
+    rows: list[Row] = [
+        (
+            *(phase, each.verdict, duration(each.a_us), duration(each.b_us)),
+            *(number(each.relative, "+.1%"), share(each.noise_us, each.a_us, ".1%")),
+        )
+        for phase, each in pair.phases.items()
+    ]
+    return f"Phases of one training step in {pair.title}", headers, rows
+
+
+def _phases(pair: Pair) -> Part:
+    title, headers, rows = phase_table(pair)
+
+    def draw(count: int, room: Room) -> list[Line]:
+        return table(room, f"{title}:", headers, rows[:count], 2, ("noise",))
+
+    return Part(draw, "phase", len(rows), len(rows), len(rows))
 
 
 def _steps(pair: Pair) -> Part:

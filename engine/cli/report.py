@@ -24,8 +24,11 @@ from engine.cli.advice_screen import top_advice
 from engine.cli.cells import MAX_ROWS, Row, duration, interval, largest, number, path_lines, size
 from engine.cli.savings_report import print_rule_savings, print_site_savings
 from engine.cli.table import print_filled, print_side_by_side, print_table
+from engine.cli.training_report import print_layer_phases, print_peaks, print_phases
+from engine.result.optimizer_steps import shown_ops
 from engine.result.programs import program_lines
 from engine.result.schema import Figures, LayerResult, Prediction, Result, StepResult, Variant
+from engine.result.training import is_planned_training
 
 _MAX_CONVOLUTIONS = 30  # ResNet-50 has 23 shapes
 _RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
@@ -47,10 +50,14 @@ def print_report(result: Result, console: Console) -> None:
     for variant in result.variants:
         _print_steps(variant, console)
         print_site_savings(variant, console)
-    _print_layers(result.variants, console)
+    trains = all(map(is_planned_training, result.variants))
+    (print_layer_phases if trains else _print_layers)(result.variants, console)
     for variant in fastest_at_convolutions(result.variants):
         _print_convolutions(variant, console)
-    if result.workload.get("kind") != "gemm":
+    if trains:
+        print_phases(result.variants, console)
+        print_peaks(result.variants, console)
+    elif result.workload.get("kind") != "gemm":
         _print_memory(result.variants, console)
     print_rule_savings(result.variants, console)
     _print_precision(result.variants, console)
@@ -111,7 +118,7 @@ def _print_steps(variant: Variant, console: Console) -> None:
     rows = [
         (
             path_lines(step.name, console.width // 3),
-            _ops(step.first.ops, console.width // 5),
+            _ops(shown_ops(step.first), console.width // 5),
             (step.first.backend or "") if names_backends else "",
             shape_text(step.first.gemm) or (size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),
             f"{step.calls:,}",
@@ -214,7 +221,8 @@ def _print_memory(variants: Sequence[Variant], console: Console) -> None:
 
 def _print_precision(variants: Sequence[Variant], console: Console) -> None:
     head = head_text(variants)
-    headers = ("variant", *_WORST_STEPS, *_ERROR_FIGURES, *(_HEAD_FIGURES if head else ()))
+    figures = (*_ERROR_FIGURES[:-1], "gradients'\nerror") if any(map(is_planned_training, variants)) else _ERROR_FIGURES
+    headers = ("variant", *_WORST_STEPS, *figures, *(_HEAD_FIGURES if head else ()))
     rows = [
         (
             *(each.variant, each.excess_step or "-", each.range_step or "-"),

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from engine.analysis.context import headline
 from engine.analysis.error_summary import budget_lines, coverages, covered_error
 from engine.analysis.folded_savings import BASELINES, Saved, against, saved_us_by_rule
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief
+from engine.base.training_fields import TRAINING_FIELDS, TrainableFields
 from engine.base.units import time_text, with_human_times
 from engine.cli.advice_screen import top_advice
 from engine.cli.cells import Row, counted, duration, interval, number, share, size
@@ -15,34 +17,42 @@ from engine.cli.layout import Line
 from engine.cli.notes import FRAMEWORK, alarms, screen_notes
 from engine.cli.screen import Part, Room, Screen, sentences, table
 from engine.cli.step_summary import kinds_text, longest_steps
+from engine.cli.training_screen import layers_part, memory_part, percent
 from engine.result.figures import SAME_WITHIN
+from engine.result.optimizer_steps import ops_text
 from engine.result.programs import EAGER_MEANING, count_text, is_eager, is_program, main_program_lines
 from engine.result.schema import Result, Saving, Variant
+from engine.result.training import is_planned_training
 from engine.tools.standing import fits, is_tie, leaders, subject
 
 _LEAST_VARIANTS, _MOST_VARIANTS = 5, 12
 _MOST_RULES = 3
-_SIZES = ("mode", "batch", "seq_len", "context", "layers", "tensor_parallel")
-_UNREMARKABLE = (("mode", "forward"), ("tensor_parallel", 1))
+_SIZES = ("mode", "batch", "seq_len", "context", "layers", "tensor_parallel", *TRAINING_FIELDS)
+_UNREMARKABLE = (
+    *(("mode", "forward"), ("tensor_parallel", 1)),
+    *((field, TrainableFields.model_fields[field].default) for field in TRAINING_FIELDS),
+)
 _BASELINES = {"eager": BASELINES["eager"], "framework": FRAMEWORK, "none": "no fusion"}
 
 
 def run_screen(result: Result, profile: str | None) -> Screen:
     """Return the run's screen. Its advice is predicted for `profile`, or else for the result's own GPU."""
     (winner, baseline), usual = leaders(result), subject(result)
+    variants = _variants(result, winner, winner if winner and is_eager(winner) else baseline, usual)
+    legend = sentences([*_legend(result)], "note", least=2, has_gap=False)
+    program = sentences(main_program_lines(result), "finding", least=3)
+    budget = sentences([with_human_times(line) for line in budget_lines(result)], "note", least=3)
+    fusion, advice = [*_fusion_lines(result, winner or usual)], top_advice(result, profile)
+    if is_planned_training(usual):  # its layers, memory and advice come before all that a forward pass shows too
+        body = [
+            *(replace(variants, least=3), replace(legend, least=1), replace(program, least=0), budget),
+            *(layers_part(usual), memory_part(usual), replace(_steps(usual), least=0)),
+            sentences([*advice, *fusion], "finding"),
+        ]
+    else:
+        body = [variants, legend, program, budget, _steps(usual), sentences([*fusion, *advice], "finding", least=3)]
     return Screen(
-        _finding(result, winner, baseline),
-        [_workload_text(result)],
-        alarms(result),
-        [
-            _variants(result, winner, winner if winner and is_eager(winner) else baseline, usual),
-            sentences([*_legend(result)], "note", least=2, has_gap=False),
-            sentences(main_program_lines(result), "finding", least=3),
-            sentences([with_human_times(line) for line in budget_lines(result)], "note", least=3),
-            _steps(usual),
-            sentences([*_fusion_lines(result, winner or usual), *top_advice(result, profile)], "finding", least=3),
-        ],
-        screen_notes(result),
+        _finding(result, winner, baseline), [_workload_text(result)], alarms(result), body, screen_notes(result)
     )
 
 
@@ -53,8 +63,9 @@ def _finding(result: Result, winner: Variant | None, baseline: Variant | None) -
         has_sound = any(variant.status == "ok" for variant in result.variants)
         lack = "keeps to the error budget" if has_sound and result.error_budget else "gives a sound output"
         return f"{name}: no variant {lack}, {where}."
+    each = " a training step" if is_planned_training(winner) else ""
     verb = "takes" if fits(winner) else "does not fit, and would take"
-    text = f"{name} {verb} {duration(winner.time_us)} as {winner.id}, {where}"
+    text = f"{name} {verb} {duration(winner.time_us)}{each} as {winner.id}, {where}"
     if baseline is None or not (baseline.time_us and winner.time_us):
         return f"{text}."
     other = f"{baseline.id} ({time_text(baseline.time_us)})"
@@ -66,13 +77,16 @@ def _finding(result: Result, winner: Variant | None, baseline: Variant | None) -
 def _workload_text(result: Result) -> str:
     fields = result.workload
     known = {key: fields[key] for key in _SIZES if isinstance(fields.get(key), int | str)}
-    sizes = [f"{key} {value}" for key, value in known.items() if (key, value) not in _UNREMARKABLE]
+    told = {key: value for key, value in known.items() if (key, value) not in _UNREMARKABLE}
+    sizes = [f"{key} {'false' if value is False else value}" for key, value in told.items()]
     if fields.get("kind") == "gemm":
         sizes = [f"a list of {counted(len(fields.get('gemms', ())), 'GEMM')}"]
     if is_program(result) and isinstance(calls := fields.get("calls"), list):
         sizes = [f"a PyTorch program of {counted(len(calls), 'call')}", *sizes]
     if parameters := result.variants[0].parameters:
         sizes.append(f"{count_text(parameters)} parameters")
+    if fields.get("lora") and (trained := result.variants[0].trained_parameters):
+        sizes.append(f"{count_text(trained)} trained by LoRA")
     flops = result.variants[0].flops or 0
     unit, scale = next(((u, s) for u, s in (("T", 1e12), ("G", 1e9), ("M", 1e6)) if flops >= s), ("k", 1e3))
     return f"Workload: {', '.join([*sizes, f'{flops / scale:,.1f} {unit}FLOP'])}."
@@ -94,6 +108,7 @@ def _variants(result: Result, winner: Variant | None, baseline: Variant | None, 
             interval(v.time_us, found.low_us, found.high_us) if found and v.source == "predicted" else "",
             "" if v.spread_us is None else share(v.spread_us, v.time_us, ".1%"),
             "baseline" if v is baseline else speed,
+            *((number(v.tokens_per_s, ",.0f"), percent(v.mfu)) if is_planned_training(v) else ("", "")),
             number(v.kernels, ",d"),
             size(v.memory_bytes),
             f"*{covered.error:.1e}" if covered else number(v.error, ".1e"),
@@ -101,9 +116,22 @@ def _variants(result: Result, winner: Variant | None, baseline: Variant | None, 
         )
 
     def draw(count: int, room: Room) -> list[Line]:
-        headers = ("variant", "time", "90% within", "spread", "speed", "kernels", "memory", "error", "")
+        headers = (
+            "variant",
+            "time",
+            "90% within",
+            "spread",
+            "speed",
+            "tokens/s",
+            "MFU",
+            "kernels",
+            "memory",
+            "error",
+            "",
+        )
+        spare = ["kernels"] if is_planned_training(usual) else []
         rows = [row(variant) for variant in by_time if variant.id in ranked[:count]]
-        return table(room, "", headers, rows, 1, ("spread", "90% within", "speed"))
+        return table(room, "", headers, rows, 1, (*spare, "spread", "90% within", "speed"))
 
     return Part(draw, "variant", len(ranked), _LEAST_VARIANTS, _MOST_VARIANTS)
 
@@ -133,7 +161,7 @@ def _steps(variant: Variant) -> Part:
     whole_us = variant.steps_time_us or sum(step.total_us or 0 for step in folded)
     rows = [
         (
-            *(step.name, "+".join(step.first.ops), shape_text(step.first.gemm), step.first.bound or ""),
+            *(step.name, ops_text(step.first), shape_text(step.first.gemm), step.first.bound or ""),
             *(f"{step.calls:,}", duration(step.total_us), share(step.total_us, whole_us)),
             "" if step.status == "ok" else step.status.upper(),
         )

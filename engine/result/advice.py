@@ -10,6 +10,7 @@ from pydantic import Field
 from engine.base.arguments import path_text
 from engine.base.display import Summarised, Summary
 from engine.base.files import write_atomically
+from engine.base.units import size_text
 from engine.result.record import Record
 from engine.result.schema import Source
 
@@ -17,8 +18,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
-OVERFLOW = "overflow"
-"""The cause of the one item that is listed whatever it saves."""
+OVERFLOW, FIT = "overflow", "fit"
+"""Items with these causes come first, whatever they save."""
+UNDERFLOW, FOOTPRINT = "underflow", "footprint"
+"""Items with these causes come last, whatever they save."""
 
 TimeOf = Literal["kernels", "span", "eager"]
 
@@ -44,6 +47,24 @@ class Item(Record):
     error_before: float | None = None
     error_after: float | None = None
     error_of: str | None = None
+    memory_before_bytes: int | None = None
+    memory_after_bytes: int | None = None
+    """These are the peaks of a training step's tensors, for a change that is about its memory too."""
+
+    @property
+    def is_for_speed(self) -> bool:
+        return self.cause not in (OVERFLOW, FIT, UNDERFLOW, FOOTPRINT)
+
+    @property
+    def is_timed(self) -> bool:
+        """A way to fit that could not be tried has the step's own time on both sides."""
+        return self.cause != FIT or self.memory_after_bytes is not None
+
+
+def memory_change_text(item: Item) -> str | None:
+    if item.memory_before_bytes is None or item.memory_after_bytes is None:
+        return None
+    return f"{size_text(item.memory_before_bytes)} to {size_text(item.memory_after_bytes)}"
 
 
 class Advice(Summarised, Record):
@@ -70,8 +91,9 @@ class Advice(Summarised, Record):
         import pandas as pd
 
         floats = [name for name, field in Item.model_fields.items() if field.annotation in (float, float | None)]
+        sizes = dict.fromkeys(("memory_before_bytes", "memory_after_bytes"), "Int64")
         table = pd.DataFrame(list(item_rows(self)), columns=list(Item.model_fields))
-        return table.astype(dict.fromkeys(floats, "float64") | {"keeps_function": "bool"})
+        return table.astype(dict.fromkeys(floats, "float64") | sizes | {"keeps_function": "bool"})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON that `gemmscope advise --out` does, atomically."""

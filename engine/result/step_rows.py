@@ -2,12 +2,15 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 from engine.result.gemm_shape import GemmShape
+from engine.result.optimizer_steps import shown_ops
 from engine.result.schema import Variant
+from engine.result.training import HeldBytes, held_bytes, is_planned_training
 
 _VARIANT_COLUMNS = ("backend", "fusion", "device")
 _STEP_COLUMNS = (
@@ -34,18 +37,38 @@ COLUMNS = (
 )
 
 
-def step_rows(variants: Iterable[Variant]) -> Iterator[list[Any]]:
+TRAINING_FLOATS = ("tokens_per_s", "mfu", "layer_gradient_error", "layer_underflow_share")
+TRAINING_INTEGERS = ("largest_batch", *(f"held_{part}_bytes" for part in HeldBytes._fields))
+
+
+def columns_of(variants: Sequence[Variant]) -> tuple[str, ...]:
+    trains = any(map(is_planned_training, variants))
+    return (*COLUMNS, *TRAINING_FLOATS, *TRAINING_INTEGERS) if trains else COLUMNS
+
+
+def _training_cells(variant: Variant) -> Iterator[list[Any]]:
+    """Yield each step's cells in the columns that only a training step has."""
+    gradients = {layer.name: (layer.gradient_error, layer.underflow_share) for layer in variant.layers}
+    unknown = [(None,) * len(HeldBytes._fields)] * len(variant.steps)
+    held: Sequence[tuple[int | None, ...]] = held_bytes(variant.memory) or unknown
+    batch = variant.memory.largest_batch if variant.memory else None
+    for step, nbytes in zip(variant.steps, held, strict=True):
+        yield [variant.tokens_per_s, variant.mfu, *gradients.get(step.layer, (None, None)), batch, *nbytes]
+
+
+def step_rows(variants: Sequence[Variant]) -> Iterator[list[Any]]:
     """Yield a row for each step of each variant. Lists are joined with `; `."""
-    own, shape, lists = attrgetter(*_STEP_COLUMNS), attrgetter(*_GEMM_COLUMNS), attrgetter(*_LIST_COLUMNS)
+    own, shape, lists = attrgetter(*_STEP_COLUMNS), attrgetter(*_GEMM_COLUMNS), attrgetter(*_LIST_COLUMNS[1:])
+    trains = columns_of(variants) != COLUMNS
     predicted = attrgetter(*_PREDICTION_COLUMNS.values())
     no_shape, no_prediction = [None] * len(_GEMM_COLUMNS), [None] * len(_PREDICTION_COLUMNS)
     for variant in variants:
         labels = [variant.id, *(getattr(variant, column) for column in _VARIANT_COLUMNS)]
-        for step in variant.steps:
-            joined = ["; ".join(items or ()) for items in lists(step)]
+        for step, more in zip(variant.steps, _training_cells(variant) if trains else repeat(()), strict=False):
+            joined = ["; ".join(items or ()) for items in (shown_ops(step), *lists(step))]
             sizes = shape(step.gemm) if step.gemm else no_shape
             prediction = predicted(step.prediction) if step.prediction else no_prediction
-            yield [*labels, *own(step), *sizes, *joined, step.backend, *prediction]
+            yield [*labels, *own(step), *sizes, *joined, step.backend, *prediction, *more]
 
 
 def inert(cells: Iterable[Any]) -> list[Any]:
@@ -61,5 +84,5 @@ def rows_csv(columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> str:
     return text.getvalue()
 
 
-def step_csv(variants: Iterable[Variant]) -> str:
-    return rows_csv(COLUMNS, step_rows(variants))
+def step_csv(variants: Sequence[Variant]) -> str:
+    return rows_csv(columns_of(variants), step_rows(variants))

@@ -5,9 +5,18 @@ from collections.abc import Iterator
 
 from engine.base.display import Row, Summary, figure_text
 from engine.base.units import size_text, time_text
-from engine.result.advice import OVERFLOW, Advice, Item
+from engine.result.advice import OVERFLOW, Advice, Item, memory_change_text
 from engine.result.programs import count_text, main_program_lines
 from engine.result.schema import Result, Variant
+from engine.result.training import (
+    PHASES,
+    gradients_text,
+    is_planned_training,
+    peak_text,
+    percent_text,
+    phase_times,
+    room_text,
+)
 
 _TOTALS = {"kernels": "", "span": " with its copies and idle time", "eager": " when launched step by step"}
 
@@ -27,8 +36,9 @@ def result_summary(result: Result) -> Summary:
     ranked = sorted(result.variants, key=lambda each: (bool(_faults(each)), not each.time_us, each.time_us or 0))
     sizes = [f"{count_text(each.parameters)} parameters" for each in result.variants[:1] if each.parameters]
     title = ", ".join([f"Result: {result.workload.get('name') or 'unnamed workload'}", *sizes, *places])
-    figures = ("time", "host", "span", "kernels", "memory", "error")
-    return Summary(title, map(_variant_row, ranked), len(ranked), "variants", figures, list(_result_notes(result)))
+    figures = ("time", *PHASES, "tokens/s", "MFU", "host", "span", "kernels", "memory", "error")
+    notes = list(_result_notes(result, ranked[:1]))
+    return Summary(title, map(_variant_row, ranked), len(ranked), "variants", figures, notes)
 
 
 def variant_line(variant: Variant) -> str:
@@ -42,6 +52,7 @@ def _variant_row(variant: Variant) -> Row:
     return {
         "variant": variant.id,
         "time": None if variant.time_us is None else time_text(variant.time_us),
+        **_training_cells(variant),
         "host": None if variant.host_time_us is None else time_text(variant.host_time_us),
         "span": None if variant.span_us is None or variant.passes else time_text(variant.span_us),
         "kernels": figure_text(variant.kernels, ","),
@@ -49,6 +60,24 @@ def _variant_row(variant: Variant) -> Row:
         "error": figure_text(variant.error, ".1e"),
         "note": ", ".join(_faults(variant)),
     }
+
+
+def _training_cells(variant: Variant) -> Row:
+    if not is_planned_training(variant):
+        return dict.fromkeys((*PHASES, "tokens/s", "MFU"))
+    times = phase_times(variant.steps)
+    cells = {phase: None if (time_us := times.get(phase)) is None else time_text(time_us) for phase in PHASES}
+    mfu = None if variant.mfu is None else percent_text(variant.mfu)
+    return cells | {"tokens/s": figure_text(variant.tokens_per_s, ",.0f"), "MFU": mfu}
+
+
+def _training_notes(variant: Variant) -> Iterator[str]:
+    """Yield notes that are short enough for the prompt, which shows only the first few."""
+    if is_planned_training(variant) and (memory := variant.memory):
+        peak, _, parts = peak_text(memory).rpartition(": ")
+        yield f"{variant.id}: {peak}. {room_text(memory)}".strip()
+        yield f"At that peak: {parts}"
+        yield from filter(None, [gradients_text(variant)])
 
 
 def _faults(variant: Variant) -> list[str]:
@@ -61,11 +90,12 @@ def _faults(variant: Variant) -> list[str]:
     return [fault for fault, applies in faults.items() if applies]
 
 
-def _result_notes(result: Result) -> Iterator[str]:
+def _result_notes(result: Result, best: list[Variant]) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in result.warnings)
     faults = Counter(fault for variant in result.variants for fault in _faults(variant))
     if faults and len(result.variants) > 1:
         yield "; ".join(f"{fault}: {count} of {len(result.variants)} variants" for fault, count in faults.items())
+    yield from (note for variant in best for note in _training_notes(variant))
     if any(variant.all_reduce and not variant.all_reduce.timed for variant in result.variants):
         yield "Figures are one rank's, and its all-reduces are not timed."
     if budget := result.error_budget:
@@ -89,14 +119,15 @@ def advice_summary(advice: Advice) -> Summary:
     elif advice.items[1:]:
         notes.append("Each saving is for that change alone, so they do not add up.")
     rows = map(_item_row, advice.items)
-    return Summary(title, rows, len(advice.items), "changes", ("saves", "share"), [*notes, *advice.notes])
+    return Summary(title, rows, len(advice.items), "changes", ("saves", "share", "memory"), [*notes, *advice.notes])
 
 
 def _item_row(item: Item) -> Row:
-    is_cure = item.cause == OVERFLOW
+    is_cure = item.cause == OVERFLOW or not item.is_timed
     return {
         "saves": None if is_cure else time_text(item.saved_us),
         "share": None if is_cure else figure_text(item.share, ".1%"),
+        "memory": memory_change_text(item),
         "source": item.source,
         "cause": item.cause,
         "change": item.change,

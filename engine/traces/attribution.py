@@ -50,7 +50,9 @@ class Scope(NamedTuple):
         if owner and label.name.startswith(PROFILER_STEP):
             return self
         phase = self.phase or ("forward" if label.is_op else None)
-        if label.is_autograd:
+        if label.step and label.step.phase:
+            phase = label.step.phase
+        elif label.is_autograd:
             phase = "backward"
         elif label.name.startswith("Optimizer."):
             phase = "optimizer"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from engine.base.names import printable
 from engine.base.values import parse_dtype
 from engine.plan.ranges import listed, parse_range
+from engine.result.training import PHASES
 from engine.traces.arguments import Arguments, Shape, added_as, checked
 from engine.traces.gemm_ops import FORWARD_OF, GEMM_OPS, gradient_shapes
 
@@ -32,6 +33,7 @@ class StepInfo(NamedTuple):
     kind: str
     backend: str | None
     covers: tuple[str, ...]
+    phase: str | None
     flops: int | None
     useful_flops: int | None
     bytes: int | None
@@ -132,7 +134,8 @@ def named_label(text: str) -> Label:
     covers, ops = (
         tuple(map(printable, listed(text))) for text in (fields.get("covers", ""), fields.get("ops", "gemm"))
     )
-    step = StepInfo(fields.get("kind", "gemm"), fields.get("backend"), covers, *figures)
+    phase = fields["phase"] if fields.get("phase") in PHASES else None
+    step = StepInfo(fields.get("kind", "gemm"), fields.get("backend"), covers, phase, *figures)
     return Label(name, False, shape, _dtype(fields.get("dtype")), ops, step=step)
 
 

@@ -15,6 +15,7 @@ from engine.result.profile import Profile
 from engine.result.schema import Result, StepResult, Variant
 from engine.result.specs import short_name
 from engine.result.traced_records import Timeline
+from engine.result.training import TRACED_STEPS
 from engine.runner.devices import cuda_index
 from engine.runner.runs import software
 from engine.simulate.catalogue import load_profile
@@ -29,6 +30,7 @@ from engine.traces.ranking import ranked
 from engine.traces.recording import UNKNOWN, Gpu, Ints, Kernels, Numbering, Recording, Spans, Transfers, selected
 from engine.traces.schedule import Overlaps, copies_of, gaps_of
 from engine.traces.traced_steps import layers_of, steps_of, summed
+from engine.traces.training_steps import training_steps
 from engine.traces.unfused import unfused_of
 
 TIMELINE_KERNELS = 10_000
@@ -114,12 +116,15 @@ def _variant(
         identity = {"id": ours.name, **dict(zip(("backend", "fusion", "dtype"), ours.variant, strict=True))}
         identity["passes"] = int((recording.ranges.label == recording.labels.index(ours)).sum())
         notes.append(_OWN_GAPS)
+    options: dict[str, Any] = {"profile": profile.name} if profile else {}
+    if not ours and (trained := training_steps(steps, folded.fold)):
+        options[TRACED_STEPS] = trained
     figures, previous = summed(steps), np.where(follows_loss, UNKNOWN, overlaps.previous)
     return Variant(
         **identity,
         **figures,
         device=device.name and short_name(device.name),
-        options={"profile": profile.name} if profile else {},
+        options=options,
         source="traced",
         notes=notes,
         steps_time_us=figures["time_us"],

@@ -10,6 +10,7 @@ from engine.backends.registry import BACKENDS
 from engine.base.errors import InputError, WrongOutputError
 from engine.base.names import first_of
 from engine.base.progress import Progress, silent
+from engine.base.training_fields import trains
 from engine.base.values import shown
 from engine.passes.fusion_rules import FUSIONS
 from engine.plan.planner import TORCH_EAGER
@@ -21,7 +22,8 @@ from engine.runner.predictor import Predictor
 from engine.runner.profiling import Selection, time_variants
 from engine.runner.runs import separated, with_errors
 from engine.simulate.simulator import Simulator
-from engine.tools.advice import kernels, precision, recorded, rows, sizes
+from engine.tools.advice import kernels, precision, recorded, rows, sizes, training
+from engine.tools.advice.fitting import fit_item
 from engine.tools.advice.overflow import can_overflow, overflow_item
 from engine.tools.advice.programs import eager
 from engine.tools.advice.programs import fusion as program_fusion
@@ -34,6 +36,10 @@ from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList, Workload, without_real_values
 
 _MOST_STEPS_AFTER_A_RUN = 1000  # for the many changes of architecture, which would take longer than the run
+_NEEDS_RECORDING = (
+    "Recomputation, the batch, micro-batches, LoRA and master weights are fixed in a recording, so they were not "
+    "tried. Run the module again with --set for each, and compare the results."
+)
 
 
 def advise_workload(
@@ -145,12 +151,20 @@ def _advice(
     if device is None:
         return ranked(name, variant, items, notes, False, [])
     trials = Trials(workload, strategy, device, variant.time_us, progress)
+    if trains(workload) and (memory := trials.before.memory) and not memory.fits:
+        items.append(fit_item(trials, memory))
+        if only_top:
+            return ranked(name, variant, items, notes + trials.notes, False, device.warnings())
     first, second = _stages(trials, indices, error and not only_top)
     items += first
     has_top = any(item.keeps_function and is_worthwhile(item, variant.time_us) for item in items)
     tries_all = not only_top or (not has_top and len(variant.steps) <= _MOST_STEPS_AFTER_A_RUN)
     if tries_all:
         items += second
+    if trains(workload) and isinstance(workload, Program):
+        notes.append(_NEEDS_RECORDING)
+    elif trains(workload):
+        items += training.underflow(trials, variant)
     doubts = _doubts(trials.doubtful, items, total_time(variant, items)[0])
     is_complete = tries_all and not trials.notes and not doubts
     return ranked(name, variant, items, notes + trials.notes + doubts, is_complete, device.warnings())
@@ -167,6 +181,10 @@ def _stages(trials: Trials, indices: dict[str, int], error: bool) -> tuple[list[
     if isinstance(workload, GemmList):
         return [*rows.reshaped_rows(trials, workload, indices), *others], precision.narrower(trials, error)
     padding, padded = sizes.paddings(trials)
+    if trains(workload):
+        reshaped = chain(sizes.architecture_tails(trials, padded), sizes.head_sizes(trials))
+        altering = chain(training.other_steps(trials, workload), reshaped, precision.narrower(trials, error))
+        return [*padding, *others, *training.faster_steps(trials, workload)], altering
     is_weight_bound = bool(sizes.weight_bound_cause(before))
     if before.memory and not before.memory.fits:
         trials.notes.append("It does not fit in the GPU's memory, which comes first; no other batch was tried.")

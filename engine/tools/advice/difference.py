@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from engine.analysis.summary import shape_text
 from engine.result.advice import Item
 from engine.result.figures import SAME_WITHIN
-from engine.result.schema import StepResult
+from engine.result.schema import Source, StepResult
 
 Steps = Sequence[StepResult]
 
@@ -29,6 +29,10 @@ class Difference(NamedTuple):
         return cls([s for part in parts for s in part.before], [s for part in parts for s in part.after])
 
     @property
+    def source(self) -> Source:
+        return (self.after or self.before)[0].source
+
+    @property
     def saved_us(self) -> float:
         return time_us(self.before) - time_us(self.after)
 
@@ -41,14 +45,14 @@ class Difference(NamedTuple):
     def uncertainty_us(self, work_ratio: float = 1.0) -> float:
         before, after = margin_us(self.before, "low_us"), margin_us(self.after, "high_us") / work_ratio
         was, now = ({(step.backend, step.dtype) for step in side if step.gemm} for side in self)
-        shared = _ERROR_CORRELATION if was == now and self.after[0].source == "predicted" else 0
+        shared = _ERROR_CORRELATION if was == now and self.source == "predicted" else 0
         return math.sqrt(before**2 + after**2 - 2 * shared * before * after)
 
     def item(self, work_ratio: float = 1.0, **words: Any) -> Item:
         before_us, after_us = map(time_us, self)
         return Item(
             steps=[step.name for step in self.before],
-            source=self.after[0].source,
+            source=self.source,
             before_us=before_us,
             after_us=after_us,
             work_ratio=work_ratio,

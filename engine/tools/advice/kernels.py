@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from engine.result.advice import Item
+from engine.result.optimizer_steps import OPTIMIZER, ops_text
 from engine.simulate.nearby import GemmCall
 from engine.tools.advice.difference import Difference, Steps
 from engine.tools.advice.trials import Trials, is_worthwhile
@@ -13,7 +14,9 @@ _FOR_ANOTHER_BACKEND = 1.25
 
 
 def _ops(steps: Steps) -> str:
-    return ", ".join("+".join(step.ops) for step in steps)
+    if steps[1:] and all(step.phase == OPTIMIZER for step in steps):
+        return f"the updates of {sum(len(step.ops) for step in steps):,} weights"
+    return ", ".join(map(ops_text, steps))
 
 
 def _is_exact(part: Difference) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from engine.backends.registry import BACKENDS
 from engine.base.dtypes import FULL_SUMS
 from engine.base.errors import InputError, MachineError
+from engine.base.training_fields import trains
 from engine.plan.planner import USUAL
 from engine.result.advice import Item
 from engine.result.schema import Skipped
@@ -17,11 +18,14 @@ TF32_CAUSE = "fp32 GEMMs leave the tensor cores unused"
 
 
 def narrower(trials: Trials, has_error: bool) -> Iterator[Item]:
-    """Try TF32 in place of fp32, and FP8 in place of 16 bits only where the time goes on reading weights."""
+    """Try TF32 in place of fp32, and FP8 in place of 16 bits only where the time goes on reading weights.
+
+    FP8 has no backward pass, so it is not tried for a training step.
+    """
     (backend, fusion), dtype = trials.strategy, trials.before.dtype
     if dtype == "fp32":
         dtype, cause, why, change = "tf32", "precision", TF32_CAUSE, "multiply in TF32"
-    elif dtype in ("fp16", "bf16") and (why := weight_bound_cause(trials.before)):
+    elif dtype in ("fp16", "bf16") and not trains(trials.workload) and (why := weight_bound_cause(trials.before)):
         dtype, cause, change = "fp8", "memory", "keep the weights in FP8 on cuBLASLt, and quantise each GEMM's input"
     else:
         yield from _tf32_rows(trials, has_error)
@@ -75,7 +79,8 @@ def _add_errors(item: Item, trials: Trials, workload: Workload, narrowed: Worklo
         plans.append((run.workload, run.plan))
     before, after = trials.device.errors(plans, trials.progress)
     if before.error is not None and after.error is not None:
-        item.error_before, item.error_after, item.error_of = before.error, after.error, "the output"
+        judged = "the gradients" if trains(workload) else "the output"
+        item.error_before, item.error_after, item.error_of = before.error, after.error, judged
         return
     reached = [
         name for name, step in after.steps.items() if step.accumulated_error is not None and name in before.steps

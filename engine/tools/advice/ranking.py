@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from engine.result.advice import OVERFLOW, Advice, Item, TimeOf
+from engine.result.advice import FIT, FOOTPRINT, OVERFLOW, UNDERFLOW, Advice, Item, TimeOf
 from engine.result.schema import Variant
 from engine.tools.advice.trials import is_worthwhile
 
@@ -17,13 +17,18 @@ def ranked(
     found = list(found)
     kernels_us, (total_us, time_of) = variant.time_us or 0, total_time(variant, found)
     # The threshold is a share of the kernels' time, or one long pause would hide all that matters once it is gone.
-    changes = _merged(item for item in found if item.cause != OVERFLOW)
+    changes = _merged(item for item in found if item.is_for_speed)
     items = [item for item in changes if kernels_us and is_worthwhile(item, kernels_us)]
     items.sort(key=lambda item: -item.saved_us)
     keeping, altering = (
         [each for each in items if each.keeps_function is keeps][:MAX_ITEMS] for keeps in (True, False)
     )
-    items = [*(item for item in found if item.cause == OVERFLOW), *keeping, *altering]
+    first, last = (
+        [item for cause in causes for item in found if item.cause == cause]
+        for causes in ((OVERFLOW, FIT), (UNDERFLOW, FOOTPRINT))
+    )
+    fitting = [item.options for item in first if item.cause == FIT and item.options]
+    items = [*first, *(item for item in (*keeping, *altering, *last) if item.options not in fitting)]
     for item in items:
         item.share = item.saved_us / total_us if total_us else None
     return Advice(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from engine.analysis.launches import HOST_US, QUICK_HOST_US, eager_pass_us
 from engine.result.advice import Item
 from engine.result.schema import Variant
+from engine.result.training import whole_name
 from engine.tools.advice.difference import Difference, margin_us, time_us
 
 _RACE_NOISE = 0.02  # a race's bursts are shorter than a step's
@@ -40,9 +41,9 @@ def launches(variant: Variant) -> Iterator[Item]:
     graph_us = variant.time_us
     eager_us, quick_us = eager_pass_us(variant.steps, HOST_US), eager_pass_us(variant.steps, QUICK_HOST_US)
     if graph_us and quick_us - QUICK_HOST_US > 1.1 * graph_us:
-        each_us = graph_us / len(variant.steps)
+        each_us = graph_us / sum(step.count for step in variant.steps)
         why = f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f}"
-        change = "replay the pass as a CUDA graph, as this run's time assumes"
+        change = f"replay the {whole_name(variant)} as a CUDA graph, as this run's time assumes"
         yield graph_item(variant, why, change, eager_us, graph_us, eager_us - quick_us)
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from engine.analysis.folding import starred
 from engine.analysis.trace_summary import brief
 from engine.base.units import time_text, time_unit, with_human_times
-from engine.result.advice import OVERFLOW, Advice, Item
+from engine.result.advice import FIT, OVERFLOW, Advice, Item, memory_change_text
 from engine.result.programs import TORCH
 from engine.tools.advice.trials import LEAST_SHARE
 
@@ -17,12 +17,13 @@ _NUMBERED = re.compile(r"\b(layer|block|encoder|decoder)\d+")
 def leading(advice: Advice, count: int) -> list[tuple[int, Item]]:
     """Return the first items with their ranks, and the largest saving too, which ranks low if it alters the model.
 
-    No saving is added to an overflow, since it would be of a variant whose output is useless.
+    No saving is added to an overflow, since it would be of a variant whose output is useless. Nor is one
+    added to a step that does not fit.
     """
     ranked = list(enumerate(advice.items, 1))
-    if not ranked or advice.items[0].cause == OVERFLOW:
+    if not ranked or advice.items[0].cause in (OVERFLOW, FIT):
         return ranked[:count]
-    rank, largest = max(ranked, key=lambda each: each[1].saved_us)
+    rank, largest = max(ranked, key=lambda each: (each[1].is_for_speed, each[1].saved_us))
     return ranked[:count] if rank <= count else [*ranked[:count], (rank, largest)]
 
 
@@ -49,7 +50,24 @@ def headline_of(item: Item) -> str:
     if item.cause == OVERFLOW:
         where = f" at {brief(item.steps[0])}" if item.steps else ""
         return f"It overflows to Inf or NaN{where}: {item.change}"
-    return f"{saving_text(item)}: {item.change}"
+    if item.cause == FIT:
+        return f"To fit, {item.change}" + (f": {trade_text(item)}" if item.is_timed else "")
+    if not item.is_for_speed:
+        return f"{item.change[0].upper()}{item.change[1:]}: {trade_text(item)}"
+    memory = f" (memory from {sizes})" if (sizes := memory_change_text(item)) else ""
+    return f"{saving_text(item)}: {item.change}{memory}"
+
+
+def trade_text(item: Item) -> str:
+    """Return what a change that is not for speed does to the time and to the memory."""
+    size = item.model_copy(update={"saved_us": abs(item.saved_us), "share": abs(item.share or 0)})
+    time = f"it {'saves' if item.saved_us > 0 else 'costs'} {saving_text(size)}"
+    if abs(item.saved_us) <= item.uncertainty_us:
+        within = f", within {time_text(item.uncertainty_us)}" if item.uncertainty_us else ""
+        time = f"it takes the same time{within}, {item.source}"
+    if item.memory_after_bytes == item.memory_before_bytes:
+        return time
+    return f"{time}, and memory goes from {memory_change_text(item)}"
 
 
 def saving_text(item: Item) -> str:
@@ -74,6 +92,8 @@ def detail_lines(item: Item) -> list[str]:
     work = f" for {item.work_ratio:.3g} times the work" if item.work_ratio != 1 else ""
     times = f"from {time_text(item.before_us)} to {time_text(item.after_us)}{work}"
     lines = [cause_text(item)]
+    if not item.is_timed:
+        return lines
     if item.cause != OVERFLOW:
         lines.append(f"Steps: {steps_text(item.steps)}; {times}." if item.steps else f"Time: {times}.")
     elif item.uncertainty_us:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from engine.analysis.context import headline
 from engine.result.figures import total
 from engine.result.schema import Result, Variant
+from engine.result.training import is_training
 from engine.tools.comparison.differences import result_differences, variant_differences
 from engine.tools.comparison.matches import matches_of
 from engine.tools.comparison.noise import Sources, change, noise, predicted_noise, summed_noise
 from engine.tools.comparison.pairing import pair_variants
+from engine.tools.comparison.phases import as_training_steps, phase_changes
 from engine.tools.comparison.records import Change, Comparison, Extent, Match, Origin, Pair, Side, VariantTotals
 
 _EXTENTS = {"pass": "one pass", "list": "a list of GEMMs", "trace": "all the kernels of a trace"}
@@ -24,7 +26,7 @@ def compare(a: Result, b: Result, files: tuple[str | None, str | None] = (None, 
         b=Origin(headline(b), files[1], b.warnings),
         differences=result_differences(a, b),
         unpaired=unpaired,
-        pairs=[_pair(one, other, _extent(a, one), _extent(b, other)) for one, other in pairs],
+        pairs=[_pair((a, one), (b, other)) for one, other in pairs],
     )
 
 
@@ -40,13 +42,18 @@ def _extent(result: Result, variant: Variant) -> Extent:
     return "list" if result.workload.get("kind") == "gemm" else "pass"
 
 
-def _pair(one: Variant, other: Variant, extent_a: Extent, extent_b: Extent) -> Pair:
+def _pair(side_a: tuple[Result, Variant], side_b: tuple[Result, Variant]) -> Pair:
+    training = as_training_steps(side_a[1], side_b[1])
+    one, other = training or (side_a[1], side_b[1])
+    extent_a, extent_b = _extent(side_a[0], one), _extent(side_b[0], other)
     matches, sources = matches_of(one, other), (one.source, other.source)
     matched = [match for match in matches if match.a and match.b]
     a = _totals(one, extent_a, [m.a for m in matches if m.a], [m.a for m in matched if m.a])
     b = _totals(other, extent_b, [m.b for m in matches if m.b], [m.b for m in matched if m.b])
 
-    reason = _untimed(a, b) or _unlike(a, b, matches, matched)
+    reason = _untimed(a, b) or (None if training else _unlike(a, b, matches, matched))
+    if reason and not training and is_training(one) and is_training(other):
+        reason += "; a trace's training steps were not counted, so import it again, or record whole steps"
     if reason or a.time_us is None or b.time_us is None:
         overall = Change(a.time_us, b.time_us, None, None, None, "unknown")
     else:
@@ -58,7 +65,8 @@ def _pair(one: Variant, other: Variant, extent_a: Extent, extent_b: Extent) -> P
         overall = change(a.time_us, b.time_us, noise_us)
         reason = "a prediction has no interval" if noise_us is None else None
     in_common = _matched(matched, sources, extent_a == extent_b == "pass" and _are_calibrated(one, other))
-    return Pair(a, b, overall, reason, in_common, variant_differences(one, other), matches)
+    phases = phase_changes(one, other, matches, _are_calibrated(one, other)) if training else {}
+    return Pair(a, b, overall, reason, in_common, variant_differences(one, other), matches, phases)
 
 
 def _are_calibrated(*variants: Variant) -> bool:

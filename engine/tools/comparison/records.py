@@ -112,6 +112,8 @@ class Pair:
     matched: Change
     differences: list[Difference]
     matches: list[Match] = field(repr=False)
+    phases: dict[str, Change] = field(default_factory=dict)
+    """If both sides train, this has the change of each phase's time in one training step."""
 
     @property
     def title(self) -> str:

@@ -2,8 +2,9 @@
 
 from engine.base.display import Row, Summary, figure_text
 from engine.base.units import time_text, with_human_times
+from engine.result.training import PHASES
 from engine.tools.comparison.differences import difference_lines, unknown_totals
-from engine.tools.comparison.records import Comparison, Pair, VariantTotals
+from engine.tools.comparison.records import Change, Comparison, Pair, VariantTotals
 
 
 def comparison_summary(comparison: Comparison) -> Summary:
@@ -18,7 +19,8 @@ def comparison_summary(comparison: Comparison) -> Summary:
     notes += [f"Not compared: {each.id} of {each.side}, as {each.reason}." for each in comparison.unpaired]
     sides = f"A and B are {a.headline}" if a.headline == b.headline else f"A is {a.headline}; B is {b.headline}"
     pairs = sorted(comparison.pairs, key=lambda pair: pair.total.verdict != "slower")
-    return Summary(f"Comparison: {sides}", map(_row, pairs), len(pairs), "pairs", ("A", "B", "B against A"), notes)
+    figures = ("A", "B", "B against A", *PHASES)
+    return Summary(f"Comparison: {sides}", map(_row, pairs), len(pairs), "pairs", figures, notes)
 
 
 def _row(pair: Pair) -> Row:
@@ -28,7 +30,14 @@ def _row(pair: Pair) -> Row:
         "B": _time(pair.b),
         "B against A": figure_text(pair.total.relative, "+.1%"),
         "verdict": pair.total.verdict,
+        **{phase: _phase(pair.phases.get(phase)) for phase in PHASES},
     }
+
+
+def _phase(change: Change | None) -> str | None:
+    if change is None:
+        return None
+    return " -> ".join("-" if time_us is None else time_text(time_us) for time_us in (change.a_us, change.b_us))
 
 
 def _time(totals: VariantTotals) -> str:

@@ -152,6 +152,7 @@ class Runner:
 
 def _figures(variant: Variant, workload: Workload) -> dict[str, Any]:
     time_us, interval = variant.time_us, variant.prediction if variant.source == "predicted" else None
+    samples = (getattr(workload, "batch", None) or 0) * getattr(workload, "micro_batches", 1)
     return {
         "source": variant.source,
         "time_us": time_us,
@@ -159,7 +160,7 @@ def _figures(variant: Variant, workload: Workload) -> dict[str, Any]:
         "low_us": interval and interval.low_us,
         "high_us": interval and interval.high_us,
         "tokens_per_s": variant.tokens_per_s,
-        "samples_per_s": 1e6 * batch / time_us if time_us and (batch := getattr(workload, "batch", None)) else None,
+        "samples_per_s": 1e6 * samples / time_us if time_us and samples else None,
         "tflops": variant.tflops,
         "memory_bytes": variant.memory_bytes,
         "error": variant.error,

@@ -6,6 +6,7 @@ from engine.base.dtypes import BF16, TF32
 from engine.result.advice import Item
 from engine.result.programs import limit
 from engine.result.schema import Variant
+from engine.result.training import whole_name
 from engine.tools.advice.precision import TF32_CAUSE, try_errors
 from engine.tools.advice.recorded import graph_item
 from engine.tools.advice.trials import Trials
@@ -22,7 +23,8 @@ _NARROWER = (
 def launches(variant: Variant) -> Iterator[Item]:
     if limit(variant) == "host" and (host_us := variant.host_time_us) and variant.time_us:
         why = f"the host takes {host_us:,.0f} us to launch kernels that run for {variant.time_us:,.0f} us"
-        change = 'replay the pass as a CUDA graph, with torch.cuda.graph or torch.compile(mode="reduce-overhead")'
+        change = f"replay the {whole_name(variant)} as a CUDA graph, with torch.cuda.graph or "
+        change += 'torch.compile(mode="reduce-overhead")'
         noise = _OTHER_HOSTS if variant.source == "predicted" else _HOST_NOISE
         yield graph_item(variant, why, change, host_us, variant.time_us, noise * host_us)
 

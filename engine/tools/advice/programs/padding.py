@@ -28,6 +28,7 @@ def paddings(trials: Trials) -> Iterator[Item]:
             odd = tuple(sorted({size for size in (call.gemm.n, call.gemm.k) if size % call.dtype.per_vector}))
             alike[odd] += [call] if odd else []
     for odd, calls in alike.items():
+        calls += _weight_gradients(trials, calls, odd)
         if calls and (before := _timed(trials, calls, {})):
             choices = [padded_values(Size("", size, None), calls[0].dtype.per_vector) for size in odd]
             rivals = dict.fromkeys(tuple(each[end] for each in choices) for end in (0, -1))
@@ -35,10 +36,27 @@ def paddings(trials: Trials) -> Iterator[Item]:
             yield from trials.best([item for padded in sizes for item in _item(trials, calls, before, padded)])
 
 
+def _weight_gradients(trials: Trials, calls: Sequence[Matmul], odd: Sequence[int]) -> list[Matmul]:
+    """Return the products that give those layers' weight gradients. They read no weight, but have its odd sizes."""
+    modules = {call.module for call in calls}
+    return [
+        call
+        for call in calls_of(trials.graph).values()
+        if isinstance(call, Matmul) and call.module in modules and _is_weight_gradient(call)
+        if call.gemm.m in odd or call.gemm.n in odd
+    ]
+
+
+def _is_weight_gradient(call: Matmul) -> bool:
+    return call.phase == "backward" and not any(factor.is_weight for factor in call.factors)
+
+
 def _item(trials: Trials, calls: Sequence[Matmul], before: Steps, padded: dict[int, int]) -> Iterator[Item]:
     if after := _timed(trials, calls, padded):
         moves = " and ".join(f"{size} to {new}" for size, new in padded.items())
-        counting = _counting_padding(trials, [call for call in calls if call.gemm.n in padded])
+        counting = _counting_padding(
+            trials, [call for call in calls if call.gemm.n in padded and call.phase == "forward"]
+        )
         item = Difference(before, after).item(
             cause="alignment",
             why=f"rows of {' and '.join(map(str, padded))} elements do not start at multiples of {VECTOR_BYTES} bytes",
@@ -53,7 +71,7 @@ def _counting_padding(trials: Trials, calls: Sequence[Matmul]) -> TorchCall | No
     """Return the first norm, softmax or reduction that the calls' results reach without another product between."""
     padded = {call.output.name for call in calls}
     for call in calls_of(trials.graph).values():
-        if any(each.name in padded for each in call.inputs):
+        if call.phase == "forward" and any(each.name in padded for each in call.inputs):
             if call.family in ("norm", "softmax", "reduction"):
                 return call
             if call.family in ("pointwise", "copy"):
@@ -64,13 +82,16 @@ def _counting_padding(trials: Trials, calls: Sequence[Matmul]) -> TorchCall | No
 def _timed(trials: Trials, calls: Sequence[Matmul], padded: dict[int, int]) -> Steps:
     rows = Counter(
         GemmRow(
-            m=gemm.m, n=padded.get(gemm.n, gemm.n), k=padded.get(gemm.k, gemm.k), batch=gemm.batch,
+            m=padded.get(gemm.m, gemm.m) if _is_weight_gradient(call) else gemm.m,
+            n=padded.get(gemm.n, gemm.n), k=padded.get(gemm.k, gemm.k), batch=gemm.batch,
             trans_x=gemm.trans_x, trans_w=gemm.trans_w, dtype=call.dtype.name,
         )
         for call in calls
         for gemm in [call.gemm]
     )  # fmt: skip
-    listed = GemmList(kind="gemm", gemms=tuple(row.model_copy(update={"count": count}) for row, count in rows.items()))
+    passes = trials.graph.training.micro_batches if trials.graph.training else 1
+    counted = (row.model_copy(update={"count": passes * count}) for row, count in rows.items())
+    listed = GemmList(kind="gemm", gemms=tuple(counted))
     run = trials.run(listed, _AS_PYTORCH if trials.strategy == TORCH_EAGER else trials.strategy)
     if isinstance(run, Skipped):
         trials.notes.append(f"Not tried, padding {calls[0].name}: {run.reason}.")
