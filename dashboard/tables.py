@@ -19,6 +19,8 @@ Columns = Mapping[str, str | tuple[str, str]]
 
 TIME = "time"
 """The format of a column of microseconds, which is shown in the unit that suits it. Its download stays as it is."""
+SHARED_TIME = "shared time"
+"""This is `TIME` for columns that are read against each other, which all get one unit."""
 
 _STEP_NAMES = ("step", "first_step", "layer")
 _WIDEST = 900
@@ -41,6 +43,10 @@ def table(name: str, rows: pd.DataFrame | Largest, columns: Columns, **constants
             heading, form = column
             if form == TIME:
                 shown[field], form = _in_own_unit(shown[field].astype("float64"))
+            elif form == SHARED_TIME:
+                together = [name for name, each in columns.items() if each[1:] == (SHARED_TIME,)]
+                scaled, form = _in_own_unit(pd.concat({name: part[name].astype("float64") for name in together}))
+                shown[field] = scaled.xs(field)
             config[field] = st.column_config.NumberColumn(heading, format=form)
             if form.endswith("%%"):
                 shown[field] = shown[field] * 100

@@ -5,7 +5,7 @@ import streamlit as st
 from dashboard import answers, tables, widgets
 from dashboard.charts.training import gradient_bars, memory_areas, phase_columns
 from dashboard.library import OpenResult
-from dashboard.tables import TIME
+from dashboard.tables import SHARED_TIME
 from engine.analysis.training_tables import HELD_PARTS, held_table, layer_phase_table, peak_table
 from engine.result.schema import Result, Variant
 from engine.result.training import HELD_NAMES, gradients_text, peak_text, phases_text, room_text, speed_text
@@ -29,9 +29,9 @@ def draw_layers(opened: OpenResult, variant: Variant) -> None:
     error_source = variant.error_coverage.source
     columns: tables.Columns = {
         "layer": "layer",
-        "forward_us": ("forward", TIME),
-        "backward_us": ("backward", TIME),
-        "time_us": ("total", TIME),
+        "forward_us": ("forward", SHARED_TIME),
+        "backward_us": ("backward", SHARED_TIME),
+        "time_us": ("total", SHARED_TIME),
         "share": ("share", "%.1f%%"),
         "gradient_error": (f"gradient error, {error_source}", "%.2e"),
         "underflow_share": ("fp16 underflow", "%.2f%%"),

@@ -145,17 +145,21 @@ def draw_answers(opened: OpenResult, variant: Variant) -> DeltaGenerator:
         )
     if fused := url.read("variant", fusable.get, None) or opened.cached(answers.most_fused, result):
         found["fusion"] = opened.cached(cards.fusion_savings, fused)
-    for place, (name, card) in enumerate(found.items()):
+    names, boxes = [*found, "advice"], {}
+    if is_planned_training(variant):
+        names.sort(key=lambda name: name in ("kernels", "fusion"))
+    for place, name in enumerate(names):
         if place % 2 == 0:
-            columns = st.columns(2, gap="xsmall")
-        with columns[place % 2].container(key=f"card_{name}", border=True, height="stretch", gap="xxsmall"):
+            columns = st.columns(2, gap="xsmall") if names[place + 1 :] else [st.container()]
+        boxes[name] = columns[place % 2].container(key=f"card_{name}", border=True, height="stretch", gap="xxsmall")
+    for name, card in found.items():
+        with boxes[name]:
             draw_card(name, card)
             if card is None and name == "fusion":
                 lacks.savings(result)
             elif card is None:
                 lacks.errors(result, variant)
-    beside = columns[1] if len(found) % 2 else st.container()
-    return beside.container(key="card_advice", border=True, height="stretch", gap="xxsmall")
+    return boxes["advice"]
 
 
 def draw_variants(opened: OpenResult) -> None:

@@ -49,7 +49,8 @@ def phases_text(variant: Variant) -> str:
     def text(time_us: float | None) -> str:
         if time_us is None:
             return "unknown"
-        return time_text(time_us) + (f" ({time_us / whole_us:.0%})" if whole_us else "")
+        share = time_us / whole_us if whole_us else 0
+        return f"{time_text(time_us)} ({'<1%' if 0 < share < 0.01 else format(share, '.0%')})"
 
     return ", ".join(f"{phase} {text(time_us)}" for phase, time_us in times.items())
 
