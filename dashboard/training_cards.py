@@ -5,10 +5,11 @@ from dashboard.cards import Card
 from dashboard.charts.cards import MAX_BARS, few_bars, small_with_legend
 from dashboard.charts.training import memory_areas, phase_bars
 from dashboard.style import dtype_colour, duration, number
+from engine.analysis.trace_summary import brief
 from engine.analysis.training_tables import held_table, layer_phase_table
 from engine.base.units import size_text
 from engine.result.schema import Result, Variant
-from engine.result.training import gradients_text, peak_text, phases_text, room_text, speed_text
+from engine.result.training import gradients_text, peak_parts_text, phases_text, room_text, speed_text
 
 _MOST_STEPS = 200
 
@@ -17,15 +18,15 @@ def step_time(variant: Variant) -> Card:
     layers = layer_phase_table(variant, MAX_BARS, folds=True)
     title = "Layers" if layers.shown == layers.total else "Slowest layers"
     chart = small_with_legend(phase_bars(layers.table, title, variant.source))
-    figure = ", ".join(filter(None, (duration(variant.time_us), speed_text(variant))))
-    return Card(figure, f"{phases_text(variant).capitalize()}.", chart)
+    line = ". ".join(filter(None, (phases_text(variant).capitalize(), speed_text(variant))))
+    return Card(duration(variant.time_us), f"{line}.", chart)
 
 
 def memory(variant: Variant) -> Card:
     assert variant.memory
     held = variant.memory
     chart = small_with_legend(memory_areas(held_table(variant, _MOST_STEPS).table, held, variant.source))
-    line = f"At the peak: {peak_text(held).rpartition(': ')[2]} {room_text(held)}".strip()
+    line = f"It peaks in {brief(held.peak_step or '')}: {peak_parts_text(held)}. {room_text(held)}".strip()
     return Card(f"{size_text(held.total_bytes)} of {size_text(held.device_bytes)}", line, chart)
 
 

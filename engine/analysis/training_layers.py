@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from engine.analysis.folding import is_block, path_pattern
-from engine.base.names import first_of
+from engine.analysis.summary import shape_text
 from engine.result.figures import total
 from engine.result.schema import StepResult, Variant
 from engine.result.training import PHASES, phase_times
@@ -31,7 +31,8 @@ def layer_phases(variant: Variant, folds: bool = False) -> list[LayerPhases]:
         steps[step.layer].append(step)
     groups = defaultdict(list)
     for layer in variant.layers:
-        groups[(re.sub(r"\d+", "*", layer.name), layer.flops) if folds else layer.name].append(layer)
+        shape = next((shape_text(step.gemm) for step in steps[layer.name] if step.gemm), "")
+        groups[(re.sub(r"\d+", "*", layer.name), layer.flops, shape) if folds else layer.name].append(layer)
     rows = []
     for layers in groups.values():
         times = phase_times(step for layer in layers for step in steps[layer.name])
@@ -48,5 +49,5 @@ def _worst(figures: Iterable[float | None]) -> float | None:
 
 def _name(layers: Sequence[str]) -> str:
     if not layers[1:]:
-        return first_of(layers)
+        return layers[0]
     return f"{path_pattern(layers) if is_block(layers[0]) else f'{layers[0]} to {layers[-1]}'} ({len(layers):,})"

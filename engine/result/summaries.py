@@ -12,7 +12,8 @@ from engine.result.training import (
     PHASES,
     gradients_text,
     is_planned_training,
-    peak_text,
+    peak_parts_text,
+    peak_place_text,
     percent_text,
     phase_times,
     room_text,
@@ -74,9 +75,8 @@ def _training_cells(variant: Variant) -> Row:
 def _training_notes(variant: Variant) -> Iterator[str]:
     """Yield notes that are short enough for the prompt, which shows only the first few."""
     if is_planned_training(variant) and (memory := variant.memory):
-        peak, _, parts = peak_text(memory).rpartition(": ")
-        yield f"{variant.id}: {peak}. {room_text(memory)}".strip()
-        yield f"At that peak: {parts}"
+        yield f"{variant.id}: {peak_place_text(memory)}. {room_text(memory)}".strip()
+        yield f"At that peak: {peak_parts_text(memory)}."
         yield from filter(None, [gradients_text(variant)])
 
 

@@ -96,10 +96,17 @@ def missing_bytes(memory: Memory) -> int:
     return max(0, memory.total_bytes + (memory.reserved_bytes or 0) - memory.device_bytes)
 
 
-def peak_text(memory: Memory) -> str:
+def peak_parts_text(memory: Memory) -> str:
     parts = zip(HELD_NAMES, at_peak(memory) or (), strict=False)
-    listed = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in parts if nbytes)
-    return f"Memory, computed, peaks at {size_text(memory.total_bytes)} in {memory.peak_step}: {listed}."
+    return ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in parts if nbytes)
+
+
+def peak_place_text(memory: Memory) -> str:
+    return f"Memory, computed, peaks at {size_text(memory.total_bytes)} in {memory.peak_step}"
+
+
+def peak_text(memory: Memory) -> str:
+    return f"{peak_place_text(memory)}: {peak_parts_text(memory)}."
 
 
 def room_text(memory: Memory) -> str:

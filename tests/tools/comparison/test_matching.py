@@ -27,7 +27,8 @@ def test_every_step_is_in_one_row_so_that_the_rows_add_up():
         for source, sides in ((a, [m.a for m in pair.matches if m.a]), (b, [m.b for m in pair.matches if m.b])):
             (own,) = source.variants
             assert Counter(name for side in sides for name in side.steps) == Counter(s.name for s in own.steps)
-            assert sum(side.total_us for side in sides) == pytest.approx(own.steps_time_us)
+            steps = own.options["training_steps"] if pair.phases else 1
+            assert steps * sum(side.total_us for side in sides) == pytest.approx(own.steps_time_us)
 
 
 def test_a_fused_step_matches_the_steps_it_replaces_and_not_its_namesake():
