@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from engine.base.arrays import Array, ArrayLibrary
 from engine.base.dtypes import UINT8
+from engine.graph.data import RandomIndices
 from engine.graph.gradients import Gradients
 from engine.graph.op import OutputBlock
 from engine.graph.tensor import Shape, Tensor
@@ -86,7 +87,8 @@ class Activation(EpilogueOp):
             return replace(self, saves_input=True)
         if cols % _MASK_COLUMNS or self.dtype.bits != 16:
             return self
-        return replace(self, side_outputs=(Tensor(f"{self.name}.mask", (*rows, cols // 8), UINT8),))
+        mask = Tensor(f"{self.name}.mask", (*rows, cols // 8), UINT8, table=RandomIndices(256))
+        return replace(self, side_outputs=(mask,))
 
     def grad(self, back: Gradients, gradient: Tensor) -> None:
         """The second part of a gate gives the gradient of both halves, so the first has none to pass on."""
