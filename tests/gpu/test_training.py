@@ -8,7 +8,7 @@ from engine.base.progress import silent
 from engine.graph.check import check
 from engine.passes.precision import decompose
 from engine.plan.planner import make_plan
-from tests.helpers import distance, float64_values, labels
+from tests.helpers import float64_values, labels
 from tests.training.steps import FAMILIES, LARGER, training
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +36,8 @@ def checked(measurer, model, backend, fusion):
     forward = measurer.forward_pass(plan)
     forward.enqueue()
     for tensor, found in zip(plan.graph.outputs, forward.outputs(), strict=True):
-        assert distance(found.get(), values[tensor.name].get().astype(np.float64)) < 0.02, tensor.name
+        wanted = values[tensor.name].get().astype(np.float64)  # a lone expert's router has a gradient of zero
+        assert np.linalg.norm(found.get().astype(np.float64) - wanted) <= 0.02 * np.linalg.norm(wanted), tensor.name
     return plan
 
 

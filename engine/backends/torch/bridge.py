@@ -1,5 +1,6 @@
 """PyTorch works on our memory and our stream through these functions."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,27 @@ def on_current_stream(dtype: DType) -> Iterator[None]:
             yield
     finally:
         matmul.fp32_precision = before
+
+
+@contextmanager
+def drawing_in_capture(kept: list[Any]) -> Iterator[None]:
+    """Let PyTorch draw random numbers on a stream that we capture.
+
+    Its generator refuses to, unless PyTorch is capturing too. So PyTorch captures an empty graph on another stream
+    meanwhile. That graph owns the seed that the kernel reads, so it is added to `kept`.
+    """
+    if not cp.cuda.get_current_stream().is_capturing():
+        yield
+        return
+    graph, aside = torch.cuda.CUDAGraph(keep_graph=True), torch.cuda.Stream()
+    with torch.cuda.stream(aside):
+        graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        yield
+    finally:
+        with torch.cuda.stream(aside), warnings.catch_warnings(action="ignore"):
+            graph.capture_end()
+        kept.append(graph)
 
 
 def storage_at(address: int, base: Tensor, device: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from engine.backends.backend import Library
 from engine.base.arrays import Array
@@ -13,9 +14,16 @@ from engine.ops.aten.call import TorchCall
 class Torch(Library):
     def __init__(self) -> None:
         self._is_used = False
+        self._seed_owners: list[object] = []
 
     def candidates(self, group: FusionGroup) -> list[Kernel]:
-        from engine.backends.torch.bridge import as_array, current_device, on_current_stream, storage_at
+        from engine.backends.torch.bridge import (
+            as_array,
+            current_device,
+            drawing_in_capture,
+            on_current_stream,
+            storage_at,
+        )
         from engine.ops.aten.invoke import BoundCall
 
         op, device, self._is_used = group.anchor, current_device(), True
@@ -27,7 +35,8 @@ class Torch(Library):
             for output, source in overwrites:  # the output starts as a copy of that input, or is that input
                 addresses[op.inputs[source].name] = pointers[reads + output]
             storages = [storage_at(addresses[tensor.name], tensor, device) for tensor in group.inputs]
-            return dict(zip((tensor.name for tensor in op.results), call.run(storages), strict=True))
+            with drawing_in_capture(self._seed_owners) if op.is_random else nullcontext():
+                return dict(zip((tensor.name for tensor in op.results), call.run(storages), strict=True))
 
         def launch_anywhere(pointers: Pointers) -> Sequence[Array]:
             with on_current_stream(op.dtype):
@@ -44,5 +53,6 @@ class Torch(Library):
         return [Kernel(op.target, launch, launch_anywhere)]
 
     def close(self) -> None:
+        self._seed_owners.clear()
         if self._is_used:
             sys.modules["torch"].cuda.empty_cache()

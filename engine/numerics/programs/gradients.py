@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine.graph.graph import Graph
 from engine.graph.work import BACKWARD
 from engine.numerics.lockstep import Executor, PartitionErrors, VariantPass
-from engine.numerics.programs.lockstep import RANDOM, ProgramLockstep
+from engine.numerics.programs.lockstep import ProgramLockstep
 from engine.numerics.sampling import Budget, weight_count
 from engine.numerics.threads import Tasks
 from engine.numerics.training import ROUNDS_TO_ZERO, TrainingLockstep
@@ -25,7 +25,7 @@ def two_passes(program: Program) -> Program:
 def why_no_gradients(graph: Graph, budget: Budget) -> str | None:
     """Return the reason that the eager graph of a step cannot be followed to its last gradient, if there is one."""
     calls = [op for op in graph.ops if isinstance(op, TorchCall) and op.phase != "optimizer"]
-    if drawn := next((op for op in calls if op.operator.startswith(RANDOM) or op["dropout_p"]), None):
+    if drawn := next((op for op in calls if op.is_random), None):
         return f"{_NONE}, since {drawn.name} draws random numbers; record it without dropout for its gradients' errors."
     tensors = {tensor.name: tensor.base for op in calls for tensor in op.inputs}
     saved = {tensor.name for op in calls for tensor in op.inputs if tensor.role == "saved"}

@@ -25,7 +25,6 @@ from engine.plan.steps import Plan, Step
 
 _HEADS = ("lm_head", "head", "fc", "classifier")
 """A last layer with such a name gives logits."""
-RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson", "native_dropout")
 
 
 class ProgramLockstep(Lockstep):
@@ -60,7 +59,7 @@ class ProgramLockstep(Lockstep):
         lib, reference = self._executor.lib, self._reference
         for op in ops:
             if isinstance(op, TorchCall):
-                if op.operator.startswith(RANDOM):
+                if op.is_random:
                     raise MachineError(f"{op.name} draws random numbers, which the reference cannot draw alike")
                 require_indices_in_range(op, lib, reference)
             if (output := stand_in(op, lib, reference)) is None:

@@ -12,6 +12,8 @@ from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 from engine.graph.work import Work, group_work
 
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential", "poisson", "native_dropout")
+
 
 class Input(NamedTuple):
     """An argument that is a tensor has its place among the op's inputs."""
@@ -76,6 +78,10 @@ class TorchCall(Op):
     @property
     def operator(self) -> str:
         return operator_of(self.target)
+
+    @property
+    def is_random(self) -> bool:
+        return self.operator.startswith(_RANDOM) or bool(self["dropout_p"])
 
     @property
     def dtype(self) -> DType:

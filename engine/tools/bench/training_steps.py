@@ -4,11 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from engine.base.arrays import Layout
 from engine.base.dtypes import DTYPES, FP32, UINT8
+from engine.graph.data import RandomIndices
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 from engine.ops.accumulate import Accumulate
@@ -21,13 +19,6 @@ from engine.ops.functions import GATES
 from engine.ops.gemm import Gemm
 from engine.ops.residual import Residual
 from engine.plan.steps import Step
-
-
-class _RandomBits:
-    """This table fills a mask that lets half of the elements through."""
-
-    def at(self, indices: NDArray[np.int64], random: np.random.Generator) -> NDArray[Any]:
-        return random.integers(256, size=indices.shape)
 
 
 def training_step(
@@ -80,7 +71,7 @@ def _op(name: str, word: str, x: Tensor) -> Op:
     if word == "relu_mask":
         return made(Activation, function="relu", side_outputs=(mask,))
     if word == "mask_grad":
-        return made(ActivationGrad, replace(mask, table=_RandomBits()), function="relu")
+        return made(ActivationGrad, replace(mask, table=RandomIndices(256)), function="relu")
     if role == "aux":
         return made(Activation, like=replace(x, shape=(rows, cols // halves)), function=function, saves_input=True)
     if role == "grad":
