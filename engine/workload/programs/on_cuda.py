@@ -144,7 +144,11 @@ def with_host_scalars(func: Any, arguments: Arguments) -> Arguments:
 
 
 def _stack(arguments: Arguments, record: Record) -> Any:
-    return torch.cat([each.unsqueeze(arguments["dim"]) for each in arguments["tensors"]], arguments["dim"])
+    """PyTorch concatenates along the dimension that follows the new one, where there is one, and splits it after."""
+    tensors, shape = arguments["tensors"], arguments["tensors"][0].shape
+    if (dim := arguments["dim"] % (len(shape) + 1)) < len(shape) and all(each.shape == shape for each in tensors):
+        return torch.cat(tensors, dim).unflatten(dim, (len(tensors), shape[dim]))
+    return torch.cat([each.unsqueeze(dim) for each in tensors], dim)
 
 
 def _safe_softmax(arguments: Arguments, record: Record) -> Any:

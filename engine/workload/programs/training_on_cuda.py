@@ -126,7 +126,7 @@ def _convolution_backward(arguments: Arguments, record: Record) -> Any:
             only = {"output_mask": [each == place for each in range(3)], "bias_sizes": None}
             results[place] = record(arguments | dense | only, torch.empty_like(dense[name], memory_format=layout))
     if arguments["output_mask"][2]:
-        results[2] = dense["grad_output"].sum([0, *range(2, dense["input"].dim())])
+        results[2] = arguments["grad_output"].sum([0, *range(2, dense["input"].dim())])
     return tuple(results)
 
 
@@ -155,6 +155,13 @@ def _pool_backward(arguments: Arguments, record: Record) -> Any:
     layout = suggest_memory_format(arguments["self"])
     dense = {name: arguments[name].contiguous(memory_format=layout) for name in ("grad_output", "self")}
     return record(arguments | dense, torch.empty_like(dense["self"], memory_format=layout))
+
+
+def _adaptive_average_backward(arguments: Arguments, record: Record) -> Any:
+    """The kernel for channels-last images reads the gradient by its strides."""
+    if suggest_memory_format(arguments["self"]) != torch.channels_last:
+        return _pool_backward(arguments, record)
+    return record(arguments, torch.empty_like(arguments["self"], memory_format=torch.channels_last))
 
 
 def _in_zeros(view: Any, arguments: Arguments, record: Record) -> Any:
@@ -193,6 +200,7 @@ ON_CUDA: dict[Any, Callable[[Arguments, Record], Any]] = {
     aten._fused_sgd_.default: partial(_optimizer, ("self",)),
     **dict.fromkeys((aten.silu_backward.default, aten.mish_backward.default), on_cuda.whole),
     **{packet.default: _pool_backward for packet in _POOLS},
+    aten._adaptive_avg_pool2d_backward.default: _adaptive_average_backward,
     aten.slice_backward.default: partial(_in_zeros, aten.slice.Tensor),
     aten.select_backward.default: partial(_in_zeros, aten.select.int),
 }
