@@ -10,7 +10,7 @@ def errors(result: Result, variant: Variant) -> None:
     if variant.source == "traced" and not variant.passes:
         widgets.needs("A trace has no error figures.", "gemmscope run WORKLOAD")
     elif is_program(result) and is_training(variant):
-        widgets.text("A recorded training step has no error pass. Record the module's forward pass for its error.")
+        widgets.text("A recorded step has gradient errors only if it is small, has no dropout, and the error pass ran.")
     else:
         missing.in_result("This result has no error figures.", "Find its error", result)
 

@@ -105,7 +105,7 @@ def test_an_imported_trace_is_the_commands(cli, capsys):
     assert_left_nothing(capsys)
     assert cli("trace", "import", TRACE, "--device=h200", "--out=theirs.json", "--gemms=theirs.csv")[0] == 0
     assert result.variants == gemmscope.Result.load("theirs.json").variants
-    assert result.variants[0].options == {"profile": "h200"}
+    assert result.variants[0].options == {"profile": "h200", "training_steps": 2}
     gemmscope.import_trace(str(TRACE), gemms="ours.csv")
     assert Path("ours.csv").read_text() == Path("theirs.csv").read_text()
 

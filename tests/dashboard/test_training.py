@@ -32,7 +32,7 @@ def test_every_page_shows_a_recorded_step(dashboard):
     pytest.importorskip("torch")
     cards = dashboard.start(recorded()).cards
     assert cards["memory"][0].startswith(size_text(subject(recorded()).memory_bytes))
-    assert "has no error pass" in cards["error"][1]
+    assert "error" not in cards and any(each.gradient_error for each in subject(recorded()).layers)
     for page in RESULT_PAGES[1:]:
         dashboard.page(page)
     assert MEMORY in dashboard.visit("what_if", workload="result").charts

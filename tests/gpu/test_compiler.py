@@ -92,7 +92,14 @@ def test_memory_kernels(capability):
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
 
 
-TRAINING_WAYS = {"experts": {"micro_batches": 2}, "conv": {}, "grouped": {}, "relu mlp": {}, "ragged": {}}
+TRAINING_WAYS = {
+    "experts": {"micro_batches": 2},
+    "conv": {},
+    "grouped": {},
+    "relu mlp": {},
+    "ragged": {},
+    "decoder": {"tied_head": False},
+}
 
 
 def training_launches(dtype, ways):

@@ -17,6 +17,7 @@ from engine.ops.multiply import Multiply
 from engine.passes.precision import decompose
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, PlannedPartition, Step
+from engine.workload.schema import GemmList
 from tests.helpers import small
 from tests.passes.programs import function_program
 from tests.training.steps import training
@@ -105,5 +106,9 @@ def quick_plans():
     }
     for name, (fields, backend, fusion) in QUICK_STEPS.items():
         plans[f"train {name}"] = make_plan(decompose(training(name, **fields)), backend, fusion)
+    row = {"m": 40, "n": 72, "k": 64, "batch": 7, "pointer_array": True}
+    plans["pointers"] = make_plan(
+        decompose(GemmList.model_validate({"kind": "gemm", "name": "pointers", "gemms": [row]})), "cublas", "none"
+    )
     plans["program"] = make_plan(decompose(function_program(_with_torch_call, (2, 9, 4, 16))), "cublas", "none")
     return plans | {name: example_plan(name) for name in EXAMPLES} | {"convolution": _convolution_plan()}

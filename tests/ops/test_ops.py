@@ -55,7 +55,7 @@ def test_an_op_that_lacks_a_part_is_refused_by_name_and_never_fused():
 
 def test_the_quick_gpu_tests_have_every_op_and_every_backend():
     steps = [step for plan in quick_plans().values() for step in plan.listed_steps]
-    assert {type(op) for step in steps for op in step.ops if not op.backend} == op_classes()
+    assert {type(op) for step in steps for op in step.ops if op.backend != "torch"} == op_classes()
     assert {step.backend for step in steps} == {None, *BUILT_IN}
     assert {step.ops[1].output.shape[1] > 1 for step in steps if step.kind == "attention" and not step.backend} == {
         0,

@@ -171,3 +171,8 @@ def test_whole_models_against_their_real_passes():
 
 def test_the_manual_has_the_current_table():
     assert eager.table() in (ROOT / "docs" / "eager.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_manual_has_the_current_table_of_training_steps():
+    assert eager.table(trains=True) in (ROOT / "docs" / "eager.md").read_text()

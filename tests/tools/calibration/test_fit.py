@@ -12,7 +12,7 @@ from engine.plan.steps import Step
 from engine.result.measurements import Measurements, PassSample
 from engine.result.profile import Fit, HostCosts, Interval, PassFit, Profile, Score, StreamCost
 from engine.simulate.catalogue import shipped
-from engine.simulate.kinds import KINDS, kinds_of
+from engine.simulate.kinds import KINDS, TRAINING_KINDS, kinds_of
 from engine.simulate.passes import uses_pdl
 from engine.simulate.simulator import Simulator
 from engine.simulate.work import Table, work_of
@@ -115,7 +115,7 @@ def drawn(capability, max_bytes, seed, count):
 
 
 def test_the_cases_reach_every_kind_and_follow_their_seed():
-    steps = drawn(90, 2 << 30, 0, 40)
+    steps = drawn(90, 2 << 30, 0, 80)
     assert set(kinds_of(Table.of(list(map(work_of, steps))))) == {kind for kind in KINDS if "torch" not in kind}
     assert drawn(90, 2 << 30, 1, 2) == drawn(90, 2 << 30, 1, 2) != drawn(90, 2 << 30, 2, 2)
     assert {uses_pdl(step, 90) for step in small_steps(90)} == {False, True}
@@ -139,7 +139,7 @@ def test_pytorchs_cases_reach_all_its_kinds_and_follow_their_seed():
 
     calls = [op for program in islice(torch_programs("0"), 8) for op in affordable_calls(program)]
     kinds = set(kinds_of(Table.of([work_of(Step((op,), "torch")) for op in calls])))
-    assert {name for name, kind in KINDS.items() if "torch" in name and kind.is_measured} <= kinds
+    assert {name for name, kind in KINDS.items() if "torch" in name and kind.is_measured} - {*TRAINING_KINDS} <= kinds
     assert next(torch_programs("1")) == next(torch_programs("1")) != next(torch_programs("2"))
 
 
