@@ -25,6 +25,18 @@ from engine.simulate.gemm_model import (
     hgemm_parts,
     vendor_parts,
 )
+from engine.simulate.image_training_model import (
+    BATCH_NORM,
+    INPUT_GRADIENT,
+    WALKING,
+    WEIGHT_GRADIENT,
+    depthwise_input_parts,
+    depthwise_weight_parts,
+    input_gradient_parts,
+    last_batch_norm_parts,
+    planar_batch_norm_parts,
+    weight_gradient_parts,
+)
 from engine.simulate.memory_model import MEMORY_BOUND, memory_bound_parts
 from engine.simulate.physics import Constants, Parts
 from engine.simulate.thin_model import THIN, thin_parts
@@ -334,8 +346,23 @@ KINDS = {
 }
 
 
-def _split(older: str, title: str, selects: Callable[[Table], Mask]) -> Kind:
-    return replace(KINDS[older], title=title, selects=selects, split_from=older)
+def _split(older: str, title: str, selects: Callable[[Table], Mask], *physics: Any) -> Kind:
+    """The kind has the older one's physics, unless it is given its own `parts` and `start`."""
+    own = dict(zip(("parts", "start"), physics, strict=False))
+    return replace(KINDS[older], title=title, selects=selects, split_from=older, **own)
+
+
+def _own_batch_norm(kernel: str, channels_last: int) -> Callable[[Table], Mask]:
+    """Select the batch norms that PyTorch runs on its own kernels. It hands those in fp32 to cuDNN."""
+    return lambda work: (work.kernel == kernel) & (work.itemsize == 2) & (work.channels_last == channels_last)
+
+
+_OF_CONVOLUTION = {"dgrad": (input_gradient_parts, INPUT_GRADIENT), "wgrad": (weight_gradient_parts, WEIGHT_GRADIENT)}
+_GRADIENTS = {
+    **dict.fromkeys(("convolution", "convolution_1x1", "convolution_grouped"), _OF_CONVOLUTION),
+    "depthwise": {"dgrad": (depthwise_input_parts, WINDOWED), "wgrad": (depthwise_weight_parts, WALKING)},
+    "depthwise_last": {"dgrad": (depthwise_input_parts, WINDOWED), "wgrad": (windowed_parts, WINDOWED)},
+}
 
 
 TRAINING_KINDS = {
@@ -373,12 +400,27 @@ TRAINING_KINDS = {
     ),
     **{
         f"torch_{name}_{gradient}": _split(
-            f"torch_{name}", f"{of} gradients of {KINDS[f'torch_{name}'].title}", _function(gradient)
+            f"torch_{name}",
+            f"{of} gradients of {KINDS[f'torch_{name}'].title}",
+            _function(gradient),
+            *physics[gradient],
         )
-        for name in ("convolution", "convolution_1x1", "convolution_grouped", "depthwise", "depthwise_last")
+        for name, physics in _GRADIENTS.items()
         for gradient, of in (("dgrad", "input"), ("wgrad", "weight"))
     },
-    "torch_convolution_narrow_backward": _split("torch_convolution_narrow", "gradients of stems", _is_backward),
+    "torch_convolution_narrow_backward": _split(
+        "torch_convolution_narrow", "gradients of stems", _is_backward, weight_gradient_parts, WEIGHT_GRADIENT
+    ),
+    **{
+        f"torch_{name}_{layout}": Kind(
+            f"{title} with the channels {layout}", _own_batch_norm(f"torch_{name}", is_last), parts, BATCH_NORM
+        )
+        for name, title in (
+            ("batch_norm_train", "16-bit batch norms"),
+            ("batch_norm_backward", "gradients of 16-bit batch norms"),
+        )
+        for layout, is_last, parts in (("first", 0, planar_batch_norm_parts), ("last", 1, last_batch_norm_parts))
+    },
 }
 """Only PyTorch's training steps have these kinds."""
 KINDS |= TRAINING_KINDS

@@ -9,6 +9,8 @@ from engine.graph.tensor import Tensor
 from engine.graph.work import Work
 from engine.ops.aten.call import TorchCall, is_channels_last
 
+_MOST_SUMS = (1.0, 5.5)  # for each element of the two images, with an even and an odd number of pixels
+
 
 class TorchConvolution(TorchCall):
     names: ClassVar[tuple[str, ...]] = ("convolution",)
@@ -32,6 +34,11 @@ class TorchConvolution(TorchCall):
         return is_channels_last(self["input"]) or is_channels_last(self["weight"])
 
     @property
+    def is_planar(self) -> bool:
+        """Tell whether it is a plain GEMM on each image's planes."""
+        return not self.is_channels_last and math.prod((*self["weight"].shape[2:], *self["stride"])) == 1
+
+    @property
     def depth(self) -> int:
         return int(self["weight"].size // self["weight"].shape[0])
 
@@ -45,12 +52,13 @@ class TorchConvolution(TorchCall):
 
         It pads the channels of each group to a power of two there too.
         """
-        taps = math.prod(self["weight"].shape[2:])
         width = self["weight"].shape[1]
         if self.is_channels_last and self.groups > 1 and width.bit_count() > 1:
             return int((self["input"].nbytes + self.convolved.nbytes) * (1 << width.bit_length()) // width)
-        if self.is_channels_last or self.is_depthwise or (taps == 1 and math.prod(self["stride"]) == 1):
-            return 0
+        return 0 if self.is_channels_last or self.is_depthwise or self.is_planar else self.transposed_bytes
+
+    @property
+    def transposed_bytes(self) -> int:
         return int(self["input"].nbytes + self["weight"].nbytes + self.convolved.nbytes)
 
     def elements_read(self) -> tuple[int, ...]:
@@ -95,10 +103,29 @@ class ConvolutionBackward(TorchConvolution):
     def label(self) -> str:
         return "convolution_dgrad" if self.is_of_input else "convolution_wgrad"
 
+    @property
+    def partial_bytes(self) -> int:
+        """Return the size of the fp32 sums of a weight's gradient, where cuDNN finds it with a GEMM for each image.
+
+        It does that for 1x1 convolutions with the channels first, unless transposing them would be much less work.
+        """
+        x, weight = self["input"], self["weight"]
+        pixels, sums = math.prod(x.shape[2:]), x.shape[0] * weight.size
+        limit = _MOST_SUMS[pixels % 2] * (x.size + self.convolved.size)
+        is_chosen = self.is_planar and self.groups == 1 < pixels and sums <= limit
+        return int(4 * sums) if is_chosen and not self.is_of_input else 0
+
+    @property
+    def workspace_bytes(self) -> int:
+        if self.is_of_input or not self.is_planar or self.convolved.size == math.prod(self.convolved.shape[:2]):
+            return super().workspace_bytes
+        return self.partial_bytes or self.transposed_bytes
+
     def elements_read(self) -> tuple[int, ...]:
         unread = self["input" if self.is_of_input else "weight"]
         counts = zip(self.inputs, super().elements_read(), strict=True)
         return tuple(0 if each is unread else count for each, count in counts)
 
     def work(self, group: FusionGroup) -> Work:
-        return super().work(group)._replace(function="dgrad" if self.is_of_input else "wgrad")
+        function = "dgrad" if self.is_of_input else "wgrad"
+        return super().work(group)._replace(function=function, residual=int(self.partial_bytes > 0))

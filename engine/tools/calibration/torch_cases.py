@@ -321,10 +321,14 @@ class Lines:
         if side is None:
             level = min(5, max(0, round(math.log2(self._size(1200, 60_000) / channels / 7))))
             side = self._choice((7, 7, 7, 8, 8, self._size(5, 12))) << level
-        batch = min(256, self._count(channels * side * side))
+        batch = self._batch(channels * side * side)
         if self._chance(0.45):
             return self._tensor(batch, side, side, channels).permute(0, 3, 1, 2)
         return self._tensor(batch, channels, side, side)
+
+    def _batch(self, each: int) -> int:
+        """Draw how many images of this size go together."""
+        return min(256, self._count(each))
 
     def _weight(self, *shape: int, is_channels_last: bool = False) -> Any:
         layout = torch.channels_last if is_channels_last else torch.contiguous_format

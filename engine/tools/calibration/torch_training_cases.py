@@ -25,6 +25,7 @@ from engine.workload.programs.training_recorder import TrainingRecorder
 _MOST_BYTES = 3 << 30  # of all of a call's tensors
 _MOST_FLOPS = {16: 2e12, 32: 6e10}
 _MOST_SLOW_FLOPS = 5e11  # of a convolution or a misaligned GEMM, which can be ten times slower
+_MOST_IMAGE_ELEMENTS = (1 << 24, 1 << 27)
 _LINES_AT_ONCE = 40
 _ACTIVATIONS = (
     *(functional.gelu, functional.gelu, functional.silu, functional.silu, torch.relu, torch.tanh, torch.sigmoid),
@@ -202,6 +203,11 @@ class _TrainedLines(Lines):
         torch.autograd.backward(result, torch.empty_like(result))
         self._recorder.phase = "forward"
 
+    def _batch(self, each: int) -> int:
+        """Training seldom takes an image or two, as inference does."""
+        usual = self._choice((16, 32, 32, 64, 64, 128, 256, self._size(2, 256), self._size(16, 256, 8)))
+        return max(1, min(usual, self._size(*_MOST_IMAGE_ELEMENTS) // each))
+
     def _tokens(self) -> int:
         return self._choice((self._size(64, 100_000), 1 << self._random.randint(10, 15), self._size(1024, 32768, 256)))
 
@@ -222,7 +228,7 @@ _SHARES: dict[Callable[[_TrainedLines], None], float] = {
     _TrainedLines.dropout: 3.5,
     _TrainedLines.gains: 4,
     _TrainedLines.norm: 7,
-    _TrainedLines.batch_norm: 4,
+    _TrainedLines.batch_norm: 10,
     _TrainedLines.group_norm: 5,
     _TrainedLines.softmax: 1.5,
     _TrainedLines.loss: 6,
@@ -237,6 +243,6 @@ _SHARES: dict[Callable[[_TrainedLines], None], float] = {
     _TrainedLines.convolution: 22,
     _TrainedLines.grouped_convolution: 5,
     _TrainedLines.stem: 4,
-    _TrainedLines.squeeze_and_excite: 0.7,
-    _TrainedLines.depthwise: 10,
+    _TrainedLines.squeeze_and_excite: 1.5,
+    _TrainedLines.depthwise: 14,
 }
