@@ -161,6 +161,8 @@ def _images(name: str, batch: int, is_channels_last: bool = False) -> Model:
 
 _SMALL_QWEN = _widths(896, 24, 14, 4864, num_key_value_heads=2, tie_word_embeddings=True)
 _TINY_MIXTRAL = _widths(1024, 6, 8, 2816, num_key_value_heads=2, experts_implementation="grouped_mm")
+_SMOL = _widths(960, 32, 15, 2560, num_key_value_heads=5, vocab_size=49152, tie_word_embeddings=True)
+_QWEN3 = _widths(1024, 28, 16, 3072, num_key_value_heads=8, tie_word_embeddings=True)
 
 TRAINED = {
     "qwen2.5-0.5b": _language("2 x 1024, bf16", decoder, "Qwen2ForCausalLM", BF16, 2, 1024, **_SMALL_QWEN),
@@ -175,5 +177,17 @@ TRAINED = {
     "resnet50": _images("resnet50", 64, is_channels_last=True),
     "convnext-tiny": _images("convnext_tiny", 64),
     "efficientnet-b0": _images("efficientnet_b0", 64),
+    "smollm2-360m": _language("3 x 1536, bf16", decoder, "LlamaForCausalLM", BF16, 3, 1536, **_SMOL),
+    "opt-125m": _language("6 x 1024, bf16, dropout", decoder, "OPTForCausalLM", BF16, 6, 1024),
+    "qwen3-0.6b": _language("2 x 768, bf16", decoder, "Qwen3ForCausalLM", BF16, 2, 768, **_QWEN3),
+    "distilbert": _language("24 x 384, bf16, dropout", encoder, "DistilBertForMaskedLM", BF16, 24, 384),
+    "t5-small": _language("24 x 384 and 128, bf16, dropout", t5, 24, 384),
+    "deit-small": _images("deit_small_patch16_224", 96)._replace(kind="transformer"),
+    "swin-tiny": _images("swin_tiny_patch4_window7_224", 32)._replace(kind="transformer"),
+    "resnet34": _images("resnet34", 128),
+    "regnety-3.2gf": _images("regnety_032", 48, is_channels_last=True),
+    "mobilenet-v2": _images("mobilenetv2_100", 96, is_channels_last=True),
+    "efficientnetv2-t": _images("efficientnetv2_rw_t", 48),
+    "densenet121": _images("densenet121", 32),
 }
 """Each of these returns a mapping with its `loss`."""

@@ -15,13 +15,15 @@ class TorchDecoder:
 
     def __init__(self, model: Transformer, tensors: Mapping[str, torch.Tensor]) -> None:
         self._model, self._tensors = model, tensors
+        self._rotates = model.rope is not None
+        self._kv_heads, self._head_width = model.kv_heads or model.heads, model.head_width
         self._tokens = tensors["embed.tokens"].T.contiguous().long()
         self._labels = tensors["labels"].view(model.length, model.batch).T.flatten().long()
 
     def loss(self) -> torch.Tensor:
         table = self._tensors["head.lm.weight"]
         x = functional.embedding(self._tokens, table)
-        x = x if self._model.rope else x + self._tensors["embed.positions.weight"]
+        x = x if self._rotates else x + self._tensors["embed.positions.weight"]
         for layer in (f"layer{index}" for index in range(self._model.layers)):
             x = x + self._attention(f"{layer}.attn", self._norm(f"{layer}.attn.norm", x))
             x = x + self._mlp(f"{layer}.mlp", self._norm(f"{layer}.mlp.norm", x))
@@ -43,12 +45,12 @@ class TorchDecoder:
 
     def _attention(self, name: str, x: torch.Tensor) -> torch.Tensor:
         model = self._model
-        packed = self._linear(f"{name}.qkv", x).unflatten(-1, (model.kv_heads or model.heads, -1, model.head_width))
+        packed = self._linear(f"{name}.qkv", x).unflatten(-1, (self._kv_heads, -1, self._head_width))
         q, k, v = packed.split([packed.shape[3] - 2, 1, 1], dim=3)
         q, k, v = (each.flatten(2, 3) for each in (q, k, v))
-        q, k = (self._rotated(q), self._rotated(k)) if model.rope else (q, k)
-        heads = (each.transpose(1, 2) for each in (q, k, v))
-        context = functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=q.shape != k.shape)
+        q, k = (self._rotated(q), self._rotated(k)) if self._rotates else (q, k)
+        heads, is_grouped = [each.transpose(1, 2) for each in (q, k, v)], self._kv_heads < model.heads
+        context = functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=is_grouped)
         return self._linear(f"{name}.out", context.transpose(1, 2).flatten(2))
 
     def _mlp(self, name: str, x: torch.Tensor) -> torch.Tensor:

@@ -65,7 +65,7 @@ def figures(measurer: Measurer, model: Transformer) -> dict[str, Any]:
     weights = [tensor.requires_grad_() for name, tensor in tensors.items() if graph.sources[name].is_weight]
     learning_rate = next(op.learning_rate for op in graph.ops if isinstance(op, Update))
     optimizer = torch.optim.AdamW(weights, lr=learning_rate, fused=True, capturable=True)
-    loss = torch.compile(TorchDecoder(model, tensors).loss)
+    loss = torch.compile(TorchDecoder(model, tensors).loss, fullgraph=True)
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()

@@ -1,7 +1,8 @@
 """Attention's backward pass is seven ops, which cuDNN runs as one step.
 
 They are the scores and their softmax again, the GEMMs for the gradients of V and of the weights, the softmax's own
-gradient, and the GEMMs for the gradients of K and Q.
+gradient, and the GEMMs for the gradients of K and Q. Where those three make up the gradient of a packed projection,
+the step can write them there, and so take in an eighth op.
 """
 
 import math
@@ -20,6 +21,7 @@ from engine.graph.work import Work, group_work, streaming_work
 from engine.ops.attention import Attention, Strided, heads_in
 from engine.ops.gemm import Gemm
 from engine.ops.rows import row_launch
+from engine.ops.scatter import Scatter
 
 BACKWARD_OPS = 7
 
@@ -140,7 +142,7 @@ class AttentionBackward:
 
     @classmethod
     def of(cls, ops: Sequence[Op]) -> Self:
-        scores, _, dv, dp, _, dk, dq = cast("Sequence[Gemm]", ops)
+        scores, _, dv, dp, _, dk, dq = cast("Sequence[Gemm]", ops[:BACKWARD_OPS])
         softmax, middle = ops[1], cast("SoftmaxGrad", ops[4])
         call = middle.forward
 
@@ -157,7 +159,18 @@ class AttentionBackward:
             "dK": like(call.k, dk.output, dk.y),
             "dV": like(call.v, dv.output, dv.y),
         }
+        for packed in ops[BACKWARD_OPS:]:
+            heads |= {f"d{name.upper()}": HeadsOf(packed.output, heads[name].place) for name in "qkv"}
         return cls(call, heads, middle.roles["log_sums"], softmax.inputs[1] if call.softmax.biased else None)
+
+    def is_packed_by(self, scatter: Scatter) -> bool:
+        """Tell whether Q, K and V fill one tensor, and the op does no more than put their gradients in their places."""
+        operands, results = ([self.heads[name] for name in names] for names in (("q", "k", "v"), ("dQ", "dK", "dV")))
+        return (
+            len({each.tensor.name for each in operands}) == 1
+            and sum(math.prod(each.place.shape) for each in operands) == scatter.output.size
+            and sorted(each.name for each in scatter.inputs) == sorted(each.tensor.name for each in results)
+        )
 
     def output_blocks(
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]

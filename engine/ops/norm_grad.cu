@@ -5,6 +5,7 @@
 #include "run.cuh"
 
 constexpr int kRows = THREADS / LANES, kPadded = LANES * PER_LANE * RUN;
+constexpr bool kLoadsAhead = THREADS <= 512;  // a larger block has no registers for the next row
 
 // Sums each term over a row's lanes. Successive calls must alternate `turn`, so that one barrier is enough.
 template <int COUNT>
@@ -31,18 +32,50 @@ __device__ inline void sum_over_row(float (&terms)[COUNT], int turn) {
 
 __device__ inline int column(int i) { return (i * LANES + threadIdx.x % LANES) * RUN; }
 
+#if RUN == 1
+struct Stored {
+  T element;
+  __device__ static Stored load(const T* source) { return {*source}; }
+  __device__ void unpack(float (&values)[1]) const { values[0] = to_float(element); }
+};
+#else
+using Stored = Vector;
+#endif
+
+// These are a thread's runs of one row as they lie in memory, so that no load waits for another's conversion. They are
+// zero beyond the matrix.
+struct RowOperands {
+  Stored values[PER_LANE], grads[PER_LANE], skipped[PER_LANE];
+
+  __device__ void load(const T* x, const T* dy, const T* residual, i64 row, i64 rows, int cols) {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      values[i] = grads[i] = skipped[i] = {};
+      if (row >= rows || column(i) >= cols) continue;
+      const i64 index = row * cols + column(i);
+      values[i] = Stored::load(x + index), grads[i] = Stored::load(dy + index);
+      if constexpr (RESIDUAL) skipped[i] = Stored::load(residual + index);
+    }
+  }
+};
+
 // Adds up what the block's rows of threads hold for each column, in a fixed order.
 __device__ inline void store_partial(const float (&sums)[PER_LANE][RUN], float* partial, int cols) {
-  __shared__ float total[kRows > 1 ? kPadded : 1];
-  for (int row = 0; row < kRows; ++row) {
-    if (kRows > 1) __syncthreads();
-    if (threadIdx.x / LANES != row) continue;
+  if constexpr (kRows == 1) {
 #pragma unroll
-    for (int e = 0; e < PER_LANE * RUN; ++e) {
-      const int col = column(e / RUN) + e % RUN;
-      const float sum = sums[e / RUN][e % RUN] + (row ? total[col] : 0.0f);
-      if (row + 1 < kRows) total[col] = sum;
-      else if (col < cols) partial[col] = sum;
+    for (int i = 0; i < PER_LANE; ++i)
+      if (column(i) < cols) store_run(partial + column(i), sums[i]);
+  } else {
+    __shared__ __align__(16) float by_row[kRows][kPadded];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) store_run(&by_row[threadIdx.x / LANES][column(i)], sums[i]);
+    __syncthreads();
+    for (int col = threadIdx.x; col < cols; col += THREADS) {
+      float total = 0.0f;
+#pragma unroll 4
+      for (int row = 0; row < kRows; ++row) total += by_row[row][col];
+      partial[col] = total;
     }
   }
 }
@@ -53,16 +86,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 256 ? 1 : 2)
   follow_earlier_kernels();
   float gain_sums[PER_LANE][RUN] = {}, shift_sums[PER_LANE][RUN] = {};
   int turn = 0;
-  for (i64 first = i64(blockIdx.x) * kRows; first < rows; first += i64(gridDim.x) * kRows, turn ^= 1) {
+  const i64 step = i64(gridDim.x) * kRows;
+  RowOperands next;
+  if constexpr (kLoadsAhead) next.load(x, dy, residual, i64(blockIdx.x) * kRows + threadIdx.x / LANES, rows, cols);
+  for (i64 first = i64(blockIdx.x) * kRows; first < rows; first += step, turn ^= 1) {
     const i64 row = first + threadIdx.x / LANES, start = row * cols;
     const int width = row < rows ? cols : 0;
-    float values[PER_LANE][RUN] = {}, grads[PER_LANE][RUN] = {}, skipped[PER_LANE][RUN] = {};
+    if constexpr (!kLoadsAhead) next.load(x, dy, residual, row, rows, cols);
+    float values[PER_LANE][RUN], grads[PER_LANE][RUN];
+    Stored skipped[PER_LANE];
 #pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) {
-      if (column(i) >= width) continue;
-      load_run(values[i], x + start + column(i)), load_run(grads[i], dy + start + column(i));
-      if constexpr (RESIDUAL) load_run(skipped[i], residual + start + column(i));
-    }
+    for (int i = 0; i < PER_LANE; ++i)
+      next.values[i].unpack(values[i]), next.grads[i].unpack(grads[i]), skipped[i] = next.skipped[i];
+    if constexpr (kLoadsAhead) next.load(x, dy, residual, row + step, rows, cols);
 
     float mean[1] = {};
     if constexpr (CENTRED) {
@@ -91,13 +127,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 256 ? 1 : 2)
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
       if (column(i) >= width) continue;
-      float gains[RUN];
-      load_run(gains, gain + column(i));
+      float gains[RUN], carried[RUN];
+      load_run(gains, gain + column(i)), skipped[i].unpack(carried);
 #pragma unroll
       for (int j = 0; j < RUN; ++j) {
         const float unit = values[i][j] * inverse, grad = grads[i][j];
         gain_sums[i][j] = fmaf(grad, unit, gain_sums[i][j]), shift_sums[i][j] += grad;
-        values[i][j] = fmaf(inverse, grad * gains[j] - offset - unit * slope, skipped[i][j]);
+        values[i][j] = fmaf(inverse, grad * gains[j] - offset - unit * slope, carried[j]);
       }
       store_run(dx + start + column(i), values[i]);
     }

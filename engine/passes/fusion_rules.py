@@ -10,7 +10,7 @@ from engine.ops.accumulate import Accumulate
 from engine.ops.activation import Activation
 from engine.ops.activation_grad import ActivationGrad
 from engine.ops.attention import Attention, without_splits
-from engine.ops.attention_backward import BACKWARD_OPS, SoftmaxGrad
+from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, SoftmaxGrad
 from engine.ops.bias import Bias
 from engine.ops.column_sum import ColumnSum
 from engine.ops.epilogue import EpilogueOp, epilogue_of
@@ -22,6 +22,7 @@ from engine.ops.norm import Norm
 from engine.ops.norm_grad import NormGrad
 from engine.ops.quantise import Quantise
 from engine.ops.residual import Residual
+from engine.ops.scatter import Scatter
 from engine.ops.softmax import RepeatedSoftmax, Softmax
 from engine.ops.update import MAX_FUSED_UPDATES, Update
 
@@ -166,6 +167,11 @@ def _attention_backward(producers: Ops, op: Op) -> bool:
     return len(ops) < 6 or op.inputs[0].name == ops[4].output.name
 
 
+def _packed_gradient(producers: Ops, op: Op) -> bool:
+    is_backward = len(producers) == BACKWARD_OPS and _attention_backward(producers[:-1], producers[-1])
+    return is_backward and isinstance(op, Scatter) and AttentionBackward.of(producers).is_packed_by(op)
+
+
 def _updates_side_by_side(producers: Ops, op: Op) -> bool:
     return isinstance(producers[0], Update) and len(producers) < MAX_FUSED_UPDATES
 
@@ -202,6 +208,7 @@ RULES = {
             is_complete=lambda ops: len(ops) == BACKWARD_OPS,
             fallback="Attention's backward pass runs as batched GEMMs",
         ),
+        Rule("packed_gradient", (Scatter,), _packed_gradient),
     )
 }
 """The epilogue rules apply in the order of their ops, and the others after them in this order."""
@@ -219,6 +226,6 @@ FUSIONS: dict[str, tuple[str, ...]] = {
     "epilogues": (*_EPILOGUES, *_EPILOGUES_OF_TRAINING, "optimizer"),
     "full": (
         *(*_EPILOGUES, *ATTENTION_RULES, OWN_ATTENTION, "residual_norm", "rotary_cache", "quantise", PDL),
-        *(*_EPILOGUES_OF_TRAINING, "norm_backward", "loss", "optimizer"),
+        *(*_EPILOGUES_OF_TRAINING, "packed_gradient", "norm_backward", "loss", "optimizer"),
     ),
 }

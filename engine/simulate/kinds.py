@@ -388,6 +388,12 @@ TRAINING_KINDS = {
             ("multi_tensor", "optimizers' kernels", multi_tensor_parts, MULTI_TENSOR),
         )
     },
+    "torch_attention_backward_fp32": Kind(
+        "gradients of memory-efficient attention in fp32",
+        lambda work: (work.kernel == "torch_attention_backward") & (work.itemsize == 4),
+        attention_backward_parts,
+        ATTENTION_BACKWARD | {"sm_flops_per_clock": 250.0},
+    ),
     "torch_gemm_backward": _split("torch_gemm", "GEMMs of PyTorch's backward pass", _is_backward),
     "torch_gemm_even": _split("vendor_even", "misaligned GEMMs of PyTorch's training", _is_in_training),
     "torch_gemm_odd": _split("vendor_odd", "GEMMs with odd rows of PyTorch's training", _is_in_training),

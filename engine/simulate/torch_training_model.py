@@ -15,9 +15,10 @@ BATCH_STATISTICS = WINDOWED | {"launch_us": 8.0, "reread_cost": 1.2}
 LOSS = MEMORY | {"launch_us": 2.0, "row_clocks": 15.0}
 EMBEDDING_BACKWARD = MEMORY | {"launch_us": 4.0, "sort_us": 60.0, "index_clocks": 50.0, "sum_cost": 5.0}
 MULTI_TENSOR = MEMORY | {"launch_us": 3.0, "output_clocks": 0.2, "divide_clocks": 0.8, "tail_share": 0.5}
+MULTI_TENSOR |= {"ragged_cost": 1.5, "block_clocks": 0.5}
 
 _PRODUCTS = 2.5  # the backward pass has five products for the forward's two, since it finds the scores again
-_SORTING_KERNELS = 20
+_SORTING_KERNELS, _CHUNK = 20, 1 << 16
 
 
 def attention_backward_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
@@ -62,7 +63,13 @@ def multi_tensor_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     waves = np.ceil(blocks)
     rounds = waves - (waves - blocks) * (1 - np.minimum(1, c["tail_share"]))
     clocks = work.n * (c["output_clocks"] + c["divide_clocks"] * (work.function == "divide"))
-    busy_us, traffic_us = work.batch * rounds * clocks / gpu.clock_mhz, memory_us(work, gpu, c)
+    alone = (
+        c["block_clocks"]
+        * np.where(work.function == "divide", 1, 0.25)
+        * np.minimum(_CHUNK, work.n * work.m / work.batch)
+    )  # which the longest block takes
+    clocks = overlapped(c["overlap"], rounds * clocks, alone) * np.where(work.align_x < 16, c["ragged_cost"], 1)
+    busy_us, traffic_us = work.batch * clocks / gpu.clock_mhz, memory_us(work, gpu, c)
     fixed_us = work.batch * c["launch_us"]
     time_us = fixed_us + overlapped(c["overlap"], busy_us, traffic_us)
     return Parts(time_us, fixed_us, busy_us, traffic_us, work.batch, blocks / waves, waves, work.n)

@@ -54,7 +54,7 @@ def test_the_check_passes_a_right_step_and_finds_an_error_in_each_of_its_outputs
     plans = [plan_of(training(name, **way), *strategy) for way in WAYS[:2] for strategy in STRATEGIES[::2]]
     for plan in plans:
         graph_values = float64_values(plan.graph)
-        for step in {step: step for step in plan.steps if len(step.ops) < 8}.values():
+        for step in {step: step for step in plan.steps if len(step.ops) < 9}.values():
             values = {tensor.name: graph_values[tensor.name] for tensor in step.inputs}
             evaluate(NUMPY, step.ops, values)
             inputs, outputs = ([values[t.name] for t in each] for each in (step.inputs, step.outputs))
@@ -72,7 +72,7 @@ def test_a_decoders_backward_pass():
     found = steps_of("decoder", layers=1, vocab=104)
     assert " ".join(found[found.index("cross_entropy+cross_entropy_grad") + 1 : -1]) == (
         "gemm gemm layer_norm_grad gemm+bias_grad gemm+gelu_tanh_grad+bias_grad gemm gemm layer_norm_grad+residual "
-        "gemm+bias_grad gemm gemm+softmax+gemm+gemm+softmax_grad+gemm+gemm scatter gemm+bias_grad gemm "
+        "gemm+bias_grad gemm gemm+softmax+gemm+gemm+softmax_grad+gemm+gemm+scatter gemm+bias_grad gemm "
         "layer_norm_grad+residual embedding_grad scatter"
     )
     assert set(found[-1].split("+")) == {"adamw"}

@@ -5,6 +5,7 @@ from engine.graph.work import Work
 from engine.ops.aten.call import TorchCall
 
 _CHUNK, _MOST_BLOCKS = 1 << 16, 320
+_AT_ONCE = 4  # a tensor that is no multiple of this is updated an element at a time
 _MOST_TENSORS = {1: 110, 2: 64, 3: 48, 4: 36}
 """A launch's arguments have room for so many tensors of each list, by the number of lists."""
 _LISTS = {"_foreach_add": 1, "_foreach_copy": 2, "_fused_sgd": 2, "_fused_adamw": 4}
@@ -42,7 +43,9 @@ class MultiTensor(TorchCall):
     def work(self, group: FusionGroup) -> Work:
         """A row is one block's chunk, and the batch is the launches."""
         blocks, elements = sum(self.chunks), sum(each.size for each in self["self"])
+        ragged = sum(each.size for each in self["self"] if each.size % _AT_ONCE)
         return self.described(
             group, "multi_tensor", blocks, elements // blocks, batch=self.launches, operands=_LISTS[self.operator],
             function="divide" if self.operator == "_fused_adamw" else "",
+            align_x=self.dtype.itemsize if 2 * ragged > elements else 16,
         )  # fmt: skip

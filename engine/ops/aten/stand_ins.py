@@ -116,12 +116,14 @@ def _resized(statistics: Any, length: int) -> Any:
     return torch.nn.functional.pad(statistics, (0, lacking)) if lacking else statistics
 
 
+def with_aligned_rows(mask: Any) -> Any:
+    if not any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]):
+        return mask
+    return torch.nn.functional.pad(mask, (0, -mask.shape[-1] % _MASK_ALIGNMENT))[..., : mask.shape[-1]]
+
+
 def _aligned(mask: Any, query: Any, key: Any) -> Any:
-    if mask is None:
-        return None
-    if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]):
-        mask = torch.nn.functional.pad(mask, (0, -mask.shape[-1] % _MASK_ALIGNMENT))[..., : mask.shape[-1]]
-    return mask.expand(*query.shape[:3], key.shape[2])
+    return None if mask is None else with_aligned_rows(mask).expand(*query.shape[:3], key.shape[2])
 
 
 @cache

@@ -156,6 +156,16 @@ class _TrainedLines(Lines):
             functional.scaled_dot_product_attention(query, key, value, mask, 0.1 * self._chance(0.45), **options)
         )
 
+    def trained_bias(self) -> None:
+        """Attention with a position bias that is trained, as T5's is, runs on the memory-efficient kernel."""
+        self._dtype, heads = self._choice((torch.bfloat16, torch.float16)), self._choice((4, 6, 8, 12, 16, 32))
+        width, queries = self._choice((32, 64, 64, 64, 128)), self._choice((self._length(), self._size(64, 1024, 64)))
+        keys = queries if self._chance(0.75) else self._size(64, 1024, 64)
+        sequences = max(1, self._size(1 << 19, 1 << 24) // (heads * queries * width))
+        operands = (self._tensor(sequences, rows, heads, width).transpose(1, 2) for rows in (queries, keys, keys))
+        bias = self._tensor(self._choice((1, sequences)), heads, queries, keys)
+        self._backward(functional.scaled_dot_product_attention(*operands, bias, 0.1 * self._chance(0.6)))
+
     def trained_linear(self) -> None:
         self._dtype, k = self._choice((torch.bfloat16,) * 3 + (torch.float16,)), self._width()
         n = self._choice((self._width(), k, k, 3 * k, 4 * k, max(8, k // 4), self._choice((8, 16, 32, 64))))
@@ -178,7 +188,8 @@ class _TrainedLines(Lines):
     def optimizer(self) -> None:
         name = self._choice(("adamw", "adamw", "adamw", "sgd"))
         how = TrainableFields(kind="program", mode=TRAIN, optimizer=name, master_weights=self._chance(0.4))
-        total, largest = self._size(1 << 22, 3 << 26), self._size(1 << 16, 1 << 26)
+        multiple = 1 if self._chance(0.1) else 1024
+        total, largest = self._size(1 << 22, 3 << 26, multiple), self._size(1 << 16, 1 << 26, multiple)
         parameters: dict[str, Any] = {}
         sizes = [largest, largest // 4, largest // 16, *[self._width()] * self._choice((0, 2, 6))]
         while total > 0 and len(parameters) < 150:
@@ -235,6 +246,7 @@ _SHARES: dict[Callable[[_TrainedLines], None], float] = {
     _TrainedLines.embedding: 4,
     _TrainedLines.pool: 4.5,
     _TrainedLines.trained_attention: 10,
+    _TrainedLines.trained_bias: 4,
     _TrainedLines.trained_linear: 12,
     _TrainedLines.head: 7,
     _TrainedLines.trained_products: 1,

@@ -11,7 +11,7 @@ import torch
 from torch._prims_common import suggest_memory_format
 
 from engine.ops.aten.attention import statistics_length, suits_cudnn
-from engine.ops.aten.stand_ins import ATTENTION, ATTENTION_BACKWARD, RMS_NORM, RMS_NORM_BACKWARD
+from engine.ops.aten.stand_ins import ATTENTION, ATTENTION_BACKWARD, RMS_NORM, RMS_NORM_BACKWARD, with_aligned_rows
 from engine.workload.programs import on_cuda
 from engine.workload.programs.on_cuda import Arguments, Record, aten
 from engine.workload.programs.tape import UnrecordableError
@@ -69,7 +69,10 @@ def _attention(arguments: Arguments, record: RecordAny) -> Any:
     if not on_cuda.is_fused_attention(arguments) or (is_efficient and (is_ragged or key.shape[1] != query.shape[1])):
         return on_cuda.unfused_attention(arguments)
     options = {name: arguments[name] for name in ("dropout_p", "is_causal", "scale")} | {"efficient": is_efficient}
-    return _Attention.apply(query, key, value, on_cuda.additive(mask, query), options, record)
+    mask = on_cuda.additive(mask, query)
+    if is_efficient and mask is not None:
+        mask = with_aligned_rows(mask)  # here, so that the padding is saved for the backward call and has a gradient
+    return _Attention.apply(query, key, value, mask, options, record)
 
 
 class _RmsNorm(torch.autograd.Function):  # type: ignore[misc]
