@@ -7,7 +7,14 @@
 #include "quantise.cuh"
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// On Turing the assembler spills a short ragged row to stay at 64 registers, unless told that one block an SM will do.
+#if __CUDA_ARCH__ < 800 && RAGGED
+#define BOUNDS THREADS, 1
+#else
+#define BOUNDS THREADS
+#endif
+
+extern "C" __global__ void __launch_bounds__(BOUNDS)
     gemmscope_norm(const T* x, const T* __restrict__ bias, const T* residual, const T* __restrict__ gain,
                    const T* __restrict__ shift, T* sum, T* y, unsigned char* codes, float* scales, i64 rows,
                    int cols, float eps) {

@@ -87,7 +87,7 @@ def test_memory_kernels(capability):
     dtypes = [name for name in ("fp32", "fp16", "bf16") if DTYPES[name].min_capability <= capability]
     launches = [copy_launch(1), *(launch for dtype in dtypes for launch in memory_launches(dtype, capability))]
     elsewhere = {KERNELS / f"{name}.cu" for name in ("quantise", "decode_attention", "tiled_attention")}
-    elsewhere |= {launch.source.file for launch in training_launches("bf16", TRAINING_WAYS)}
+    elsewhere |= {launch.source.file for launch in training_launches("bf16", 90)}
     assert {launch.source.file for launch in launches[1:]} | elsewhere == set(KERNELS.glob("*.cu"))
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
 
@@ -102,8 +102,9 @@ TRAINING_WAYS = {
 }
 
 
-def training_launches(dtype, ways):
-    plans = (plan_of(training(name, dtype=dtype, **fields), "cublas", "full") for name, fields in ways.items())
+def training_launches(dtype, capability):
+    graphs = (decompose(training(name, dtype=dtype, **fields)) for name, fields in TRAINING_WAYS.items())
+    plans = (make_plan(graph, "cublas", "full", Target(capability)) for graph in graphs)
     steps = (step for plan in plans for step in plan.steps if not step.backend and step.ops[0].label != "avg_pool")
     return list({each.source: each for step in steps for each in step.anchor.recipe(step).launches}.values())
 
@@ -112,7 +113,7 @@ def training_launches(dtype, ways):
     ("capability", "dtype"), [(90, "bf16"), case(75, "fp16", slow=True), case(120, "fp32", slow=True)]
 )
 def test_the_kernels_of_training(capability, dtype):
-    launches = training_launches(dtype, TRAINING_WAYS)
+    launches = training_launches(dtype, capability)
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
 
 
