@@ -21,6 +21,12 @@ from engine.ops.functions import CLAMP, GATES, activated
 _MASK_COLUMNS = 128  # cuBLASLt needs the rows of a bit mask to be multiples of this
 
 
+def relu_mask(op_name: str, shape: Shape) -> Tensor:
+    """Return the tensor that has a bit for each element of a ReLU's output of that shape."""
+    *rows, cols = shape
+    return Tensor(f"{op_name}.mask", (*rows, cols // 8), UINT8, table=RandomIndices(256))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Activation(EpilogueOp):
     """One of the `GATES` halves the last axis, whose first half is the gate and whose second is what the gate scales.
@@ -82,13 +88,11 @@ class Activation(EpilogueOp):
         return self.saves_input
 
     def saving(self) -> Self:
-        *rows, cols = self.output.shape
         if self.function != "relu":
             return replace(self, saves_input=True)
-        if cols % _MASK_COLUMNS or self.dtype.bits != 16:
+        if self.output.shape[-1] % _MASK_COLUMNS or self.dtype.bits != 16:
             return self
-        mask = Tensor(f"{self.name}.mask", (*rows, cols // 8), UINT8, table=RandomIndices(256))
-        return replace(self, side_outputs=(mask,))
+        return replace(self, side_outputs=(relu_mask(self.name, self.output.shape),))
 
     def grad(self, back: Gradients, gradient: Tensor) -> None:
         """The second part of a gate gives the gradient of both halves, so the first has none to pass on."""

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from engine.base.arrays import Layout
-from engine.base.dtypes import DTYPES, FP32, UINT8
-from engine.graph.data import RandomIndices
+from engine.base.dtypes import DTYPES, FP32
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 from engine.ops.accumulate import Accumulate
-from engine.ops.activation import Activation
+from engine.ops.activation import Activation, relu_mask
 from engine.ops.activation_grad import ActivationGrad
 from engine.ops.bias import Bias
 from engine.ops.builder import SMALL_PARAMETER_STD
@@ -53,7 +52,6 @@ def training_step(
 def _op(name: str, word: str, x: Tensor) -> Op:
     (rows, cols), (function, _, role) = x.shape, word.rpartition("_")
     halves, other = 2 if function in GATES else 1, replace(x, name=f"{name}.input")
-    mask = Tensor(f"{name}.mask", (rows, cols // 8), UINT8)
 
     def made(kind: type[Op], *others: Tensor, like: Tensor = x, **fields: Any) -> Op:
         output = Tensor(name, like.shape, like.dtype)
@@ -69,9 +67,9 @@ def _op(name: str, word: str, x: Tensor) -> Op:
         total = replace(other, dtype=FP32 if role == "fp32" else x.dtype, role="gradient")
         return made(Accumulate, total, like=total)
     if word == "relu_mask":
-        return made(Activation, function="relu", side_outputs=(mask,))
+        return made(Activation, function="relu", side_outputs=(relu_mask(name, x.shape),))
     if word == "mask_grad":
-        return made(ActivationGrad, replace(mask, table=RandomIndices(256)), function="relu")
+        return made(ActivationGrad, relu_mask(name, x.shape), function="relu")
     if role == "aux":
         return made(Activation, like=replace(x, shape=(rows, cols // halves)), function=function, saves_input=True)
     if role == "grad":
