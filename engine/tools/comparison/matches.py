@@ -64,6 +64,7 @@ def _side(part: Part, variant: Variant) -> Side:
         high_us=per_call(lambda step: step.prediction.high_us if step.prediction else None) if is_predicted else None,
         steps=[step.name for step in steps],
         layer=first.layer,
+        phase=first.phase,
         ops=list(dict.fromkeys(op for step in steps for op in step.ops)),
         gemm=first.gemm,
         dtype=first.dtype,

@@ -36,6 +36,7 @@ class Side(Timed):
 
     steps: list[str]
     layer: str
+    phase: str | None
     ops: list[str]
     gemm: GemmShape | None
     dtype: str | None

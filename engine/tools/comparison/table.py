@@ -16,7 +16,7 @@ _CHANGE = ("verdict", "change_us", "relative", "noise_us")
 _FIGURES = ("dtype", "status", "calls", "time_us", "total_us", "kernels", "bytes", "error")
 _SIDE = ("variant", "source", "steps", "ops", "shape", *_FIGURES)
 
-COLUMNS = ("by", *_CHANGE, "impact_us", *(f"{side}_{column}" for side in "ab" for column in _SIDE), "notes")
+COLUMNS = ("by", *_CHANGE, "impact_us", *(f"{side}_{column}" for side in "ab" for column in _SIDE), "notes", "phase")
 
 
 def match_rows(comparison: Comparison) -> Iterator[list[Any]]:
@@ -32,7 +32,7 @@ def match_rows(comparison: Comparison) -> Iterator[list[Any]]:
     for pair in comparison.pairs:
         for match in pair.matches:
             sides = *cells(pair.a, match.a), *cells(pair.b, match.b)
-            yield [match.by, *change(match.per_call), match.impact_us, *sides, "; ".join(match.notes)]
+            yield [match.by, *change(match.per_call), match.impact_us, *sides, "; ".join(match.notes), match.lead.phase]
 
 
 def match_table(comparison: Comparison) -> "pd.DataFrame":

@@ -65,3 +65,10 @@ def test_a_capture_takes_its_phases_from_our_ranges(tmp_path):
         trace.range(step_range(each), 10 * place, 10 * place + 2).kernel("kernel", 10 * place + 1, 10 * place + 3, 1)
     (variant,) = trace.imported(tmp_path).variants
     assert {each.name: each.phase for each in variant.steps} == {each.name: each.ops[0].phase for each in plan.steps}
+
+
+def test_each_match_has_its_phase():
+    a, b = usual(step(**TINY)), usual(step(**TINY | {"batch": 4}))
+    table = gemmscope.compare(a, b).to_frame()
+    assert dict(zip(table["a_steps"], table["phase"], strict=True)) == {s.name: s.phase for s in a.variants[0].steps}
+    assert set(table["phase"]) == {"forward", "backward", "optimizer"}
