@@ -62,7 +62,8 @@ class FusionGroup:
 
     @property
     def name(self) -> str:
-        return self.ops[0].name
+        first = self.ops[0]
+        return first.fused_name if first.fused_name and self.ops[1:] else first.name
 
     @property
     def kind(self) -> str:

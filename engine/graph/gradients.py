@@ -51,8 +51,8 @@ class Gradients(Protocol):
 
     def add(self, op: type["Op"], suffix: str, inputs: tuple[Tensor, ...], shape: Shape, **fields: Any) -> Tensor: ...
 
-    def repeat(self, op: "Op") -> Tensor:
-        """Add an op of the forward pass again, under a new name."""
+    def repeat(self, op: "Op", name: str = "") -> Tensor:
+        """Add an op of the forward pass again, under this name or else one made from its own."""
 
     def give(self, tensor: Tensor, gradient: Tensor) -> None:
         """Add a term to the tensor's gradient, if that is wanted."""

@@ -52,6 +52,8 @@ class Op:
     name: str = field(compare=False)
     layer: str = field(compare=False)
     phase: Phase = field(default="forward", compare=False)
+    fused_name: str = field(default="", compare=False)
+    """A group of several ops that starts with this one has this name, where the op's own would mislead."""
     inputs: tuple[Tensor, ...]
     output: Tensor
     side_outputs: tuple[Tensor, ...] = ()

@@ -113,8 +113,10 @@ class Softmax(RowOp):
 
     def recomputed(self, back: Gradients) -> Tensor:
         """The weights are never saved, since a fused kernel never has them whole."""
-        inputs = (back.repeat(back.producer(self.inputs[0])), *self.inputs[1:])
-        return back.repeat(replace(RepeatedSoftmax(**vars(self)), inputs=inputs, side_outputs=()))
+        name = f"{self.name.rpartition('.')[0]}.backward"
+        scores = back.repeat(replace(back.producer(self.inputs[0]), fused_name=name), f"{name}.scores")
+        again = replace(RepeatedSoftmax(**vars(self)), inputs=(scores, *self.inputs[1:]), side_outputs=())
+        return back.repeat(again, f"{name}.softmax")
 
     def grad(self, back: Gradients, gradient: Tensor) -> None:
         ops = [back.producer(self.inputs[0]), self, back.reader(self.output)]

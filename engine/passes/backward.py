@@ -80,8 +80,8 @@ class Backward:
         output = self.tensor(suffix, shape, fields.pop("dtype", None))
         return self._append(op(name=output.name, layer=self._current.layer, inputs=inputs, output=output, **fields))
 
-    def repeat(self, op: Op) -> Tensor:
-        name = self._names.of(f"{op.name}.{RECOMPUTED}")
+    def repeat(self, op: Op, name: str = "") -> Tensor:
+        name = self._names.of(name or f"{op.name}.{RECOMPUTED}")
         self.recomputed_flops += op.flops
         return self._append(replace(op, name=name, output=replace(op.output, name=name)))
 

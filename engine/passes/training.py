@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from engine.base.dtypes import FP16, FP32, INT32, DType
+from engine.base.names import UniqueNames
 from engine.base.training_fields import TrainableFields
 from engine.graph.data import RandomIndices
 from engine.graph.graph import OPTIMIZER_LAYER, Graph, Training
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
 from engine.ops.loss import Loss, LossGrad
-from engine.ops.update import Update
+from engine.ops.update import MAX_FUSED_UPDATES, Update
 from engine.passes.backward import Backward
 from engine.passes.lora import with_adapters
 from engine.passes.recompute import with_recomputation
@@ -49,7 +50,7 @@ def training_step(graph: Graph, model: TrainableFields) -> Graph:
         deployment = replace(deployment, tokens=deployment.tokens * model.micro_batches)
     return replace(
         graph,
-        ops=(*passes, *updates),
+        ops=(*passes, *_with_launches_named(updates)),
         outputs=(*loss.side_outputs, *([op.output for op in updates] or gradients.values())),
         notes=(*graph.notes, *_notes(model, dtype, loss)),
         counts=dict.fromkeys((op.layer for op in passes), model.micro_batches) if sums else {},
@@ -118,6 +119,13 @@ def _with_roles(forward: Sequence[Op], backward: Sequence[Op], gradients: Mappin
         return replace(tensor, role="saved") if tensor.name in saved else tensor
 
     return [*forward, *(op.with_tensors(with_role) for op in backward)]
+
+
+def _with_launches_named(updates: Sequence[Update]) -> Iterator[Update]:
+    """Name each launch that updates many weights after its optimizer, as `optimizer.adamw`."""
+    names = UniqueNames()
+    for place, op in enumerate(updates):
+        yield op if place % MAX_FUSED_UPDATES else replace(op, fused_name=names.of(f"{op.layer}.{op.label}"))
 
 
 def _update(weight: Tensor, gradient: Tensor, model: TrainableFields) -> Update:

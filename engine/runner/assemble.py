@@ -15,7 +15,6 @@ from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
 from engine.plan.training_memory import TrainingMemory
 from engine.result.gemm_shape import GemmShape
-from engine.result.optimizer_steps import with_optimizer_named
 from engine.result.schema import (
     AllReduce,
     ConvolutionResult,
@@ -52,7 +51,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         totals |= {"kernels": whole.kernels, "spread_us": whole.spread_us, "clocks": whole.clocks}
     memory, deployment = _memory(plan, timing), plan.graph.deployment
     all_reduce = AllReduce(count=deployment.all_reduces, bytes=deployment.all_reduce_bytes)
-    variant = Variant(
+    return Variant(
         id=plan.id,
         backend=plan.backend,
         fusion=plan.fusion,
@@ -84,7 +83,6 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         steps=steps,
         **totals,
     )
-    return with_optimizer_named(variant)
 
 
 def _mfu(graph: Graph, timing: PlanTiming, time_us: float | None) -> float | None:

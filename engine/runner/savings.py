@@ -21,7 +21,7 @@ def savings(plan: Plan, timing: PlanTiming, errors: Mapping[str, RuleErrors]) ->
             before, after = cost(rewrite.before, error_before), cost(rewrite.after, error_after)
             fields = {
                 "rule": rewrite.rule,
-                "site": first.name,
+                "site": first.fused_name or first.name,
                 "layer": first.layer,
                 "count": plan.graph.counts.get(first.layer, 1),
                 "source": timing.source,

@@ -10,6 +10,7 @@ from engine.graph.check import check
 from engine.graph.op import evaluate
 from engine.passes.precision import decompose
 from engine.plan.memory import lay_out
+from engine.plan.ranges import parse_range, step_range
 from engine.plan.training_memory import TrainingMemory
 from tests.helpers import float64_values, labels, plan_of
 from tests.training.steps import FAMILIES, training
@@ -169,3 +170,12 @@ def test_a_workload_that_does_not_train_is_stored_without_training_fields():
     assert not {"mode", "optimizer", "micro_batches"} & gemmscope.load("mlp").model_dump().keys()
     stored = training("mlp", lora={"rank": 4}).model_dump(mode="json", exclude_none=True)
     assert type(training("mlp")).model_validate(stored) == training("mlp", lora={"rank": 4})
+
+
+def test_fused_steps_are_named_for_what_they_do():
+    plan = plan_of(training("llama", layers=100, recompute="attention"), "cublaslt", "full")
+    ranges = [parse_range(step_range(step))[0] for step in plan.steps]
+    assert len(set(ranges)) == len(ranges)
+    assert ranges[-2:] == ["optimizer.adamw", "optimizer.adamw~2"]
+    attention = [step.name for step in plan.steps if step.kind == "attention" and step.layer == "layer0"]
+    assert attention == ["layer0.attn.scores", "layer0.attn.scores.recompute", "layer0.attn.backward"]
