@@ -62,12 +62,17 @@ def graph_item(
     )
 
 
+def _gemm_beside(im2col: str) -> str:
+    """Name the GEMM that reads the step's buffer, or in a backward pass the one that writes it."""
+    return im2col.replace(".im2col.grad", ".dgrad").replace(".im2col", "")
+
+
 def buffers(variant: Variant) -> Iterator[Item]:
     """Yield what im2col's buffers cost against cuDNN where that was measured, and otherwise against the GEMM alone."""
     steps, cudnn = {step.name: step for step in variant.steps}, {each.site: each for each in variant.convolutions}
     buffered, gemms = [], []
     for im2col in (step for step in variant.steps if step.kind == "im2col"):
-        gemm = steps.get(im2col.name.removesuffix(".im2col"))
+        gemm = steps.get(_gemm_beside(im2col.name))
         if gemm and gemm.time_us and im2col.time_us:
             if (timed := cudnn.get(gemm.name)) and timed.cudnn_us and timed.gemm_us:
                 implicit_us = timed.cudnn_us + max(0.0, gemm.time_us - timed.gemm_us)  # with the GEMM's epilogue

@@ -61,8 +61,12 @@ def headline_of(item: Item) -> str:
 def trade_text(item: Item) -> str:
     """Return what a change that is not for speed does to the time and to the memory."""
     size = item.model_copy(update={"saved_us": abs(item.saved_us), "share": abs(item.share or 0)})
-    time = f"it {'saves' if item.saved_us > 0 else 'costs'} {saving_text(size)}"
-    if abs(item.saved_us) <= item.uncertainty_us:
+    verb = "save" if item.saved_us > 0 else "cost"
+    if abs(item.saved_us) > item.uncertainty_us:
+        time = f"it {verb}s {saving_text(size)}"
+    elif abs(item.share or 0) >= LEAST_SHARE:
+        time = f"it may {verb} {saving_text(size)}"
+    else:
         within = f", within {time_text(item.uncertainty_us)}" if item.uncertainty_us else ""
         time = f"it takes the same time{within}, {item.source}"
     if item.memory_after_bytes == item.memory_before_bytes:

@@ -4,6 +4,8 @@ import pytest
 
 import gemmscope
 from engine.analysis.launches import eager_pass_us
+from engine.result.advice import Item
+from engine.tools.advice.recorded import buffers
 from engine.tools.advice.wording import headline_of
 from engine.tools.standing import subject
 from tests.training.results import recorded, step, tiny, too_large, usual
@@ -88,3 +90,22 @@ def test_the_micro_batch_that_is_worked_out_for_a_program_fits():
     batch = int(first.change.partition("a batch of ")[2].split()[0].replace(",", ""))
     assert f"micro_batches={8192 // batch}, which was not timed" in headline_of(first)
     assert subject(recorded(batch=batch, width=1024, micro_batches=8192 // batch)).memory.fits
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_each_buffer_of_a_convolution_is_set_beside_its_own_gemm(recompute):
+    variant = usual(gemmscope.load("resnet50", mode="train", recompute=recompute)).variants[0]
+    (item,), steps = buffers(variant), {each.name: each for each in variant.steps}
+    moves, gemms = ([steps[name] for name in item.steps[start::2]] for start in (0, 1))
+    assert {each.ops[0] for each in moves} == {"im2col", "col2im"} and all(each.gemm for each in gemms)
+    assert [(each.layer, each.phase) for each in moves] == [(each.layer, each.phase) for each in gemms]
+
+
+def test_a_large_but_uncertain_cost_is_not_called_the_same_time():
+    def headline(after_us):
+        times = {"before_us": 1000, "after_us": after_us, "saved_us": 1000 - after_us, "share": 1 - after_us / 1000}
+        words = {"cause": "footprint", "why": "", "change": "split it", "steps": [], "source": "predicted"}
+        return headline_of(Item(**words, **times, uncertainty_us=400))
+
+    assert headline(1300) == "Split it: it may cost 300 +-400 us (30%), predicted"
+    assert headline(1002) == "Split it: it takes the same time, within 400 us, predicted"
