@@ -1,11 +1,13 @@
 """The fields of a training step, which every kind of model has. docs/training.md describes each."""
 
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from engine.base.fields import FieldError, Fields, WorkloadFields
-from engine.base.values import Flag, Name, Size, choice
+from engine.base.values import Flag, Name, Size, choice, shown
 
 TRAIN = "train"
 TRAINING_FIELDS = ("optimizer", "master_weights", "recompute", "micro_batches", "lora")
@@ -21,6 +23,18 @@ class Lora(Fields):
     targets: Annotated[tuple[Name, ...], Field(min_length=1), BeforeValidator(_patterns)] | None = None
     """These are patterns of the names of GEMMs. Without any, all those in the blocks are meant."""
 
+    @staticmethod
+    def matches(pattern: str, name: str) -> bool:
+        """A pattern matches a whole name, or its last parts."""
+        return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+
+
+def _adapters(value: Any) -> Any:
+    if value is None or isinstance(value, Mapping | Lora):
+        return value
+    rank = value if type(value) is int and value > 0 else 16
+    raise ValueError(f"({shown(value)}) must be none, or have a rank, as in {{rank: {rank}}} or --set lora.rank={rank}")
+
 
 class TrainableFields(WorkloadFields):
     mode: Annotated[str, BeforeValidator(choice("forward", TRAIN))] = "forward"
@@ -28,7 +42,7 @@ class TrainableFields(WorkloadFields):
     master_weights: Flag = True
     recompute: Annotated[str, BeforeValidator(choice("none", "attention", "full"))] = "none"
     micro_batches: Size = 1
-    lora: Lora | None = None
+    lora: Annotated[Lora | None, BeforeValidator(_adapters)] = None
 
     @property
     def trains(self) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from engine.base.arrays import Layout
 from engine.base.errors import InputError, suggest
@@ -40,13 +39,11 @@ def with_adapters(ops: Sequence[Op], lora: Lora, model_name: str) -> tuple[list[
 
 
 def _targets(gemms: Sequence[Gemm], lora: Lora, model_name: str) -> set[str]:
-    """A pattern matches a whole name, or its last parts. All of a layer's experts go by one name."""
+    """All of a layer's experts go by one name."""
     names = {op.name: op.experts or op.name for op in gemms}
     found = set() if lora.targets else {op.name for op in gemms if is_in_block(op)}
     for pattern in lora.targets or ():
-        matches = {
-            name for name, known in names.items() if any(fnmatchcase(known, p) for p in (pattern, f"*.{pattern}"))
-        }
+        matches = {name for name, known in names.items() if Lora.matches(pattern, known)}
         if not matches:
             endings = dict.fromkeys(name.partition(".")[2] for name in names.values())
             raise InputError(

@@ -179,3 +179,8 @@ def test_fused_steps_are_named_for_what_they_do():
     assert ranges[-2:] == ["optimizer.adamw", "optimizer.adamw~2"]
     attention = [step.name for step in plan.steps if step.kind == "attention" and step.layer == "layer0"]
     assert attention == ["layer0.attn.scores", "layer0.attn.scores.recompute", "layer0.attn.backward"]
+
+
+def test_a_bare_rank_is_told_where_it_goes():
+    with pytest.raises(InputError, match=r"lora \(8\) must be none, or .* --set lora\.rank=8$"):
+        training("llama", lora=8)

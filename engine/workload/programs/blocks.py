@@ -1,7 +1,6 @@
 """LoRA and recomputation change the modules in a model's repeated blocks. They are applied to its twin."""
 
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -72,15 +71,16 @@ def add_lora(model: Any, lora: Lora, recorder: TrainingRecorder) -> None:
     """Freeze the model, and add `lora_B(lora_A(x))` to the result of each linear layer that is a target."""
     linears = {path: each for path, each in model.named_modules() if _widths(each)}
     blocks = tuple(f"{block}." for block in _blocks(model))
-    for pattern in lora.targets or ():
-        if not any(fnmatchcase(path, pattern) for path in linears):
-            way_out = suggest(pattern, linears, most=6) if linears else "remove lora"
-            raise UnrecordableError(f"has no linear layer that {shown(pattern)} in lora.targets names; {way_out}")
     patterns = lora.targets or ()
+    for pattern in patterns:
+        if not any(Lora.matches(pattern, path) for path in linears):
+            endings = dict.fromkeys(path.rpartition(".")[2] for path in linears)
+            way_out = suggest(pattern, endings, most=8) if linears else "remove lora"
+            raise UnrecordableError(f"has no linear layer that {shown(pattern)} in lora.targets names; {way_out}")
     targets = [
         path
         for path in linears
-        if any(fnmatchcase(path, each) for each in patterns) or (not patterns and path.startswith(blocks))
+        if any(Lora.matches(each, path) for each in patterns) or (not patterns and path.startswith(blocks))
     ]
     if not targets:
         lack = "has no linear layers in its blocks" if blocks else _NO_BLOCKS
@@ -93,7 +93,7 @@ def add_lora(model: Any, lora: Lora, recorder: TrainingRecorder) -> None:
             twin = recorder.twins.of(adapter.weight, f"{path}.{name}.weight".lstrip("."), "parameter", converts=False)
             adapter.weight = torch.nn.Parameter(twin)
             linear.add_module(name, adapter)
-        linear.forward = partial(_adapted, linear, linear.forward)
+        linear.forward = partial(_adapted, linear, linear.forward, bool(patterns))
 
 
 def _widths(module: Any) -> tuple[int, ...]:
@@ -105,5 +105,11 @@ def _widths(module: Any) -> tuple[int, ...]:
     return tuple(module.weight.shape) if type(module).__name__ == "Conv1D" else ()  # as transformers names GPT-2's
 
 
-def _adapted(linear: Any, forward: Callable[..., Any], x: Any) -> Any:
-    return forward(x) + linear.lora_B(linear.lora_A(x))
+def _adapted(linear: Any, forward: Callable[..., Any], is_named: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """A subclass may return something other than the product, as Llama 4's router does, and then has no adapter."""
+    y, x = forward(*args, **kwargs), (*args, *kwargs.values())[0]
+    if isinstance(y, torch.Tensor):
+        return y + linear.lora_B(linear.lora_A(x))
+    if is_named:
+        raise UnrecordableError("returns no tensor that an adapter could add to; leave it out of lora.targets")
+    return y

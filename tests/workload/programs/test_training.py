@@ -317,3 +317,26 @@ def test_a_function_is_trained_from_the_command_line(cli, tmp_path):
     cli("record", f"{script}:build", "--set", "mode=train", "--set", "optimizer=sgd", "--set", "batch=5", "--out", out)
     program = gemmscope.load(out)
     assert (program.batch, ops_of(program)[-1]) == (5, "_fused_sgd_")
+
+
+class Router(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).softmax(-1), x
+
+
+def adapted(**lora):
+    def block():
+        return Lines(lambda m, x: m.router(m.up(input=x))[0], up=nn.Linear(8, 8), router=Router(8, 8))
+
+    program = gemmscope.from_module(nn.Sequential(block(), block()), torch.ones(2, 8), mode="train", lora=lora)
+    return sorted(program_graph(program).training.gradients)
+
+
+@pytest.mark.parametrize("targets", [None, "up", "*.up"])
+def test_lora_finds_a_layer_by_the_end_of_its_path_and_passes_over_a_router(targets):
+    assert adapted(rank=2, targets=targets) == [f"{block}.up.lora_{part}.weight" for block in "01" for part in "AB"]
+
+
+def test_a_target_that_returns_no_tensor_is_refused():
+    with pytest.raises(InputError, match=r"0\.router .*leave it out of lora\.targets"):
+        adapted(rank=2, targets="router")
