@@ -1,6 +1,6 @@
 """A graph has its ops in the order in which they run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -139,6 +139,16 @@ class LiveBytes(NamedTuple):
     saved: int
     """These are the activations that the forward pass has left for the backward pass."""
     other: int
+    """These are the remaining bytes that grow with the batch."""
+    fixed: int
+    """These are those that do not: libraries' workspaces, and terms of the weights' gradients."""
+
+    @staticmethod
+    def part_of(tensor: Tensor, saved: Container[str], terms: Container[str]) -> str:
+        """Return the field that counts the tensor, given the names of the saved tensors and of the gradients' terms."""
+        if tensor.role == "gradient":
+            return "gradients"
+        return "saved" if tensor.name in saved else "fixed" if tensor.name in terms else "other"
 
 
 @dataclass(frozen=True)

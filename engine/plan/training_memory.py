@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
+from engine.graph.gradient_terms import gradient_terms
 from engine.graph.graph import Graph, LiveBytes
-from engine.graph.tensor import Tensor
 from engine.plan.steps import Plan
 
 
@@ -34,21 +35,19 @@ class TrainingMemory:
         return self.weights + self.optimizer + sum(self.live[self.peak_place])
 
     def largest_batch(self, batch: int, available_bytes: int) -> int:
-        """Return the largest batch that fits, or 0. All but the weights, states and gradients grow in step with it."""
+        """Return the largest batch that fits, or 0, taking the saved and other bytes to grow in step with it."""
         room = available_bytes - self.weights - self.optimizer
-        limits = (batch * (room - each.gradients) // max(1, each.saved + each.other) for each in self.live)
+        limits = (batch * (room - each.gradients - each.fixed) // max(1, each.saved + each.other) for each in self.live)
         return max(0, min(limits))
 
 
 def _live_bytes(plan: Plan) -> Iterator[LiveBytes]:
     """A tensor lives from the step that writes it to the last that reads it."""
     graph, steps = plan.graph, plan.listed_steps
-    saved, totals, live = _saved_names(graph), Counter[str](), dict[str, tuple[str, int]]()
+    totals, live = Counter[str](), dict[str, tuple[str, int]]()
     last_reads = {tensor.name: place for place, step in enumerate(steps) for tensor in step.inputs}
     last_reads |= dict.fromkeys((tensor.name for tensor in graph.outputs), len(steps))
-
-    def part(tensor: Tensor) -> str:
-        return "gradients" if tensor.role == "gradient" else "saved" if tensor.name in saved else "other"
+    part = partial(LiveBytes.part_of, saved=_saved_names(graph), terms=gradient_terms(graph.ops))
 
     for tensor in graph.sources.values():
         if not tensor.is_weight and tensor.role != "optimizer":
@@ -62,7 +61,7 @@ def _live_bytes(plan: Plan) -> Iterator[LiveBytes]:
                 totals.subtract(dict([live.pop(overwritten[index])]))
             live[tensor.name] = part(tensor), tensor.nbytes
             totals[part(tensor)] += tensor.nbytes
-        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"])
+        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"], totals["fixed"])
         for name in (tensor.name for tensor in (*step.inputs, *step.outputs)):
             if name in live and last_reads.get(name, 0) <= place:
                 totals.subtract(dict([live.pop(name)]))

@@ -169,11 +169,12 @@ def _layers(
 
 def _training_memory(plan: Plan, batch: int | None, device_bytes: int) -> Memory:
     needed, reserved = TrainingMemory.of(plan), reserved_bytes(plan)
-    gradients, saved, other = map(list, zip(*needed.live, strict=True))
+    gradients, saved = [each.gradients for each in needed.live], [each.saved for each in needed.live]
+    other = [each.other + each.fixed for each in needed.live]
     return Memory(
         weights_bytes=needed.weights,
         cache_bytes=0,
-        activations_bytes=max(each.saved + each.other for each in needed.live),
+        activations_bytes=max(map(sum, zip(saved, other, strict=True))),
         gradients_bytes=max(gradients),
         optimizer_bytes=needed.optimizer,
         peak_bytes=needed.peak,

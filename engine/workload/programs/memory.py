@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from engine.graph.gradient_terms import gradient_terms
 from engine.graph.graph import LiveBytes
 from engine.graph.tensor import Tensor
 from engine.ops.aten.call import TorchCall
@@ -23,10 +24,10 @@ def live_bytes(ops: Sequence[TorchCall], held: Sequence[Tensor]) -> Iterator[Liv
     """
     saved = {tensor.name for op in ops for tensor in op.inputs if tensor.role == "saved"}
     live: dict[str, tuple[str, int]] = {}
-    totals = Counter({"other": _library_bytes(ops)})
+    totals, terms = Counter({"fixed": _library_bytes(ops)}), gradient_terms(ops)
 
     def hold(tensor: Tensor) -> None:
-        part = "gradients" if tensor.role == "gradient" else "saved" if tensor.name in saved else "other"
+        part = LiveBytes.part_of(tensor, saved, terms)
         live[tensor.name] = part, 0 if tensor.is_weight or tensor.role == "optimizer" else _allocated(tensor.base)
         totals[part] += live[tensor.name][1]
 
@@ -44,7 +45,7 @@ def live_bytes(ops: Sequence[TorchCall], held: Sequence[Tensor]) -> Iterator[Liv
                     live[result.name] = "saved", nbytes
                     totals[part] -= nbytes
                     totals["saved"] += nbytes
-        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"] + op.workspace_bytes)
+        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"] + op.workspace_bytes, totals["fixed"])
         for part, nbytes in [live.pop(name) for name in op.frees if name in live]:
             totals[part] -= nbytes
 
