@@ -30,6 +30,10 @@ def recorded_step(
     def prepared(_: object) -> Callable[[], Any]:
         twin, twin_args, twin_kwargs = module_twin(recorder, module, args, kwargs)
         targets = None if labels is None else recorder.twins.of(labels, "input.labels", "input")
+        if any(isinstance(each, torch.nn.Embedding) and each.sparse for each in twin.modules()):
+            raise UnrecordableError(
+                "has an nn.Embedding with sparse gradients, which are not recorded; set sparse=False"
+            )
         if how.lora:
             add_lora(twin, how.lora, recorder)
         follow_modules(twin, recorder)

@@ -298,6 +298,7 @@ def test_a_forward_pass_cannot_be_trained(tmp_path):
     ("module", "fields", "message"),
     [
         (nn.Linear(4, 4).requires_grad_(False), {}, "returns nothing that has a gradient"),
+        (nn.Embedding(4, 4, sparse=True), {}, "set sparse=False"),
         (nn.LSTM(4, 4), {}, "whose backward pass is not recorded"),
         (nn.Sequential(nn.Linear(4, 4)), {"recompute": "full"}, "has no repeated blocks"),
         (nn.Sequential(nn.Linear(4, 4)), {"recompute": "attention"}, "has no module with Attention"),
