@@ -50,6 +50,10 @@ def draw_memory(opened: OpenResult, variant: Variant) -> None:
     held = opened.cached(held_table, variant, _MOST_STEPS)
     widgets.text(f"{peak_text(variant.memory)} {room_text(variant.memory)}")
     widgets.chart(memory_areas(held.table, variant.memory, variant.source), "memory")
+    if (passes := max(step.count for step in variant.steps)) > 1:
+        st.caption(
+            f"Each of the {passes:,} micro-batches rises and falls like this. One is drawn, over the time of all."
+        )
     tables.download("held", held.whole, variant=variant.id, unit="GiB", source="computed")
 
 

@@ -52,9 +52,10 @@ def error_by_depth(
             f"{escaped(v)}, {escaped(name)}: {label}" for v, name in zip(rows["variant"], rows["name"], strict=True)
         ]
         mark(figure, list(rows["depth"]), tips, label, symbol, height)
-    ticks = _layer_ticks(errors)
+    ticks, trains = _layer_ticks(errors), (errors["phase"] == "backward").any()
+    axis_title = "layer, forward and then backward" if trains else "layer"
     figure.update_layout(
-        xaxis={"title": "layer", "tickvals": list(ticks), "ticktext": list(ticks.values()), "showgrid": True},
+        xaxis={"title": axis_title, "tickvals": list(ticks), "ticktext": list(ticks.values()), "showgrid": True},
         yaxis=_error_axis(errors[field]),
         showlegend=True,
     )
@@ -97,8 +98,8 @@ def _error_axis(errors: "pd.Series[float]") -> dict[str, object]:
 
 
 def _layer_ticks(errors: pd.DataFrame) -> dict[int, str]:
-    """Return each layer's name by the depth of its first step, unless it would touch the name before it."""
-    starts = errors.sort_values("depth").drop_duplicates("layer")
+    """Return each layer's name by the depth of its first step in each phase, unless it would touch another name."""
+    starts = errors.sort_values("depth").drop_duplicates(["layer", "phase"])
     gap, free_from = starts["depth"].max() / _MAX_TICKS, 0
     ticks = {}
     for depth, layer in zip(starts["depth"], starts["layer"], strict=True):

@@ -30,13 +30,14 @@ def error_table(variants: Iterable[Variant], limit: int) -> Largest:
     `depth` counts the graph's ops up to the step's last, so that differently fused variants line up. `source` is that
     of the errors, which need not be that of the times. `dtype` is the variant's, and `step_dtype` the step's own.
     """
-    of_step = attrgetter(*_STEP_FIELDS, "dtype")
+    of_step = attrgetter(*_STEP_FIELDS, "dtype", "phase")
     rows = [
         (variant.id, variant.backend, variant.dtype, variant.error_coverage.source, depth, *of_step(step))
         for variant in variants
         for step, depth in _with_depths(variant)
     ]
-    table = pd.DataFrame(rows, columns=["variant", "backend", "dtype", "source", "depth", *_STEP_FIELDS, "step_dtype"])
+    columns = ["variant", "backend", "dtype", "source", "depth", *_STEP_FIELDS, "step_dtype", "phase"]
+    table = pd.DataFrame(rows, columns=columns)
     table = table.astype(dict.fromkeys((*_ERRORS, "nan_count", "inf_count"), "float64"))
     # Steps that the error pass did not reach have nothing to draw, so they are the first to be cut.
     sizes = table[list(_ERRORS)].max(axis="columns").fillna(0).mask(table["status"] != "ok")

@@ -22,8 +22,11 @@ def test_every_page_shows_a_training_step(dashboard):
     assert layers["backward_us"].sum() == pytest.approx(phase_us(variant, "backward"))
     areas = [trace["y"] for trace in dashboard.charts[MEMORY]["data"] if "stackgroup" in trace]
     assert max(map(sum, zip(*areas, strict=True))) == pytest.approx(variant.memory_bytes / 2**20)
+    assert "Each of the 3 micro-batches" in dashboard.said("caption")
     errors = dashboard.page("precision").charts["Gradient error, predicted"]["data"][0]["y"]
     assert errors == [each.gradient_error for each in variant.layers if each.gradient_error]
+    axis = dashboard.charts["Accumulated error, predicted"]["layout"]["xaxis"]
+    assert axis["ticktext"].count("layer0") == 2 and "backward" in axis["title"]["text"]
     phases = dashboard.page("compare").tables["phases"].set_index("phase")
     assert phases["a_time_us"]["forward"] == pytest.approx(phase_us(variant, "forward"))
 
