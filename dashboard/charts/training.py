@@ -1,5 +1,7 @@
 """These charts show a training step: its layers' phases, its memory, and its gradients' errors."""
 
+from collections.abc import Iterator
+
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -30,13 +32,19 @@ _GIB = 2**30
 _NEAR_LIMIT = 0.5  # of the GPU's memory; a limit further above the peak would flatten the chart
 
 
-def phase_bars(layers: pd.DataFrame, title: str, source: str) -> go.Figure:
-    """Chart a `layer_phase_table`, with each layer's phases end to end."""
-    figure, names = go.Figure(), list(map(escaped, layers["layer"]))
+def _phase_series(layers: pd.DataFrame, names: list[str]) -> Iterator[tuple[str, str, "pd.Series[float]", list[str]]]:
+    """Yield each phase that takes any time, with its colour, and each layer's time and tooltip."""
     for phase, colour in PHASE_COLOURS.items():
         if (times := layers[f"{phase}_us"]).any():
             tips = [f"{name}<br>{phase}: {duration(time_us)}" for name, time_us in zip(names, times, strict=True)]
-            figure.add_trace(bars(names, times, {"color": colour}, tips, name=phase))
+            yield phase, colour, times, tips
+
+
+def phase_bars(layers: pd.DataFrame, title: str, source: str) -> go.Figure:
+    """Chart a `layer_phase_table`, with each layer's phases end to end."""
+    figure, names = go.Figure(), list(map(escaped, layers["layer"]))
+    for phase, colour, times, tips in _phase_series(layers, names):
+        figure.add_trace(bars(names, times, {"color": colour}, tips, name=phase))
     figure.update_xaxes(time_axis("time", room_for_labels(layers["time_us"], 0.02), 4))
     return titled_bars(figure, title, [source], rows_of(layers["layer"]), True).update_layout(barmode="stack")
 
@@ -44,10 +52,8 @@ def phase_bars(layers: pd.DataFrame, title: str, source: str) -> go.Figure:
 def phase_columns(layers: pd.DataFrame, source: str) -> go.Figure:
     """Chart a `layer_phase_table`, with each layer's phases side by side."""
     figure, names = go.Figure(), list(map(escaped, layers["layer"]))
-    for phase, colour in PHASE_COLOURS.items():
-        if (times := layers[f"{phase}_us"]).any():
-            tips = [f"{name}<br>{phase}: {duration(time_us)}" for name, time_us in zip(names, times, strict=True)]
-            figure.add_bar(x=names, y=nan_to_none(times), name=phase, marker_color=colour, hovertext=tips)
+    for phase, colour, times, tips in _phase_series(layers, names):
+        figure.add_bar(x=names, y=nan_to_none(times), name=phase, marker_color=colour, hovertext=tips)
     longest = layers[[f"{phase}_us" for phase in PHASES]].max()
     figure.update_xaxes(categories(layers["layer"])).update_yaxes(time_axis("time", room_for_labels(longest, 0.05)))
     return titled(figure, "Each layer's phases", [source], 340).update_layout(barmode="group", showlegend=True)
