@@ -26,7 +26,7 @@ def test_every_page_shows_a_training_step(dashboard):
     errors = dashboard.page("precision").charts["Gradient error, predicted"]["data"][0]["y"]
     assert errors == [each.gradient_error for each in variant.layers if each.gradient_error]
     axis = dashboard.charts["Accumulated error, predicted"]["layout"]["xaxis"]
-    assert axis["ticktext"].count("layer0") == 2 and "backward" in axis["title"]["text"]
+    assert axis["ticktext"].count("embed") == 2 and "backward" in axis["title"]["text"]
     phases = dashboard.page("compare").tables["phases"].set_index("phase")
     assert phases["a_time_us"]["forward"] == pytest.approx(phase_us(variant, "forward"))
 
