@@ -15,7 +15,6 @@ from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
 from engine.plan.training_memory import TrainingMemory
 from engine.result.gemm_shape import GemmShape
-from engine.result.optimizer_steps import with_optimizer_named
 from engine.result.schema import (
     AllReduce,
     ConvolutionResult,
@@ -52,7 +51,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         totals |= {"kernels": whole.kernels, "spread_us": whole.spread_us, "clocks": whole.clocks}
     memory, deployment = _memory(plan, timing), plan.graph.deployment
     all_reduce = AllReduce(count=deployment.all_reduces, bytes=deployment.all_reduce_bytes)
-    variant = Variant(
+    return Variant(
         id=plan.id,
         backend=plan.backend,
         fusion=plan.fusion,
@@ -84,7 +83,6 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         steps=steps,
         **totals,
     )
-    return with_optimizer_named(variant)
 
 
 def _mfu(graph: Graph, timing: PlanTiming, time_us: float | None) -> float | None:
@@ -171,11 +169,12 @@ def _layers(
 
 def _training_memory(plan: Plan, batch: int | None, device_bytes: int) -> Memory:
     needed, reserved = TrainingMemory.of(plan), reserved_bytes(plan)
-    gradients, saved, other = map(list, zip(*needed.live, strict=True))
+    gradients, saved = [each.gradients for each in needed.live], [each.saved for each in needed.live]
+    other = [each.other + each.fixed for each in needed.live]
     return Memory(
         weights_bytes=needed.weights,
         cache_bytes=0,
-        activations_bytes=max(each.saved + each.other for each in needed.live),
+        activations_bytes=max(map(sum, zip(saved, other, strict=True))),
         gradients_bytes=max(gradients),
         optimizer_bytes=needed.optimizer,
         peak_bytes=needed.peak,
