@@ -177,7 +177,7 @@ def test_wgmma_tiles_never_spill(use, quarter):
 
 TRAINING_USES = [
     "bias+gelu_aux", "bias+swiglu_aux", "bias+swiglu_aux+residual", "bias+residual+relu_mask", "gelu_grad",
-    "gelu_grad+bias_grad", "mask_grad+bias_grad", "geglu_grad", "accumulate", "accumulate_fp32", "",
+    "gelu_grad+bias_grad", "mask_grad+bias_grad", "geglu_grad", "accumulate", "accumulate_fp32", "bias_grad", "",
 ]  # fmt: skip
 
 
@@ -186,7 +186,9 @@ TRAINING_USES = [
 @pytest.mark.parametrize("epilogue", TRAINING_USES)
 def test_training_epilogues_never_spill(epilogue, are_all):
     is_backward = not ("_aux" in epilogue or "_mask" in epilogue)
-    step = training_step("gemm", "fp16", 4096, 4096, 4096, epilogue, trans_w=is_backward)
+    step = training_step(
+        "gemm", "fp16", 4096, 4096, 4096, epilogue, trans_x=epilogue == "bias_grad", trans_w=is_backward
+    )
     tiles = [tile for tile in (*BACKWARD_TILES, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
     assert len(tiles) > 20
     largest = sorted(tiles, key=lambda tile: tile.sums_per_lane)[-2:]

@@ -34,6 +34,8 @@ LISTED = [
     ("mask_grad+bias_grad", "bf16", DGRAD, (256, 512, 4096)),
     ("accumulate", "bf16", WGRAD, (1024, 1024, 8192)),
     ("accumulate_fp32", "bf16", WGRAD, (3072, 768, 8192)),
+    ("bias_grad", "bf16", WGRAD, (3072, 1024, 8192)),
+    ("bias_grad", "fp16", WGRAD, (768, 768, 8192)),
     ("", "fp16", WGRAD, (3072, 768, 8192)),
     ("", "fp16", WGRAD, (16, 2048, 8192)),
 ]

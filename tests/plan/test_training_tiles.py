@@ -39,7 +39,7 @@ def test_hopper_has_every_ability_and_no_other_gpu_has_any():
         ("gelu_aux", {"n": 100}, "multiples of 8"),
         ("swiglu_aux", {"n": 24}, "multiples of 8"),
         ("accumulate", {"n": 100}, "multiples of 8"),
-        ("bias_grad", {"trans_x": True}, "after the gradient of an activation"),
+        ("swiglu_grad+bias_grad", {}, "not after a gate's gradient"),
         ("gelu_grad+bias_grad", {"batch": 2}, "lone GEMM"),
         ("gelu_grad", {"m": 2**31 - 8}, "no dimension over"),
     ],

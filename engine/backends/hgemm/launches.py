@@ -20,6 +20,7 @@ from engine.ops.training_epilogue import TrainingEpilogue
 KERNELS = Path(__file__).with_name("kernels")
 
 _MMA_BAND = 8
+_MOST_TURNS = 4  # as in x_sums.cuh
 _STREAMED_BYTES = 64 << 20  # an output that the next kernel could not find in L2 anyway
 _STREAMED_PREFETCH_BYTES = 128 << 10
 _REPACK_THREADS, _REPACK_PER_THREAD = 256, 4
@@ -30,8 +31,8 @@ def hgemm_recipe(group: FusionGroup, gemm: Gemm, tile: MmaTile | WgmmaTile, uses
     if isinstance(tile, MmaTile):
         return Recipe((mma_launch(group, gemm, tile),))
     x, w, _ = gemm_operands(group, gemm)
-    bias_grad, partial_rows = TrainingEpilogue.of(group).bias_grad, 4 * math.ceil(gemm.m / tile.rows_per_consumer)
-    used = aligned(4 * partial_rows * gemm.n) if bias_grad else 0  # each warp's column sums come first, in fp32
+    bias_grad, partial_rows = TrainingEpilogue.of(group).bias_grad, _partial_rows(group, gemm, tile)
+    used = aligned(4 * partial_rows * bias_grad.output.size) if bias_grad else 0  # the partial sums come first, in fp32
     launches, operands, layouts = [], [x, w], [gemm.x, gemm.w]
     is_fed = tile.oriented(tile.fed, False)
     for index, (rows, cols) in enumerate(gemm.stored_shapes):
@@ -48,6 +49,14 @@ def hgemm_recipe(group: FusionGroup, gemm: Gemm, tile: MmaTile | WgmmaTile, uses
         last = with_partial_sums(group, launches[-1], partial_rows, bias_grad.output).launches[-1]
         launches.append(replace(last.with_defines(USES_PDL=uses_pdl), uses_pdl=uses_pdl))
     return Recipe(tuple(launches), used)
+
+
+def _partial_rows(group: FusionGroup, gemm: Gemm, tile: WgmmaTile) -> int:
+    """Return how many warps each leave a part of every element of a bias's gradient."""
+    if not output_stage(group).sums_x:
+        return 4 * math.ceil(gemm.m / tile.rows_per_consumer)
+    turns = min(_MOST_TURNS, math.ceil(gemm.n / tile.oriented(tile.a, tile.b)[1]))
+    return turns * tile.splits * 4 * tile.a // tile.rows_per_consumer
 
 
 def mma_defines(group: FusionGroup, gemm: Gemm, tile: MmaTile) -> dict[str, Define]:
@@ -132,8 +141,8 @@ def _output_arguments(group: FusionGroup, gemm: Gemm, tile: WgmmaTile) -> tuple[
     else:
         stored = maps(y) + maps(saved, output.parts - 1)
         fetched = maps(y if output.adds_to else epilogue_operands(group)[1])
-    if not output.is_training or output.adds_to_fp32:
-        return [stored[0], fetched[0]], []
+    if output.output_class != "TRAINING":
+        return [stored[0], fetched[0]], [Operand(SCRATCH)] if output.sums_x else []
     second, third, *_ = *stored[1:], *fetched[1:], *maps(None, 2)
     pointers = (saved if output.has_mask else None, Operand(SCRATCH) if output.sums_columns else None)
     return [stored[0], fetched[0]], [second, third, *pointers]

@@ -22,6 +22,8 @@ class OutputStage:
     """The kernel applies the gradient of this activation."""
     has_mask: bool = False
     sums_columns: bool = False
+    sums_x: bool = False
+    """The kernel sums X along k, as `kernels/wgmma/x_sums.cuh` explains, and stores Y as a forward pass does."""
     adds_to: int | None = None
     """The kernel adds its product to a sum whose elements have this many bits."""
     parts: int = 1
@@ -38,12 +40,16 @@ class OutputStage:
         return self.adds_to == 32
 
     @property
+    def output_class(self) -> str:
+        return "FP32_SUM" if self.adds_to_fp32 else "TRAINING" if self.is_training and not self.sums_x else "FORWARD"
+
+    @property
     def defines(self) -> dict[str, Define]:
         """Return the macros, which override the forward epilogue's. A sum in 16 bits is a residual that lies in Y."""
         defines: dict[str, Define] = {
-            "OUTPUT": "FP32_SUM" if self.adds_to_fp32 else "TRAINING" if self.is_training else "FORWARD",
+            "OUTPUT": self.output_class,
             "KEEPS_INPUT": self.keeps_input, "GRAD": bool(self.grad), "MASK": self.has_mask,
-            "SUMS_COLUMNS": self.sums_columns,
+            "SUMS_COLUMNS": self.sums_columns, "SUMS_X": self.sums_x,
         }  # fmt: skip
         if self.grad:
             defines["ACTIVATION"] = self.grad
@@ -67,6 +73,8 @@ def output_stage(group: FusionGroup) -> OutputStage:
             grad=grad.function, has_mask=grad.has_mask, sums_columns=bool(training.bias_grad),
             parts=halves, fetched=0 if grad.has_mask else halves,
         )  # fmt: skip
+    if training.bias_grad:
+        return OutputStage(sums_x=True)
     if not training.aux:
         return _FORWARD
     if training.aux.dtype.is_index:
@@ -82,8 +90,8 @@ def training_refusal(group: FusionGroup, capability: int) -> str | None:
     gemm, grad, result = gemm_of(group), training.activation_grad, gemm_result(group)
     if capability != HOPPER:
         return f"hgemm has its training epilogues on sm_{HOPPER} only, and this GPU is sm_{capability}"
-    if training.bias_grad and (not grad or grad.is_gate or gemm.batch > 1):
-        return "hgemm sums a bias's gradient only in a lone GEMM, after the gradient of an activation that is no gate"
+    if training.bias_grad and ((grad and grad.is_gate) or gemm.batch > 1):
+        return "hgemm sums a bias's gradient only in a lone GEMM, and not after a gate's gradient"
     written = (result, training.aux, training.bias_grad and training.bias_grad.output)
     if {tensor.name for tensor in group.outputs} != {tensor.name for tensor in written if tensor}:
         return "hgemm stores its result, an activation's input and a bias's gradient, and these ops need other values"

@@ -156,10 +156,15 @@ class WgmmaTile:
         return self.buffers(group).stages >= 3 and math.ceil(gemm.k / self.k) >= self.splits
 
     def _has_epilogue(self, group: FusionGroup) -> bool:
-        """A mask and column sums need Y's rows to be A's. The more that an epilogue holds, the fewer sums fit."""
+        """A mask and column sums need Y's rows to be A's, and X's sums need whole panels.
+
+        The more that an epilogue holds, the fewer sums fit.
+        """
         output = output_stage(group)
         if not output.is_training:
             return True
+        if output.sums_x and self.oriented(self.a, self.b)[0] % 64:
+            return False
         if self.swapped and (output.has_mask or output.sums_columns):
             return False
         if output.sums_columns and self.b > 4 * self.piece_width(group):  # each piece has its totals in registers

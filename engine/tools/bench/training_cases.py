@@ -60,6 +60,7 @@ def _fused(dtype: str) -> Iterator[Step]:
     yield _dgrad("gpt2-medium.mlp.down", dtype, 1024, 4096, "gelu_tanh_grad")
     yield _dgrad("gpt2-medium.mlp.down", dtype, 1024, 4096, "gelu_tanh_grad+bias_grad")
     yield _wgrad("gpt2-medium.mlp.up", dtype, 4096, 1024, "accumulate_fp32")
+    yield _wgrad("gpt2-medium.attn.qkv", dtype, 3072, 1024, "bias_grad")
     yield _forward("bert.mlp.up", dtype, 3072, 768, "bias+gelu_aux")
     yield _dgrad("bert.mlp.down", dtype, 768, 3072, "gelu_grad+bias_grad")
     yield _forward("llama3.2-1b.mlp.up", dtype, 16384, 2048, "swiglu_aux")

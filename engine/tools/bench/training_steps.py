@@ -27,10 +27,11 @@ def training_step(
     """Return hgemm's step for a GEMM and the ops that `epilogue` joins with `+`.
 
     Those are `bias`, `residual`, `FUNCTION_aux`, `relu_mask`, `FUNCTION_grad`, `mask_grad`, `bias_grad`, `accumulate`
-    and `accumulate_fp32`. Under `trans_x` the GEMM is a weight's gradient, so its W is a saved activation.
+    and `accumulate_fp32`. Under `trans_x` the GEMM is a weight's gradient, so its W is a saved activation, and
+    `bias_grad` alone sums its X.
     """
     x_shape, w_shape = (k, m) if trans_x else (m, k), (k, n) if trans_w else (n, k)
-    x = Tensor("x", (batch, *x_shape), DTYPES[dtype])
+    x = Tensor("x", (batch * x_shape[0], x_shape[1]), DTYPES[dtype])
     w = Tensor("w", (batch, *w_shape), x.dtype, not trans_x, std=1 / math.sqrt(k), role="saved" if trans_x else None)
     layouts: dict[str, Any] = {
         side: Layout(cols, rows * cols if batch > 1 else 0)
@@ -43,6 +44,9 @@ def training_step(
     ops: list[Op] = [gemm]
     kept = []
     for word in filter(None, epilogue.split("+")):
+        if word == "bias_grad" and len(ops) == 1:
+            ops.append(_op(f"{name}.{word}", word, x))
+            continue
         if word == "bias_grad" or word.endswith("_aux"):
             kept.append(len(ops) - 1)
         ops.append(_op(f"{name}.{word}", word, ops[-1].output))

@@ -8,8 +8,9 @@
 #include "wgmma/pipeline.cuh"
 #include "wgmma/schedule.cuh"
 #include "wgmma/split_k.cuh"
+#include "wgmma/x_sums.cuh"
 
-// OUTPUT is one of these. Only a training epilogue has the kernel's last four parameters.
+// OUTPUT is one of these. Only a training epilogue has the kernel's last parameters.
 #define FORWARD 1
 #define TRAINING 2
 #define FP32_SUM 3
@@ -58,7 +59,7 @@ __device__ inline void produce(Loader& loader, const Problem& problem, Rank rank
 }
 
 __device__ inline void consume(Ring ring, SplitSums split, Output output, const Target& target,
-                               const Problem& problem, Rank rank, int warp) {
+                               const Problem& problem, Rank rank, int warp, float* x_partials) {
   const Depth depth(problem.k, rank.split);
   const int group = warp / 4, first_row = PINGPONG ? 0 : group * kBlocks * 64;
   const u32 step_to_own = PINGPONG ? 2 * tile_step() : tile_step();
@@ -68,6 +69,7 @@ __device__ inline void consume(Ring ring, SplitSums split, Output output, const 
 
   for (u32 tile = first_tile() + PINGPONG * group * tile_step(); tile < problem.order.count; tile += step_to_own) {
     Corner corner = corner_of(tile, problem, rank);
+    XSums x_sums(problem, corner, warp);
     corner.a += first_row + warp % 4 * 16;
     const TileBias bias(target, corner);
 
@@ -77,12 +79,14 @@ __device__ inline void consume(Ring ring, SplitSums split, Output output, const 
 #pragma unroll 1
     for (int step = 0; step < depth.steps; ++step) {
       consumer.multiply(sums, step == 0);
+      if constexpr (SUMS_X) x_sums.add(consumer, step);
       if (split.owns_rows() && step == Output::fetch_step(depth.steps)) output.fetch(corner);
     }
     if (PINGPONG && tile + tile_step() < problem.order.count) named_arrive(2 - group, 256);
     consumer.finish(sums);
     if constexpr (PINGPONG) consumer.skip(depth.steps);
 
+    if constexpr (SUMS_X) x_sums.store(x_partials, problem, rank);
     if constexpr (SPLITS > 1) split.gather(sums);
     if (split.owns_rows()) output.store(sums, bias, corner);
   }
@@ -98,8 +102,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 #if OUTPUT == TRAINING
                           , const __grid_constant__ TensorMap map_second, const __grid_constant__ TensorMap map_third,
                           unsigned char* mask, float* partial_sums
+#elif SUMS_X
+                          , float* x_partials
 #endif
     ) {
+#if !SUMS_X
+  float* const x_partials = nullptr;
+#endif
   extern __shared__ __align__(1024) unsigned char shared[];
   const u32 start = __cvta_generic_to_shared(shared);
   const Ring ring(start, start + kRingBarriersAt);
@@ -147,6 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 #else
     const Output output(map_y, map_residual, target, start + kSlotsAt + warp * Output::kBytes, fetch_landed);
 #endif
-    consume(ring, SplitSums(start + kInboxesAt, splits_landed, warp, rank), output, target, problem, rank, warp);
+    const SplitSums split(start + kInboxesAt, splits_landed, warp, rank);
+    consume(ring, split, output, target, problem, rank, warp, x_partials);
   }
 }

@@ -130,6 +130,11 @@ class Consumer : Ring {
     advance();
   }
 
+  // Returns where X lies for each 64 of k in the stage that is being multiplied.
+  __device__ u32 busy_x(int part) const {
+    return stages + busy_slot * kStageBytes + part * kPairBytes + (SWAPPED ? OperandA::kBytes : 0);
+  }
+
   __device__ void finish(Sums& sums) const {
     wait_for_products<0>();
     release(busy_slot);
