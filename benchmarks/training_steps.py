@@ -15,6 +15,9 @@ import gemmscope
 FIGURES = Path(__file__).with_name("h100_training_steps.json")
 VARIANTS = (("cublas", "none"), ("cublaslt", "framework"), ("best", "full"))
 
+Misses = dict[str, tuple[float, float]]
+"""Each variant has its measured time, and the share by which the prediction exceeds that."""
+
 
 class TrainingStep(NamedTuple):
     description: str
@@ -81,17 +84,16 @@ def times_us(step: TrainingStep, device: str) -> dict[str, float]:
     }
 
 
-def misses() -> Iterator[tuple[str, dict[str, tuple[float, float]]]]:
-    """Yield each step's measured time, and by what share the prediction exceeds it, for each variant."""
+def misses() -> Iterator[tuple[str, Misses]]:
     for name, measured in json.loads(FIGURES.read_text()).items():
         predicted = times_us(STEPS[name], "h100")
         yield name, {variant: (time_us, predicted[variant] / time_us - 1) for variant, time_us in measured.items()}
 
 
-def table() -> Iterator[str]:
+def table(steps: dict[str, Misses]) -> Iterator[str]:
     yield "| Model | Input | " + " | ".join(f"`{backend}/{fusion}` | Predicted" for backend, fusion in VARIANTS) + " |"
     yield "|---|---|" + "--:|--:|" * len(VARIANTS)
-    for name, found in misses():
+    for name, found in steps.items():
         cells = (f"{time_us / 1e3:.1f} ms | {miss:+.1%}" for time_us, miss in found.values())
         yield f"| {name} | {STEPS[name].description} | {' | '.join(cells)} |"
 
@@ -99,4 +101,4 @@ def table() -> Iterator[str]:
 if __name__ == "__main__":
     if "--measure" in sys.argv:
         FIGURES.write_text(json.dumps({name: times_us(step, "cuda") for name, step in STEPS.items()}, indent=1) + "\n")
-    print(*table(), sep="\n")
+    print(*table(dict(misses())), sep="\n")

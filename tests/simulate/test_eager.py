@@ -173,6 +173,27 @@ def test_the_manual_has_the_current_table():
     assert eager.table() in (ROOT / "docs" / "eager.md").read_text()
 
 
+def test_a_planar_batch_norm_is_slow_on_few_channels():
+    def backward_us(channels):
+        with torch.device("meta"):
+            norm = nn.BatchNorm2d(channels).bfloat16()
+        x = meta(2048 // channels, channels, 112, 112).requires_grad_()
+        program = gemmscope.from_module(norm, x, mode="train")
+        steps = gemmscope.profile(program, device="h100", backend="torch", error=False).variants[0].steps
+        return next(step.time_us for step in steps if step.ops == ["batch_norm_backward"])
+
+    assert backward_us(16) > 3 * backward_us(512)
+
+
+@pytest.mark.slow
+def test_training_steps_against_their_real_ones():
+    misses = []
+    for name, measured, variant in eager.predictions(trains=True):
+        misses.append(abs(variant.time_us / measured["time_us"] - 1))
+        assert variant.memory_bytes == pytest.approx(measured["memory_bytes"], rel=0.03), name
+    assert statistics.mean(misses) < 0.05 and max(misses) < 0.10
+
+
 @pytest.mark.slow
 def test_the_manual_has_the_current_table_of_training_steps():
     assert eager.table(trains=True) in (ROOT / "docs" / "eager.md").read_text()

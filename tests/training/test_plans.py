@@ -8,6 +8,7 @@ from engine.base.arrays import NUMPY
 from engine.base.errors import InputError, MachineError
 from engine.graph.check import check
 from engine.graph.op import evaluate
+from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward
 from engine.passes.precision import decompose
 from engine.plan.memory import lay_out
 from engine.plan.ranges import parse_range, step_range
@@ -184,3 +185,22 @@ def test_fused_steps_are_named_for_what_they_do():
 def test_a_bare_rank_is_told_where_it_goes():
     with pytest.raises(InputError, match=r"lora \(8\) must be none, or .* --set lora\.rank=8$"):
         training("llama", lora=8)
+
+
+@pytest.mark.parametrize(
+    ("name", "fusion", "is_packed"),
+    [
+        ("decoder", "full", True),
+        ("decoder", "framework", False),
+        ("llama", "full", False),
+        ("translator", "full", True),
+    ],
+)
+def test_attentions_gradients_go_straight_into_a_projection_that_they_fill(name, fusion, is_packed):
+    steps = [step for step in plan_of(training(name), "cublas", fusion).steps if len(step.ops) == BACKWARD_OPS + 1]
+    steps = [step for step in steps if step.kind == "attention"]
+    assert bool(steps) == is_packed
+    for step in steps:
+        heads = AttentionBackward.of(step.ops).heads
+        assert step.outputs == (step.ops[-1].output,)
+        assert [heads[each].place for each in ("dQ", "dK", "dV")] == [heads[each].place for each in "qkv"]

@@ -341,3 +341,24 @@ def test_lora_finds_a_layer_by_the_end_of_its_path_and_passes_over_a_router(targ
 def test_a_target_that_returns_no_tensor_is_refused():
     with pytest.raises(InputError, match=r"0\.router .*leave it out of lora\.targets"):
         adapted(rank=2, targets="router")
+
+
+def test_a_trained_masks_rows_are_padded_once_for_both_passes():
+    calls = {op.label: op for op in program_graph(recorded("trained mask")).ops}
+    forward, backward = (calls[label]["attn_mask"] for label in ("attention", "attention_backward"))
+    assert (forward.name, forward.shape[-1], forward.strides[-2]) == (backward.name, 5, 8)
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "workspace"),
+    [(56, 64, "sums"), (7, 320, "sums"), (8, 320, "transposed"), (7, 2048, "transposed"), (1, 320, None)],
+)
+def test_the_workspace_of_a_planar_convolutions_weight_gradient(side, channels, workspace):
+    with torch.device("meta"):
+        convolution = nn.Conv2d(channels, 4 * channels, 1, bias=False).bfloat16()
+        x = torch.empty(64, channels, side, side, dtype=torch.bfloat16)
+    ops = program_graph(gemmscope.from_module(convolution, x, mode="train")).ops
+    (call,) = (op for op in ops if op.label == "convolution_wgrad")
+    weights = convolution.weight.numel()
+    sizes = {"sums": 4 * 64 * weights, "transposed": 2 * (5 * x.numel() + weights), None: 0}
+    assert call.workspace_bytes == sizes[workspace]
