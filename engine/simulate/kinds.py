@@ -1,17 +1,14 @@
 """The kinds of kernel. Each has its own constants in a profile, and every step is of exactly one."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.base.errors import MachineError
 from engine.base.values import shown
-from engine.graph.work import BACKWARD
 from engine.ops.training_epilogue import ABILITIES
-from engine.result.specs import Specs
 from engine.simulate.attention_model import DECODE, PROMPT, decode_parts, prompt_parts
 from engine.simulate.gemm_model import (
     FP8_FAST_TILES,
@@ -25,20 +22,8 @@ from engine.simulate.gemm_model import (
     hgemm_parts,
     vendor_parts,
 )
-from engine.simulate.image_training_model import (
-    BATCH_NORM,
-    INPUT_GRADIENT,
-    WALKING,
-    WEIGHT_GRADIENT,
-    depthwise_input_parts,
-    depthwise_weight_parts,
-    input_gradient_parts,
-    last_batch_norm_parts,
-    planar_batch_norm_parts,
-    weight_gradient_parts,
-)
+from engine.simulate.kind import Kind, Mask, of_kernel
 from engine.simulate.memory_model import MEMORY_BOUND, memory_bound_parts
-from engine.simulate.physics import Constants, Parts
 from engine.simulate.thin_model import THIN, thin_parts
 from engine.simulate.torch_model import (
     CONVOLUTION,
@@ -53,19 +38,10 @@ from engine.simulate.torch_model import (
     row_wise_parts,
     windowed_parts,
 )
+from engine.simulate.torch_training_kinds import torch_training_kinds
 from engine.simulate.torch_training_model import (
     ATTENTION_BACKWARD,
-    BATCH_STATISTICS,
-    EMBEDDING_BACKWARD,
-    LOSS,
-    MULTI_TENSOR,
-    TWO_PASSES,
     attention_backward_parts,
-    batch_statistics_parts,
-    embedding_backward_parts,
-    loss_parts,
-    multi_tensor_parts,
-    two_pass_parts,
 )
 from engine.simulate.training_model import (
     LOOKUP_GRAD,
@@ -79,32 +55,6 @@ from engine.simulate.training_model import (
 from engine.simulate.work import Table
 
 _THIN_ROWS = 16
-_LONG_ROW = 8192
-
-Mask: TypeAlias = NDArray[np.bool_]
-
-
-@dataclass(frozen=True)
-class Kind:
-    title: str
-    selects: Callable[[Table], Mask]
-    """The test for its steps. A step that passes the tests of several kinds is of the last of them."""
-    parts: Callable[[Table, Specs, Constants], Parts]
-    start: Constants
-    """Every constant that the kind has, at the value that a fit starts from and is drawn back to. A profile that
-    lacks a constant takes this value, so a new constant should start where it has no effect."""
-    nears_peak: bool = False
-    """This says whether its main loop keeps the tensor cores busy on every GPU."""
-    dtype: str = "fp16"
-    """The dtype whose peak rate it has."""
-    split_from: str | None = None
-    """The older kind that it takes its steps from. They stay of that kind for a profile that lacks this one."""
-    is_measured: bool = True
-    """A calibration has cases of the kind. Without any, it always has its starting constants."""
-
-
-def _kernel(*names: str) -> Callable[[Table], Mask]:
-    return lambda work: np.isin(work.kernel, names)
 
 
 def _vendor(**fields: str) -> Callable[[Table], Mask]:
@@ -144,18 +94,6 @@ def _fused(*functions: str) -> Callable[[Table], Mask]:
 
 def _is_eager(work: Table) -> Mask:
     return np.asarray(work.eager > 0)
-
-
-def _is_backward(work: Table) -> Mask:
-    return np.asarray(work.training == BACKWARD)
-
-
-def _is_in_training(work: Table) -> Mask:
-    return np.asarray(work.training > 0)
-
-
-def _function(name: str) -> Callable[[Table], Mask]:
-    return lambda work: np.asarray(work.function == name)
 
 
 _OLDER = GEMM | MISALIGNED | {"tflops_per_w": 3.0, "k_step_clocks": 120.0, "tile_clocks": 200.0, "tail_share": 0.5}
@@ -205,16 +143,16 @@ KINDS = {
     ),
     "pointwise": Kind(
         "pointwise kernels",
-        _kernel("pointwise", "gate"),
+        of_kernel("pointwise", "gate"),
         memory_bound_parts,
         MEMORY_BOUND | {"latency_clocks": 3.0, "row_clocks": 0.1},
     ),
-    "norm": Kind("norms", _kernel("norm"), memory_bound_parts, MEMORY_BOUND),
-    "softmax": Kind("softmax kernels", _kernel("softmax"), memory_bound_parts, MEMORY_BOUND),
-    "heads": Kind("copies of heads", _kernel("heads"), memory_bound_parts, MEMORY_BOUND),
-    "im2col": Kind("im2col kernels", _kernel("im2col"), memory_bound_parts, MEMORY_BOUND),
-    "pool": Kind("pools", _kernel("pool"), memory_bound_parts, MEMORY_BOUND),
-    "gather": Kind("routing and embedding kernels", _kernel("gather", "route"), memory_bound_parts, MEMORY_BOUND),
+    "norm": Kind("norms", of_kernel("norm"), memory_bound_parts, MEMORY_BOUND),
+    "softmax": Kind("softmax kernels", of_kernel("softmax"), memory_bound_parts, MEMORY_BOUND),
+    "heads": Kind("copies of heads", of_kernel("heads"), memory_bound_parts, MEMORY_BOUND),
+    "im2col": Kind("im2col kernels", of_kernel("im2col"), memory_bound_parts, MEMORY_BOUND),
+    "pool": Kind("pools", of_kernel("pool"), memory_bound_parts, MEMORY_BOUND),
+    "gather": Kind("routing and embedding kernels", of_kernel("gather", "route"), memory_bound_parts, MEMORY_BOUND),
     "fp8": Kind("fp8 GEMMs", _vendor(dtype="fp8"), FP8_TILES.parts, _FP8, dtype="fp8"),
     "fp8_fast": Kind(
         "fp8 GEMMs with fast accumulation",
@@ -238,7 +176,7 @@ KINDS = {
         FP16_SUMS_TILES.parts,
         GEMM,
     ),
-    "quantise": Kind("quantising kernels", _kernel("quantise"), memory_bound_parts, MEMORY_BOUND),
+    "quantise": Kind("quantising kernels", of_kernel("quantise"), memory_bound_parts, MEMORY_BOUND),
     "norm_quantise": Kind(
         "norms that quantise",
         lambda work: (work.kernel == "norm") & (work.quantises != ""),
@@ -266,17 +204,17 @@ KINDS = {
     ),
     "cudnn_backward": Kind(
         "backward passes of cuDNN's attention",
-        _kernel("attention_backward"),
+        of_kernel("attention_backward"),
         attention_backward_parts,
         ATTENTION_BACKWARD,
     ),
-    "scatter": Kind("gradients of heads and of slices", _kernel("scatter"), memory_bound_parts, STREAMING),
-    "unsliding": Kind("gradients of im2col and of pools", _kernel("unsliding"), memory_bound_parts, MEMORY_BOUND),
-    "column_sum": Kind("gradients of biases", _kernel("column_sum"), two_kernel_parts, TWO_KERNELS),
-    "norm_grad": Kind("gradients of norms", _kernel("norm_grad"), two_kernel_parts, TWO_KERNELS),
-    "lookup_grad": Kind("gradients of embeddings", _kernel("lookup_grad"), lookup_grad_parts, LOOKUP_GRAD),
-    "loss": Kind("losses", _kernel("loss"), own_loss_parts, OWN_LOSS),
-    "update": Kind("optimizers' steps", _kernel("update"), memory_bound_parts, STREAMING),
+    "scatter": Kind("gradients of heads and of slices", of_kernel("scatter"), memory_bound_parts, STREAMING),
+    "unsliding": Kind("gradients of im2col and of pools", of_kernel("unsliding"), memory_bound_parts, MEMORY_BOUND),
+    "column_sum": Kind("gradients of biases", of_kernel("column_sum"), two_kernel_parts, TWO_KERNELS),
+    "norm_grad": Kind("gradients of norms", of_kernel("norm_grad"), two_kernel_parts, TWO_KERNELS),
+    "lookup_grad": Kind("gradients of embeddings", of_kernel("lookup_grad"), lookup_grad_parts, LOOKUP_GRAD),
+    "loss": Kind("losses", of_kernel("loss"), own_loss_parts, OWN_LOSS),
+    "update": Kind("optimizers' steps", of_kernel("update"), memory_bound_parts, STREAMING),
     "torch_gemm": Kind("GEMMs that PyTorch launches", _is_eager, vendor_parts, GEMM, True, split_from="vendor"),
     "torch_gemm_fp32": Kind(
         "fp32 GEMMs that PyTorch launches", _is_eager, LEGACY_TILES.parts, _FP32, dtype="fp32", split_from="fp32"
@@ -290,13 +228,13 @@ KINDS = {
     ),
     "torch_attention": Kind(
         "memory-efficient attention steps",
-        _kernel("torch_attention"),
+        of_kernel("torch_attention"),
         prompt_parts,
         PROMPT | {"sm_flops_per_clock": 250.0},
     ),
-    "torch_grouped": Kind("grouped GEMMs", _kernel("torch_grouped"), vendor_parts, GEMM | {"launch_us": 6.0}),
+    "torch_grouped": Kind("grouped GEMMs", of_kernel("torch_grouped"), vendor_parts, GEMM | {"launch_us": 6.0}),
     **{
-        f"torch_{name}": Kind(f"{title} of PyTorch's", _kernel(f"torch_{name}"), parts, start)
+        f"torch_{name}": Kind(f"{title} of PyTorch's", of_kernel(f"torch_{name}"), parts, start)
         for name, title, parts, start in (
             ("vector", "dense elementwise kernels", elementwise_parts, ELEMENTWISE),
             ("strided", "strided elementwise kernels", elementwise_parts, ELEMENTWISE),
@@ -338,96 +276,15 @@ KINDS = {
         CONVOLUTION,
     ),
     "torch_recurrent": Kind(
-        "recurrent layers", _kernel("torch_recurrent"), recurrent_parts, RECURRENT, is_measured=False
+        "recurrent layers", of_kernel("torch_recurrent"), recurrent_parts, RECURRENT, is_measured=False
     ),
     "torch_other": Kind(
-        "ops that gemmscope does not know", _kernel("torch_other"), elementwise_parts, ELEMENTWISE, is_measured=False
+        "ops that gemmscope does not know", of_kernel("torch_other"), elementwise_parts, ELEMENTWISE, is_measured=False
     ),
 }
 
 
-def _split(older: str, title: str, selects: Callable[[Table], Mask], *physics: Any) -> Kind:
-    """The kind has the older one's physics, unless it is given its own `parts` and `start`."""
-    own = dict(zip(("parts", "start"), physics, strict=False))
-    return replace(KINDS[older], title=title, selects=selects, split_from=older, **own)
-
-
-def _own_batch_norm(kernel: str, channels_last: int) -> Callable[[Table], Mask]:
-    """Select the batch norms that PyTorch runs on its own kernels. It hands those in fp32 to cuDNN."""
-    return lambda work: (work.kernel == kernel) & (work.itemsize == 2) & (work.channels_last == channels_last)
-
-
-_OF_CONVOLUTION = {"dgrad": (input_gradient_parts, INPUT_GRADIENT), "wgrad": (weight_gradient_parts, WEIGHT_GRADIENT)}
-_GRADIENTS = {
-    **dict.fromkeys(("convolution", "convolution_1x1", "convolution_grouped"), _OF_CONVOLUTION),
-    "depthwise": {"dgrad": (depthwise_input_parts, WINDOWED), "wgrad": (depthwise_weight_parts, WALKING)},
-    "depthwise_last": {"dgrad": (depthwise_input_parts, WINDOWED), "wgrad": (windowed_parts, WINDOWED)},
-}
-
-
-TRAINING_KINDS = {
-    **{
-        f"torch_{name}": Kind(f"{title} of PyTorch's", _kernel(f"torch_{name}"), parts, start)
-        for name, title, parts, start in (
-            ("cudnn_backward", "gradients of cuDNN's attention", attention_backward_parts, ATTENTION_BACKWARD),
-            (
-                "attention_backward",
-                "gradients of memory-efficient attention",
-                attention_backward_parts,
-                ATTENTION_BACKWARD | {"sm_flops_per_clock": 500.0},
-            ),
-            ("norm_backward", "gradients of layer and RMS norms", two_pass_parts, TWO_PASSES),
-            ("group_norm_backward", "gradients of group norms", two_pass_parts, TWO_PASSES | {"second_us": 10.0}),
-            ("softmax_backward", "gradients of softmax kernels", two_pass_parts, TWO_PASSES | {"output_clocks": 0.4}),
-            ("batch_norm_train", "batch norms in training", batch_statistics_parts, BATCH_STATISTICS),
-            ("batch_norm_backward", "gradients of batch norms", batch_statistics_parts, BATCH_STATISTICS),
-            ("resample_backward", "gradients of pools", windowed_parts, WINDOWED | {"output_clocks": 1.5}),
-            ("embedding_backward", "gradients of embeddings", embedding_backward_parts, EMBEDDING_BACKWARD),
-            ("loss", "negative log likelihoods", loss_parts, LOSS),
-            ("dropout", "dropout kernels", elementwise_parts, ELEMENTWISE | {"output_clocks": 0.4}),
-            ("multi_tensor", "optimizers' kernels", multi_tensor_parts, MULTI_TENSOR),
-        )
-    },
-    "torch_attention_backward_fp32": Kind(
-        "gradients of memory-efficient attention in fp32",
-        lambda work: (work.kernel == "torch_attention_backward") & (work.itemsize == 4),
-        attention_backward_parts,
-        ATTENTION_BACKWARD | {"sm_flops_per_clock": 250.0},
-    ),
-    "torch_gemm_backward": _split("torch_gemm", "GEMMs of PyTorch's backward pass", _is_backward),
-    "torch_gemm_even": _split("vendor_even", "misaligned GEMMs of PyTorch's training", _is_in_training),
-    "torch_gemm_odd": _split("vendor_odd", "GEMMs with odd rows of PyTorch's training", _is_in_training),
-    "torch_grouped_backward": _split("torch_grouped", "gradients of grouped GEMMs", _is_backward),
-    "torch_vector_backward": _split("torch_vector", "dense elementwise gradients of PyTorch's", _is_backward),
-    "torch_reduction_backward": _split("torch_reduction", "sums of PyTorch's backward pass", _is_backward),
-    "torch_cudnn_dropout": _split("torch_cudnn_prompt", "cuDNN attention steps with dropout", _function("dropout")),
-    "torch_softmax_long": _split(
-        "torch_softmax", "softmax kernels over a vocabulary", lambda work: _is_in_training(work) & (work.n >= _LONG_ROW)
-    ),
-    **{
-        f"torch_{name}_{gradient}": _split(
-            f"torch_{name}",
-            f"{of} gradients of {KINDS[f'torch_{name}'].title}",
-            _function(gradient),
-            *physics[gradient],
-        )
-        for name, physics in _GRADIENTS.items()
-        for gradient, of in (("dgrad", "input"), ("wgrad", "weight"))
-    },
-    "torch_convolution_narrow_backward": _split(
-        "torch_convolution_narrow", "gradients of stems", _is_backward, weight_gradient_parts, WEIGHT_GRADIENT
-    ),
-    **{
-        f"torch_{name}_{layout}": Kind(
-            f"{title} with the channels {layout}", _own_batch_norm(f"torch_{name}", is_last), parts, BATCH_NORM
-        )
-        for name, title in (
-            ("batch_norm_train", "16-bit batch norms"),
-            ("batch_norm_backward", "gradients of 16-bit batch norms"),
-        )
-        for layout, is_last, parts in (("first", 0, planar_batch_norm_parts), ("last", 1, last_batch_norm_parts))
-    },
-}
+TRAINING_KINDS = torch_training_kinds(KINDS)
 """Only PyTorch's training steps have these kinds."""
 KINDS |= TRAINING_KINDS
 

@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 from engine.result.measurements import PassSample
 from engine.result.profile import PassFit, Score, Tree
 from engine.result.specs import Specs
-from engine.simulate.kinds import Kind
+from engine.simulate.kind import Kind
 from engine.simulate.physics import Constants, is_costly, peak_per_clock
 from engine.simulate.work import Floats, Table
 from engine.tools.calibration.accuracy import interval_of, score

@@ -1,0 +1,37 @@
+"""A kind of kernel has a test for its steps, and the physics that predicts them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.result.specs import Specs
+from engine.simulate.physics import Constants, Parts
+from engine.simulate.work import Table
+
+Mask: TypeAlias = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Kind:
+    title: str
+    selects: Callable[[Table], Mask]
+    """The test for its steps. A step that passes the tests of several kinds is of the last of them."""
+    parts: Callable[[Table, Specs, Constants], Parts]
+    start: Constants
+    """Every constant that the kind has, at the value that a fit starts from and is drawn back to. A profile that
+    lacks a constant takes this value, so a new constant should start where it has no effect."""
+    nears_peak: bool = False
+    """This says whether its main loop keeps the tensor cores busy on every GPU."""
+    dtype: str = "fp16"
+    """The dtype whose peak rate it has."""
+    split_from: str | None = None
+    """The older kind that it takes its steps from. They stay of that kind for a profile that lacks this one."""
+    is_measured: bool = True
+    """A calibration has cases of the kind. Without any, it always has its starting constants."""
+
+
+def of_kernel(*names: str) -> Callable[[Table], Mask]:
+    return lambda work: np.isin(work.kernel, names)
