@@ -8,7 +8,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import cupy as cp
 import torch
 
 import gemmscope
@@ -77,11 +76,12 @@ def figures(measurer: Measurer, model: Transformer) -> dict[str, Any]:
     loss().backward()
     if not (distance := _distance(measurer, model, sources, tensors)) < _MOST_APART:
         raise SystemExit(f"the gradients of {model.name} are {distance:.2g} from PyTorch's")
+    measurer.context.release_cached_memory()
     step()
     torch.cuda.reset_peak_memory_stats()
     step()
     their_bytes = torch.cuda.max_memory_allocated()
-    cp.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
     forward = ForwardPass(plan, measurer.executor, sources)
     graphs = {
         plan.id: CapturedGraph(measurer.context, forward.enqueue),
