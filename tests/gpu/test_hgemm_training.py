@@ -49,12 +49,12 @@ def hopper(measurer):
 
 
 def operands(step):
-    """A bias is made to matter, and a saved value to reach a gate's clamp."""
-    arrays = []
+    """A bias is made to matter, and a saved value to reach a gate's clamp. X is read twice for a bias's gradient."""
+    arrays = {}
     for place, tensor in enumerate(step.inputs):
         scale = 1 if place < 2 or tensor.dtype.is_index else 50 if tensor.is_weight else 3
-        arrays.append((scale * draw(tensor, seed=1)).astype(tensor.dtype.storage))
-    return arrays
+        arrays.setdefault(tensor.name, (scale * draw(tensor, seed=1)).astype(tensor.dtype.storage))
+    return [arrays[tensor.name] for tensor in step.inputs]
 
 
 def on_two_clusters(recipe):

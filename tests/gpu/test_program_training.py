@@ -100,6 +100,7 @@ def test_the_peak_memory_is_the_allocators():
     assert variant.memory_bytes == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.03)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("fields", [{}, {"micro_batches": 2, "recompute": "full", "optimizer": "sgd"}], ids=str)
 @pytest.mark.parametrize(("backend", "fusion"), [("torch", "eager"), ("cublas", "none"), ("cublaslt", "full")])
 def test_a_step_is_measured(measurer, backend, fusion, fields):

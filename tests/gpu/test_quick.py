@@ -27,17 +27,19 @@ def only_the_likeliest_tile(monkeypatch):
 def checked_outputs(measurer, plan):
     """Check each step against float64 in buffers of its own, and then get the same bits in the planned memory."""
     from engine.cuda.context import CUPY
+    from engine.gpu.forward import ForwardPass
 
     executor, graph = measurer.executor, plan.graph
     executor.compile(plan.steps, silent)
-    values = dict(measurer.sources(graph))
+    sources = {name: executor.upload_source(graph, tensor) for name, tensor in graph.sources.items()}
+    values = dict(sources)
     for step in plan.listed_steps:
         inputs = [values[tensor.name] for tensor in step.inputs]
         outputs = executor.run(step, inputs)
         widened = [list(map(executor.widened, each)) for each in (inputs, outputs)]
         assert not step.anchor.is_checked or check(CUPY, step, *widened) is None, step.name
         values.update(zip((tensor.name for tensor in step.outputs), outputs, strict=True))
-    forward = measurer.forward_pass(plan)
+    forward = ForwardPass(plan, executor, sources)
     forward.enqueue()
     outputs = [array.get() for array in forward.outputs()]
     for tensor, output in zip(graph.outputs, outputs, strict=True):
