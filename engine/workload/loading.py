@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from engine.base.arguments import check_field, path_text
 from engine.base.errors import InputError
 from engine.base.spellings import field_name, keyword
-from engine.base.training_fields import TrainableFields
+from engine.base.training_fields import TRAIN, TRAINING_FIELDS, TrainableFields
 from engine.base.values import choice, shown
 from engine.workload.configs.json_file import parse_config
 from engine.workload.configs.keys import Config, UnmodelledError
@@ -173,6 +173,7 @@ def _described(document: Document, config: Config | None, overrides: Mapping[str
     for key in (key for key in overrides if key not in early):
         override(document, key, overrides[key])
     _drop_length_of_images(document, is_config=config is not None)
+    _drop_training_fields(document)
     workload = _sized_by_input(document, chosen)
     if translation:
         workload = workload.model_copy(update={"notes": (*translation.notes_for(workload), *workload.notes)})
@@ -240,6 +241,14 @@ def _drop_length_of_images(document: Document, is_config: bool) -> None:
         del fields["seq_len"]
         field = "patches.image" if has_patches else "image"
         document.notices.append(f"{document.source}: seq_len is ignored, as the input is an image; set {field} instead")
+
+
+def _drop_training_fields(document: Document) -> None:
+    """`--set mode=forward` sets aside what a file says about its training, but not what other overrides say."""
+    overridden = {path[0] for path in document.overridden}
+    if "mode" in overridden and keyword(document.fields["mode"]) != TRAIN:
+        for field in set(TRAINING_FIELDS) - overridden:
+            document.fields.pop(field, None)
 
 
 def _sized_by_input(document: Document, chosen: Collection[str]) -> Workload:

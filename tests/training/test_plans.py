@@ -204,3 +204,10 @@ def test_attentions_gradients_go_straight_into_a_projection_that_they_fill(name,
         heads = AttentionBackward.of(step.ops).heads
         assert step.outputs == (step.ops[-1].output,)
         assert [heads[each].place for each in ("dQ", "dK", "dV")] == [heads[each].place for each in "qkv"]
+
+
+@pytest.mark.parametrize("name", ["gpt2-medium-train", "llama3-1b-lora"])
+def test_a_training_workload_runs_forward_when_told_to(name):
+    assert decompose(gemmscope.load(name, mode="forward")).training is None
+    with pytest.raises(InputError, match="as overridden: recompute has no effect"):
+        gemmscope.load(name, mode="forward", recompute="full")
