@@ -46,6 +46,8 @@ class Reading:
     """The things that the user should be told about the file."""
     files: list[Path]
     """The files that were read, which a result must not replace."""
+    is_recorded: bool = False
+    """A module was recorded just now, so other overrides would record it otherwise."""
 
 
 Origin = Config | ModuleSource | None
@@ -152,7 +154,7 @@ def _recorded(source: ModuleSource, settings: Settings) -> Reading:
         override(document, key, value)
     program = _validate(document)
     notes = tuple(dict.fromkeys((*recorded["notes"], *program.notes)))
-    return Reading(program.model_copy(update={"notes": notes}), document.notices, document.files)
+    return Reading(program.model_copy(update={"notes": notes}), document.notices, document.files, is_recorded=True)
 
 
 def _described(document: Document, config: Config | None, overrides: Mapping[str, Any]) -> Reading:

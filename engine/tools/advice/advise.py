@@ -29,7 +29,7 @@ from engine.tools.advice.programs import eager
 from engine.tools.advice.programs import fusion as program_fusion
 from engine.tools.advice.programs import padding as program_padding
 from engine.tools.advice.ranking import ranked, total_time
-from engine.tools.advice.trials import Trials, is_worthwhile, variant_of
+from engine.tools.advice.trials import Recorder, Trials, is_worthwhile, variant_of
 from engine.tools.comparison.matching import timed_steps
 from engine.tools.standing import subject
 from engine.workload.programs.schema import Program
@@ -38,13 +38,14 @@ from engine.workload.schema import GemmList, Workload, without_real_values
 _MOST_STEPS_AFTER_A_RUN = 1000  # for the many changes of architecture, which would take longer than the run
 _NEEDS_RECORDING = (
     "Recomputation, the batch, micro-batches, LoRA and master weights are fixed in a recording, so they were not "
-    "tried. Run the module again with --set for each, and compare the results."
+    "tried. `gemmscope advise` tries them when it is given the module's function or config with --set mode=train."
 )
 
 
 def advise_workload(
-    workload: Workload, device_name: str, selection: Selection, error: bool = True, progress: Progress = silent
-) -> Advice:
+    workload: Workload, device_name: str, selection: Selection, error: bool = True, progress: Progress = silent,
+    recorder: Recorder | None = None,
+) -> Advice:  # fmt: skip
     """Advise on the selection's one variant. Every change is measured or predicted as the workload is."""
     with closing(open_device(device_name)) as device:
         (run,), _ = separated(time_variants([workload], device, selection, progress))
@@ -52,7 +53,7 @@ def advise_workload(
         if error and variant.status == "ok" and can_overflow(run.workload, variant):
             (run,) = with_errors([run], device, progress)
             variant = variant_of(run)
-        return _advice(workload.name, variant, run.workload, device, error, progress, notes)
+        return _advice(workload.name, variant, run.workload, device, error, progress, notes, recorder=recorder)
 
 
 def advise_result(
@@ -116,7 +117,7 @@ def _lack_of_profile(variant: Variant) -> str:
 
 def _advice(
     name: str | None, variant: Variant, workload: Workload, device: Device | None, error: bool, progress: Progress,
-    notes: list[str], only_top: bool = False,
+    notes: list[str], only_top: bool = False, recorder: Recorder | None = None,
 ) -> Advice:  # fmt: skip
     is_pytorchs = is_eager(variant) and isinstance(workload, Program)
     if not is_pytorchs and (variant.backend not in BACKENDS or variant.fusion not in FUSIONS):
@@ -150,7 +151,7 @@ def _advice(
         notes.append("The host is the limit, so the GPU's time that a change saves shows only in a CUDA graph.")
     if device is None:
         return ranked(name, variant, items, notes, False, [])
-    trials = Trials(workload, strategy, device, variant.time_us, progress)
+    trials = Trials(workload, strategy, device, variant.time_us, progress, recorder)
     if trains(workload) and (memory := trials.before.memory) and not memory.fits:
         items.append(fit_item(trials, memory))
         if only_top:
@@ -161,9 +162,9 @@ def _advice(
     tries_all = not only_top or (not has_top and len(variant.steps) <= _MOST_STEPS_AFTER_A_RUN)
     if tries_all:
         items += second
-    if trains(workload) and isinstance(workload, Program):
+    if trains(workload) and isinstance(workload, Program) and not recorder:
         notes.append(_NEEDS_RECORDING)
-    elif trains(workload):
+    elif trains(workload) and not isinstance(workload, Program):
         items += training.underflow(trials, variant)
     doubts = _doubts(trials.doubtful, items, total_time(variant, items)[0])
     is_complete = tries_all and not trials.notes and not doubts
@@ -173,11 +174,9 @@ def _advice(
 def _stages(trials: Trials, indices: dict[str, int], error: bool) -> tuple[list[Item], Iterator[Item]]:
     """Return every change that keeps the model's function, and the others, which are tried only as they are read."""
     workload, before = trials.workload, trials.before
-    if trials.strategy == TORCH_EAGER:
-        return [*program_padding.paddings(trials), *program_fusion.fusions(trials)], eager.narrower(trials, error)
+    if isinstance(workload, Program):
+        return _program_stages(trials, workload, error)
     others = [*kernels.fusions(trials), *kernels.backends(trials)]
-    if isinstance(workload, Program):  # it has no field for a size
-        return [*program_padding.paddings(trials), *others], precision.narrower(trials, error)
     if isinstance(workload, GemmList):
         return [*rows.reshaped_rows(trials, workload, indices), *others], precision.narrower(trials, error)
     padding, padded = sizes.paddings(trials)
@@ -192,6 +191,18 @@ def _stages(trials: Trials, indices: dict[str, int], error: bool) -> tuple[list[
         others += (sizes.larger_batch if is_weight_bound else sizes.batch_tail)(trials, workload.batch)
     tails = () if is_weight_bound else sizes.architecture_tails(trials, padded)  # few rows fill no wave at any width
     return [*padding, *others], chain(tails, sizes.head_sizes(trials), precision.narrower(trials, error))
+
+
+def _program_stages(trials: Trials, program: Program, error: bool) -> tuple[list[Item], Iterator[Item]]:
+    """A program has no field for a size. Those of its training can be tried only if its module is at hand."""
+    if trials.strategy == TORCH_EAGER:
+        keeping, altering = [*program_fusion.fusions(trials)], eager.narrower(trials, error)
+    else:
+        keeping, altering = [*kernels.fusions(trials), *kernels.backends(trials)], precision.narrower(trials, error)
+    if program.trains and trials.recorder:
+        keeping += training.faster_steps(trials, program)
+        altering = chain(training.other_steps(trials, program), altering)
+    return [*program_padding.paddings(trials), *keeping], altering
 
 
 def _doubts(doubtful: list[Item], items: list[Item], total_us: float) -> list[str]:

@@ -13,6 +13,7 @@ from engine.result.advice import Advice
 from engine.result.reference import Reference, names_result
 from engine.runner.profiling import Names, Selection
 from engine.tools.advice.advise import advise_result, advise_workload
+from engine.tools.advice.programs.recording import recorded_with
 from engine.workload.loading import Reading, read
 from engine.workload.overrides import parse_settings
 from engine.workload.programs.schema import Program
@@ -51,8 +52,10 @@ def checked_request(
     selection = Selection.parse(backend or usual_backend, fusion or (None if backend else usual_fusion), dtype)
     if max(len(selection.asked), len(selection.dtypes)) > 1:
         raise InputError("advice is for one backend, fusion and dtype; give one of each")
-    reading = read(subject, parse_settings(settings)) if isinstance(subject, str) else Reading(subject, [], [])
+    overrides = parse_settings(settings)
+    reading = read(subject, overrides) if isinstance(subject, str) else Reading(subject, [], [])
     if isinstance(reading.workload, Program) and not (backend or fusion):
         selection = replace(selection, asked=(TORCH_EAGER,))
-    find = partial(advise_workload, reading.workload, device or "auto", selection)
+    recorder = partial(recorded_with, str(subject), overrides) if reading.is_recorded else None
+    find = partial(advise_workload, reading.workload, device or "auto", selection, recorder=recorder)
     return Request(find, reading.files, reading.notices)

@@ -1,5 +1,6 @@
 """This module tries a training step's own fields, and gives each change's time against its memory."""
 
+import re
 from collections.abc import Iterator
 from math import isqrt
 from typing import Any
@@ -9,24 +10,33 @@ from engine.result.advice import FOOTPRINT, UNDERFLOW, Item
 from engine.result.schema import Variant
 from engine.result.training import most_underflowing, percent_text, phase_times
 from engine.tools.advice.difference import Difference
-from engine.tools.advice.trials import Changes, Trials, changed, is_worthwhile, set_options
+from engine.tools.advice.trials import Changes, Trials, is_worthwhile, set_options
 from engine.tools.comparison.matching import covering
+from engine.workload.programs.schema import Program
 from engine.workload.schema import ConvNet, Mlp, with_dtype
 from engine.workload.transformer import Transformer
 
-Model = Transformer | Mlp | ConvNet
+Model = Transformer | Mlp | ConvNet | Program
 
 LORA: Changes = {"lora": {"rank": 16}}
 NO_MASTERS: Changes = {"master_weights": False}
 
 _LEAST_FREED = 0.05  # of the peak
 _NOTABLE_UNDERFLOW = 0.01
+_ATTENDING = re.compile("attention|(?<!log)_softmax")
 _RECOMPUTING = {"none": "recompute nothing", "attention": "recompute attention", "full": "recompute each block"}
 
 
 def recomputations(model: Model) -> list[str]:
     """Return the extents that the model allows, from the least to the most."""
-    return [each for each in _RECOMPUTING if each != "attention" or isinstance(model, Transformer)]
+    calls = model.calls if isinstance(model, Program) else ()
+    attends = isinstance(model, Transformer) or any(_ATTENDING.search(call.op) for call in calls)
+    return [each for each in _RECOMPUTING if each != "attention" or attends or each == model.recompute]
+
+
+def batch_of(model: Model) -> int:
+    """A program that reads no input has no batch to divide."""
+    return model.batch or 1
 
 
 def divisors(number: int) -> list[int]:
@@ -36,7 +46,7 @@ def divisors(number: int) -> list[int]:
 
 def rebatched(model: Model, batch: int) -> Changes:
     """Return the changes that give each pass this batch, and a step as many samples as before."""
-    return {"batch": batch, "micro_batches": model.batch * model.micro_batches // batch}
+    return {"batch": batch, "micro_batches": batch_of(model) * model.micro_batches // batch}
 
 
 def change_text(changes: Changes) -> str:
@@ -72,7 +82,8 @@ def item_between(before: Variant, after: Variant, work_ratio: float = 1.0, /, **
 
 def _tried(trials: Trials, changes: Changes, work_ratio: float = 1.0, **words: Any) -> Iterator[Item]:
     options = options_of(changes)
-    if after := trials.after(" ".join(options[1::2]), changed(trials.workload, changes), None):
+    what = " ".join(options[1::2])
+    if after := trials.after(what, trials.changed(what, changes), None):
         words = {"change": change_text(changes), "options": options} | words
         yield item_between(trials.before, after, work_ratio, **words)
 
@@ -82,8 +93,8 @@ def faster_steps(trials: Trials, model: Model) -> list[Item]:
     extents, why = recomputations(model), "the backward pass computes activations again that there is room to keep"
     less = reversed(extents[: extents.index(model.recompute)])
     items = trials.best([i for each in less for i in _tried(trials, {"recompute": each}, cause="recompute", why=why)])
-    largest = _largest_batch(trials.before)
-    batches = [model.batch * factor for factor in divisors(model.micro_batches)[1:] if model.batch * factor <= largest]
+    larger = (batch_of(model) * factor for factor in divisors(model.micro_batches)[1:])
+    batches = [batch for batch in larger if batch <= _largest_batch(trials.before)]
     why = "each micro-batch reads the weights and adds to the gradients again"
     merged = (_tried(trials, rebatched(model, batch), cause="micro-batches", why=why) for batch in batches[-2:])
     return items + trials.best([item for each in merged for item in each])
@@ -95,12 +106,12 @@ def _largest_batch(variant: Variant) -> int:
 
 def other_steps(trials: Trials, model: Model) -> Iterator[Item]:
     """Yield the changes that alter what is learnt, and those that only free memory."""
-    if 2 * model.batch <= _largest_batch(trials.before):
+    if (twice := 2 * batch_of(model)) <= _largest_batch(trials.before):
         optimizer_us = phase_times(trials.before.steps).get("optimizer")
         why = "a small batch fills the GPU less well"
         why += f", and the optimizer takes {optimizer_us:,.0f} us whatever the batch" if optimizer_us else ""
-        change = f"double the batch to {2 * model.batch:,}, and with it the samples in a step"
-        doubled = _tried(trials, {"batch": 2 * model.batch}, 2, cause="batch", why=why, change=change)
+        change = f"double the batch to {twice:,}, and with it the samples in a step"
+        doubled = _tried(trials, {"batch": twice}, 2, cause="batch", why=why, change=change)
         yield from (item.model_copy(update={"keeps_function": False}) for item in doubled if trials.keeps(item))
     for changes, cause, why, keeps_function in _leaner(trials.before, model):
         for item in _tried(trials, changes, cause=cause, why=why, keeps_function=keeps_function):
@@ -116,7 +127,7 @@ def _leaner(variant: Variant, model: Model) -> Iterator[tuple[Changes, str, str,
         extents = recomputations(model)
         for extent in extents[extents.index(model.recompute) + 1 :]:
             yield {"recompute": extent}, "recompute", "the backward pass keeps the forward pass's activations", True
-        for batch in divisors(model.batch)[-2:-1]:
+        for batch in divisors(batch_of(model))[-2:-1]:
             yield rebatched(model, batch), "micro-batches", "activations grow with the batch of one pass", True
     if can_drop_masters(model):
         why = "the optimizer keeps its weights and states in fp32; in 16 bits, small updates are rounded away"

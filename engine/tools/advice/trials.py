@@ -1,12 +1,12 @@
 """A trial measures or predicts a workload with something changed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 from pydantic import ValidationError
 
-from engine.base.errors import MachineError
+from engine.base.errors import InputError, MachineError
 from engine.base.progress import Progress
 from engine.graph.graph import Graph
 from engine.passes.precision import decompose
@@ -18,7 +18,7 @@ from engine.runner.runs import Run, Strategy, timed
 from engine.tools.advice.difference import Difference
 from engine.tools.comparison.matching import covering, timed_steps
 from engine.workload.model_fields import REAL_VALUES
-from engine.workload.schema import Workload, without_real_values
+from engine.workload.schema import Workload, with_dtype, without_real_values
 
 LEAST_SHARE = 0.01
 
@@ -26,6 +26,8 @@ _TOO_LARGE_TO_IGNORE = 0.05
 
 Changes = Mapping[str, Any]
 """The new values of some fields, by the names that `--set` takes."""
+Recorder = Callable[[Changes], Workload]
+"""This records a program's module again with the changes, or raises `InputError`."""
 
 
 def is_worthwhile(item: Item, total_us: float) -> bool:
@@ -61,10 +63,11 @@ class Trials:
     """Both sides of each trial run on one device, so that no saving is a measurement less a prediction."""
 
     def __init__(
-        self, workload: Workload, strategy: Strategy, device: Device, total_us: float, progress: Progress
-    ) -> None:
+        self, workload: Workload, strategy: Strategy, device: Device, total_us: float, progress: Progress,
+        recorder: Recorder | None = None,
+    ) -> None:  # fmt: skip
         self.original, self.strategy, self.device, self.total_us = workload, strategy, device, total_us
-        self.progress = progress
+        self.progress, self.recorder = progress, recorder
         self.notes: list[str] = []
         self.doubtful: list[Item] = []
         self.workload = without_real_values(workload)
@@ -84,6 +87,17 @@ class Trials:
     def run(self, workload: Workload, strategy: Strategy) -> Run | Skipped:
         graph = self.graph if workload is self.workload else decompose(workload)
         return timed(workload, graph, strategy, self.device, self.progress)
+
+    def changed(self, what: str, changes: Changes) -> Workload | None:
+        """Return the workload with the changes. If a module cannot be recorded so, add a note and return None."""
+        if self.recorder is None:
+            return changed(self.workload, changes)
+        self.progress(f"Recording with {what}", 0, 1)
+        try:
+            return with_dtype(self.recorder(changes), self.workload.dtype)
+        except InputError as error:
+            self.notes.append(f"Not tried, {what}: {error}.")
+            return None
 
     def after(self, what: str, workload: Workload | None, strategy: Strategy | None) -> Variant | None:
         """Return the changed variant, or add a note and return None if it cannot run or no longer fits."""
