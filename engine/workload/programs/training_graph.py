@@ -84,5 +84,10 @@ def with_saved_inputs(ops: Sequence[AnyOp]) -> Iterator[AnyOp]:
 
 
 def _tokens(ops: Sequence[TorchCall], inputs: set[str]) -> int | None:
-    indices = (op["indices"] for op in ops if isinstance(op, TorchEmbedding))
-    return next((each.size for each in indices if each.name in inputs), None)
+    """Count what the first embedding of an input looks up. A model may replace some of the tokens first."""
+    for op in ops:
+        if isinstance(op, TorchEmbedding) and (indices := op["indices"]).name in inputs:
+            return int(indices.size)
+        if any(each.name in inputs and each.dtype.is_index for each in op.inputs):
+            inputs = inputs | {each.name for each in op.outputs}
+    return None

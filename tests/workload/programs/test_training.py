@@ -362,3 +362,17 @@ def test_the_workspace_of_a_planar_convolutions_weight_gradient(side, channels, 
     weights = convolution.weight.numel()
     sizes = {"sums": 4 * 64 * weights, "transposed": 2 * (5 * x.numel() + weights), None: 0}
     assert call.workspace_bytes == sizes[workspace]
+
+
+def test_tokens_are_counted_when_some_are_replaced_before_the_embedding():
+    class Replacing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.places, self.words = nn.Embedding(8, 16), nn.Embedding(32, 16)
+
+        def forward(self, tokens):
+            places = self.places(torch.arange(8, device=tokens.device))
+            return places + self.words(torch.where(tokens == 31, 0, tokens))
+
+    program = gemmscope.from_module(Replacing(), torch.randint(32, (3, 8)), mode="train")
+    assert decompose(program).deployment.tokens == 24
