@@ -58,7 +58,7 @@ def test_the_bundled_shapes_run_in_both_dtypes(cli, given_rows):
     counts = {"square": 7, "model": 13, "decode": 6, "ragged": 5, "batched": 4, "fused": 5}
     counts |= {"gradient": 12, "lora": 18, "backward_fused": 11}
     assert Counter(case.group for case in asked) == {group: 2 * count for group, count in counts.items()}
-    assert Counter(case.step.dtype.name for case in asked) == {"fp16": 80, "bf16": 80}
+    assert Counter(case.step.dtype.name for case in asked) == {"fp16": 81, "bf16": 81}
     fused = {op.label for case in asked if case.group != "backward_fused" for op in case.step.ops[1:]}
     assert fused == {"bias", "swiglu", "gelu", "silu", "gelu_tanh"}
 
