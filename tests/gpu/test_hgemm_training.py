@@ -114,6 +114,30 @@ def test_every_listed_tile(executor, hopper, launch, epilogue, dtype, layout, sh
     assert_right(executor, launch, ragged_steps(epilogue, dtype, layout), tiles)
 
 
+@pytest.mark.parametrize(
+    ("epilogue", "layout", "shape"),
+    [("gelu_grad+bias_grad", DGRAD, (8192, 3072, 768)), ("bias_grad", WGRAD, (3072, 1024, 8192))],
+    ids=["dgrad", "wgrad"],
+)
+def test_bias_gradients_have_the_same_bits_on_a_full_gpu(executor, hopper, epilogue, layout, shape):
+    """These sums read shared memory that TMA then overwrites. A race between the two would be rare, so this repeats."""
+    import cupy as cp
+
+    from engine.gpu.rotating_buffers import RotatingBuffers
+    from engine.gpu.scaled import raw_bytes
+
+    step, loader = training_step("gemm", "bf16", *shape, epilogue, **layout), executor.context.loader
+    buffers = RotatingBuffers(executor.context, step, [executor.upload(tensor, 0) for tensor in step.inputs], 0)
+    changed = []
+    for tile in shortlist(step, step.gemm, H100):
+        kernel = loader.kernel(tile.name, hgemm_recipe(step, step.gemm, tile))
+        first = [raw_bytes(each).copy() for each in buffers.fresh_outputs(kernel)]
+        for _ in range(200):
+            outputs = zip(step.outputs, first, buffers.fresh_outputs(kernel), strict=True)
+            changed += [(tile.name, tensor.name) for tensor, a, b in outputs if not cp.array_equal(a, raw_bytes(b))]
+    assert changed == []
+
+
 @pytest.mark.parametrize("layout", [FORWARD, WGRAD], ids=["forward", "wgrad"])
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_backward_tile(executor, hopper, launch, layout, share):

@@ -46,7 +46,8 @@ struct Barrier {
 
 __device__ inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Call this between ordinary writes to shared memory and TMA's or wgmma's reads of them.
+// Call this between ordinary writes to shared memory and TMA's or wgmma's reads of them, and between ordinary reads
+// and a load of TMA's into the same place.
 __device__ inline void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Synchronises some of a block's warps. `name` 0 is __syncthreads.

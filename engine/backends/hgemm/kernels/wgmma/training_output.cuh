@@ -152,6 +152,7 @@ class TrainingOutput {
       if constexpr (MASK && !GRAD) mask.write(bits, target.matrix, piece_box(index, corner));
       if constexpr (SUMS_COLUMNS) {
         piece(index, 0).add_columns(totals[index % kPiecesAcross]);
+        if constexpr (kFetched > 0) fence_for_async_reads();  // or TMA's next load can overtake those reads
         __syncwarp();
       }
       if (kFetched > 0 && index + kBarriers < kPieces) {
