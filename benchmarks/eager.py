@@ -2,14 +2,14 @@
 
 `python -m benchmarks.eager --measure` runs each module on a GPU, and keeps its figures and its program.
 `python -m benchmarks.eager` predicts the kept programs, and prints the table of docs/eager.md. That needs no PyTorch.
-With `--train`, either is for training steps, which have files of their own.
+With `--train`, either is for training steps. `--profile h200` names the GPU. Each has files of its own.
 """
 
+import argparse
 import gc
 import json
 import lzma
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,11 +20,6 @@ from engine.result.schema import Variant
 from engine.workload.programs.schema import Program
 
 FOLDER = Path(__file__).parent
-FIGURES, PROGRAMS = FOLDER / "h100_eager.json", FOLDER / "h100_eager_programs.json.xz"
-TRAINING_FIGURES, TRAINING_PROGRAMS = (
-    FOLDER / "h100_eager_training.json",
-    FOLDER / "h100_eager_training_programs.json.xz",
-)
 _PASSES = 5
 
 
@@ -104,7 +99,7 @@ class RealStep(RealModel):
         self._optimizer.zero_grad()
 
 
-def measure(trains: bool) -> None:
+def measure(trains: bool, profile: str) -> None:
     import torch
 
     from benchmarks.torch_models import MODELS, TRAINED
@@ -115,33 +110,31 @@ def measure(trains: bool) -> None:
         figures[name] = {"kind": model.kind, "description": model.description, **real.figures()}
         programs[name] = real.program().model_dump(mode="json", exclude_defaults=True)
         del real
-    save({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "models": figures}, programs, trains)
-
-
-def _files(trains: bool) -> tuple[Path, Path]:
-    return (TRAINING_FIGURES, TRAINING_PROGRAMS) if trains else (FIGURES, PROGRAMS)
-
-
-def save(figures: dict[str, Any], programs: dict[str, Any], trains: bool = False) -> None:
-    figures_file, programs_file = _files(trains)
-    figures_file.write_text(json.dumps(figures, indent=1) + "\n")
+    kept = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "models": figures}
+    figures_file, programs_file = _files(trains, profile)
+    figures_file.write_text(json.dumps(kept, indent=1) + "\n")
     programs_file.write_bytes(lzma.compress(json.dumps(programs, separators=(",", ":")).encode()))
 
 
-def predictions(trains: bool = False) -> Iterator[tuple[str, dict[str, Any], Variant]]:
-    figures_file, programs_file = _files(trains)
+def _files(trains: bool, profile: str) -> tuple[Path, Path]:
+    stem = f"{profile}_eager_training" if trains else f"{profile}_eager"
+    return FOLDER / f"{stem}.json", FOLDER / f"{stem}_programs.json.xz"
+
+
+def predictions(trains: bool = False, profile: str = "h100") -> Iterator[tuple[str, dict[str, Any], Variant]]:
+    figures_file, programs_file = _files(trains, profile)
     programs = json.loads(lzma.decompress(programs_file.read_bytes()))
     for name, measured in json.loads(figures_file.read_text())["models"].items():
         program = Program.model_validate(programs[name])
-        yield name, measured, gemmscope.profile(program, device="h100", backend="torch", error=False).variants[0]
+        yield name, measured, gemmscope.profile(program, device=profile, backend="torch", error=False).variants[0]
 
 
-def table(trains: bool = False) -> str:
+def table(trains: bool = False, profile: str = "h100") -> str:
     lines = [
         "| Model | Input | Measured | Predicted | Kernels | Predicted | Peak memory | Predicted |",
         "|---|---|--:|--:|--:|--:|--:|--:|",
     ]
-    for name, measured, variant in predictions(trains):
+    for name, measured, variant in predictions(trains, profile):
         time_us, kernels, nbytes = (measured[field] for field in ("time_us", "kernels", "memory_bytes"))
         misses = [
             f"{getattr(variant, field) / measured[field] - 1:+.1%}" for field in ("time_us", "kernels", "memory_bytes")
@@ -153,6 +146,11 @@ def table(trains: bool = False) -> str:
 
 
 if __name__ == "__main__":
-    if "--measure" in sys.argv:
-        measure("--train" in sys.argv)
-    print(table("--train" in sys.argv))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--measure", action="store_true")
+    parser.add_argument("--train", action="store_true")
+    parser.add_argument("--profile", default="h100")
+    options = parser.parse_args()
+    if options.measure:
+        measure(options.train, options.profile)
+    print(table(options.train, options.profile))

@@ -1,18 +1,17 @@
 """Set the predictions of our own variants' training steps beside their measured times.
 
-`python -m benchmarks.training_steps --measure` times each step on a GPU, and keeps the times.
-`python -m benchmarks.training_steps` predicts them, and prints the table of docs/training.md.
+`python -m benchmarks.training_steps h200 --measure` times each step on a GPU of that profile, and keeps the times.
+`python -m benchmarks.training_steps h200` predicts them, and prints the table of docs/training.md.
 """
 
+import argparse
 import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gemmscope
 
-FIGURES = Path(__file__).with_name("h100_training_steps.json")
 VARIANTS = (("cublas", "none"), ("cublaslt", "framework"), ("best", "full"))
 
 Misses = dict[str, tuple[float, float]]
@@ -84,9 +83,13 @@ def times_us(step: TrainingStep, device: str) -> dict[str, float]:
     }
 
 
-def misses() -> Iterator[tuple[str, Misses]]:
-    for name, measured in json.loads(FIGURES.read_text()).items():
-        predicted = times_us(STEPS[name], "h100")
+def kept_file(profile: str) -> Path:
+    return Path(__file__).with_name(f"{profile}_training_steps.json")
+
+
+def misses(profile: str) -> Iterator[tuple[str, Misses]]:
+    for name, measured in json.loads(kept_file(profile).read_text()).items():
+        predicted = times_us(STEPS[name], profile)
         yield name, {variant: (time_us, predicted[variant] / time_us - 1) for variant, time_us in measured.items()}
 
 
@@ -94,11 +97,17 @@ def table(steps: dict[str, Misses]) -> Iterator[str]:
     yield "| Model | Input | " + " | ".join(f"`{backend}/{fusion}` | Predicted" for backend, fusion in VARIANTS) + " |"
     yield "|---|---|" + "--:|--:|" * len(VARIANTS)
     for name, found in steps.items():
-        cells = (f"{time_us / 1e3:.1f} ms | {miss:+.1%}" for time_us, miss in found.values())
+        known = {variant: f"{time_us / 1e3:.1f} ms | {miss:+.1%}" for variant, (time_us, miss) in found.items()}
+        cells = (known.get(f"{backend}/{fusion}/bf16", "not run | ") for backend, fusion in VARIANTS)
         yield f"| {name} | {STEPS[name].description} | {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
-    if "--measure" in sys.argv:
-        FIGURES.write_text(json.dumps({name: times_us(step, "cuda") for name, step in STEPS.items()}, indent=1) + "\n")
-    print(*table(dict(misses())), sep="\n")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("profile")
+    parser.add_argument("--measure", action="store_true")
+    options = parser.parse_args()
+    if options.measure:
+        measured = {name: times_us(step, "cuda") for name, step in STEPS.items()}
+        kept_file(options.profile).write_text(json.dumps(measured, indent=1) + "\n")
+    print(*table(dict(misses(options.profile))), sep="\n")
