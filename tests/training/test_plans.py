@@ -133,6 +133,17 @@ def test_saved_activations_are_as_worked_out_by_hand():
     assert saved(3, recompute="full") - saved(2, recompute="full") == row
 
 
+def test_a_rotated_projection_is_saved_once():
+    """A Llama block keeps five rows of its width, Q, K and V, and three of its MLP's."""
+
+    def saved(layers):
+        model = gemmscope.load("llama3-1b-lora", lora="none", layers=layers, batch=1, seq_len=128)
+        return max(each.saved for each in TrainingMemory.of(plan_of(model, "cublaslt", "full")).live)
+
+    log_sums = 128 * 32 * 4
+    assert saved(3) - saved(2) == 128 * (5 * 2048 + 3072 + 3 * 8192) * 2 + log_sums
+
+
 def test_a_step_has_three_times_the_forward_flops_and_lora_about_twice():
     def flops(**fields):
         return decompose(gemmscope.load("gpt2", logits="all", **fields))

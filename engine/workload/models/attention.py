@@ -3,7 +3,8 @@
 The packed projection writes, for each KV head, its queries, its key and its value side by side. Over rows of
 [position, sequence], every (sequence, KV head) pair then lies one fixed stride from the next, which is all that a
 strided-batched GEMM can address. So a part is copied only to be normalised, rotated or cached, or to stack a group's
-queries into one matrix, which is how grouped attention reads each K and V once.
+queries into one matrix, which is how grouped attention reads each K and V once. Training also copies V beside a
+rotated Q and K, so that the backward pass does not keep the whole projection for it.
 """
 
 import math
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from engine.base.arrays import Layout
+from engine.base.training_fields import TRAIN
 from engine.graph.tensor import Tensor
 from engine.ops.gemm import Gemm
 from engine.ops.heads import Columns, Heads, MergeHeads
@@ -128,12 +130,13 @@ def self_attention(stack: Stack, x: Tensor, window: int | None) -> Tensor:
     stride = (group + 2) * width
     packed = stack.linear("attn.qkv", x, kv_heads * stride, model.qkv_bias)
     cache = stack.cache(window, 2 * kv_heads * width)
+    frees_packed = model.mode == TRAIN and rope and not model.qk_norm  # a norm's gradient reads it again
 
     def part(name: str) -> Matrices:
         stacked = group if name == "q" else 1
         columns = Columns(width, {"q": 0, "k": group, "v": group + 1}[name] * width, stride, stacked)
         is_changed = name != "v" and (rope or model.qk_norm)
-        if not (is_changed or (group > 1 if name == "q" else model.keeps_cache)):
+        if not (is_changed or frees_packed or (group > 1 if name == "q" else model.keeps_cache)):
             return in_rows(stack, packed, kv_heads, columns)
         is_normed = model.qk_norm and name != "v"
         tensor = split_heads(
