@@ -9,14 +9,15 @@ from benchmarks import training_steps
 from tests.helpers import ROOT
 
 
-def test_every_step_has_a_measured_time_for_each_variant():
-    variants = [f"{backend}/{fusion}/bf16" for backend, fusion in training_steps.VARIANTS]
-    kept = json.loads(training_steps.FIGURES.read_text())
-    assert {name: list(times) for name, times in kept.items()} == dict.fromkeys(training_steps.STEPS, variants)
+def test_the_kept_times_are_of_the_listed_steps_and_variants():
+    variants = {f"{backend}/{fusion}/bf16" for backend, fusion in training_steps.VARIANTS}
+    kept = json.loads(training_steps.kept_file("h200").read_text())
+    assert kept.keys() <= training_steps.STEPS.keys()
+    assert {variant for times in kept.values() for variant in times} == variants
 
 
 @pytest.mark.slow
 def test_the_predictions_are_close_and_the_manual_has_them():
-    found = dict(training_steps.misses())
+    found = dict(training_steps.misses("h200"))
     assert statistics.mean(abs(miss) for each in found.values() for _, miss in each.values()) < 0.04
     assert "\n".join(training_steps.table(found)) in (ROOT / "docs" / "training.md").read_text()

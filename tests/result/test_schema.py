@@ -7,7 +7,11 @@ import engine
 from engine.result import schema
 from tests.helpers import ROOT, small
 
-EXAMPLES = ["bert", "gpt2", "mlp", "resnet50", "gemm", "llama3-8b-decode"]
+EXAMPLES = ["bert", "gpt2", "mlp", "resnet50", "gemm", "llama3-8b-decode", "gpt2-medium-train"]
+OPTIONS = {
+    "bert": {"dtype": "fp16,bf16"},
+    "gpt2-medium-train": {"device": "h200", "backend": "cublaslt,best", "fusion": "full"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +80,10 @@ def test_every_field_is_documented():
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_are_measured_runs_of_the_bundled_workloads(name):
     recorded = engine.Result.load(ROOT / "traces" / f"{name}.json")
-    planned = engine.profile(name, device="h100", dtype="fp16,bf16" if name == "bert" else None, error=False)
+    options = {"device": "h100"} | OPTIONS.get(name, {})
+    planned = engine.profile(name, error=False, **options)
     assert recorded.workload == planned.workload
-    assert "H100" in recorded.environment["gpu"]
+    assert options["device"].upper() in recorded.environment["gpu"]
     for measured, predicted in zip(recorded.variants, planned.variants, strict=True):
         assert (measured.id, measured.source, measured.status) == (predicted.id, "measured", "ok")
         assert [op for s in measured.steps for op in s.covers] == [op for s in predicted.steps for op in s.covers]

@@ -186,14 +186,16 @@ def test_a_planar_batch_norm_is_slow_on_few_channels():
 
 
 @pytest.mark.slow
-def test_training_steps_against_their_real_ones():
+@pytest.mark.parametrize("profile", ["h100", "h200"])
+def test_training_steps_against_their_real_ones(profile):
     misses = []
-    for name, measured, variant in eager.predictions(trains=True):
+    for name, measured, variant in eager.predictions(True, profile):
         misses.append(abs(variant.time_us / measured["time_us"] - 1))
         assert variant.memory_bytes == pytest.approx(measured["memory_bytes"], rel=0.03), name
     assert statistics.mean(misses) < 0.05 and max(misses) < 0.10
 
 
 @pytest.mark.slow
-def test_the_manual_has_the_current_table_of_training_steps():
-    assert eager.table(trains=True) in (ROOT / "docs" / "eager.md").read_text()
+@pytest.mark.parametrize("profile", ["h100", "h200"])
+def test_the_manual_has_the_current_table_of_training_steps(profile):
+    assert eager.table(True, profile) in (ROOT / "docs" / "eager.md").read_text()
