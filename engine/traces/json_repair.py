@@ -8,6 +8,8 @@ commas are never added here, so a file that is cut short still fails to parse.
 import re
 from itertools import takewhile
 
+from engine.base.patterns import possessive
+
 _LOOKAHEAD = 1 << 12
 """The number of characters after a string's first possible end that are searched for a better one."""
 
@@ -16,19 +18,17 @@ _END = "\x01"  # marks the end of the file, and cannot be in the text once its c
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(1, 32)), b" " * 31)
 _BACKSLASH = re.compile(rb'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')
 
-_STRING = r'"[^"\\\0]*+(?:\\.[^"\\\0]*+)*+"'
+_STRING = r'"[^"\\\0]*+' + possessive(r'\\.[^"\\\0]*+') + '"'
 _NOT_A_STRING = r"(?:[\d{\[]|-\d|true|false|null)"
 _NEXT_ELEMENT = rf', *+(?:["}}\]]|{_NOT_A_STRING})'
 _AFTER_BRACKET = rf" *+(?:[}}\]{_END}]|{_NEXT_ELEMENT})"
 _ENDS_MEMBER = rf" *+(?:, *+(?:{_STRING} *+:|}})|}}{_AFTER_BRACKET})"
 _ENDS_ELEMENT = rf" *+(?:{_NEXT_ELEMENT}|\]{_AFTER_BRACKET})"
-_SOUND = re.compile(
-    rf'(?:[^"]*+{_STRING}(?: *+: *+(?:(?={_NOT_A_STRING})|{_STRING}(?={_ENDS_MEMBER}))'
-    rf'|(?={_ENDS_ELEMENT})))*+[^"]*+'.encode()
-)
+_SOUND_STRING = rf"{_STRING}(?: *+: *+(?:(?={_NOT_A_STRING})|{_STRING}(?={_ENDS_MEMBER}))|(?={_ENDS_ELEMENT}))"
+_SOUND = re.compile((possessive(rf'[^"]*+{_SOUND_STRING}') + r'[^"]*+').encode())
 """This pattern matches up to the first key or list element that is faulty, or that is too short yet to judge."""
 
-_ESCAPED_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_ESCAPED_STRING = re.compile(('"' + possessive(r'[^"\\]++|\\.') + '"').encode())
 _KEY = re.compile(rf"({_STRING}) *+: *+".encode())
 _BARE_WORDS = re.compile(rb"[-+\w.:<>/ ]*+(?=[,}])")
 _MEMBER_END = re.compile(rf'"(?={_ENDS_MEMBER})'.encode())

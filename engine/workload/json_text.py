@@ -2,19 +2,23 @@
 
 import re
 
-STRING = r'"(?:[^"\\\n]++|\\.)*+"?+'
+from engine.base.patterns import possessive
+
+STRING = '"' + possessive(r'[^"\\\n]++|\\.') + '"?+'
 _COMMENT = r"(?://|\#)[^\n]*+|/\*(?s:.*?)(?:\*/|\Z)"
-GAP = rf"(?:\s++|{_COMMENT})*+"
+GAP = possessive(rf"\s++|{_COMMENT}")
 """The pattern of what may stand between two tokens."""
 
-_LAX_NUMBER = r"(?:[1-9]\d{0,2}(?:,\d{3})++(?:\.\d++)?|\d++,\d++|0\d++|\d++(?:_\d++)++)(?![\w.])"
+_THOUSANDS, _UNDERSCORED = possessive(r",\d{3}", "+"), possessive(r"_\d++", "+")
+_LAX_NUMBER = rf"(?:[1-9]\d{{0,2}}{_THOUSANDS}(?:\.\d++)?|\d++,\d++|0\d++|\d++{_UNDERSCORED})(?![\w.])"
 _LAX_WORD = rf"(?:True|TRUE|False|FALSE|None|NULL)(?={GAP}[],}}])"
 # YAML's own text, which a file that starts as JSON may go on to hold.
 _YAML_TEXT = r"""'[^'\n]*+'|(?!(?:true|false|null)\b)[^\W\d][\w.-]*+[/\#][^\s,\]}]*+"""
+_STRICT = rf"""{STRING}|[^"/\#,:]++|/(?![/*])|,(?!{GAP}[]}}])(?:\s*+(?:{_YAML_TEXT}))?
+    |:(?!\s*+(?:{_LAX_NUMBER}|{_LAX_WORD}))(?:\s*+(?:{_YAML_TEXT}))?"""
 # Each match first passes over all that is strict, so that the cost is one call for each mend.
 _MEND = re.compile(
-    rf"""(?:{STRING}|[^"/\#,:]++|/(?![/*])|,(?!{GAP}[]}}])(?:\s*+(?:{_YAML_TEXT}))?
-    |:(?!\s*+(?:{_LAX_NUMBER}|{_LAX_WORD}))(?:\s*+(?:{_YAML_TEXT}))?)*+
+    rf"""{possessive(_STRICT)}
     (?:(?P<comment>{_COMMENT})|(?P<comma>,)|:\s*+(?:(?P<number>{_LAX_NUMBER})|(?P<word>{_LAX_WORD}))|\Z)""",
     re.VERBOSE,
 )

@@ -9,6 +9,7 @@ import yaml
 from yaml.reader import ReaderError
 
 from engine.base.errors import InputError
+from engine.base.patterns import possessive
 from engine.base.values import shown
 from engine.workload.document import Document
 from engine.workload.json_text import is_json_object, strict_json
@@ -17,7 +18,7 @@ from engine.workload.yaml_events import Builder
 _OUTLINED_FROM = 1 << 18
 _TAB_INDENT = re.compile(r"^\t[ \t]*+[^\s#]", re.MULTILINE)
 _SPACE_INDENT = re.compile(r"^ [ \t]*+[^\s#]", re.MULTILINE)
-_TABBED_START = re.compile(r"^ *+(?:- *+)?\t(?:[ \t]|-(?=[ \t]))*+", re.MULTILINE)
+_TABBED_START = re.compile(r"^ *+(?:- *+)?\t" + possessive(r"[ \t]|-(?=[ \t])"), re.MULTILINE)
 _LINE_START = re.compile(r"^(?=[^\n\xa0]*+\xa0)[- \xa0]*+(?:\w++:[ \xa0]++)?", re.MULTILINE)
 _SYNTAX = re.compile(r"[][{}&*]")
 _SURROGATE_PAIR = re.compile(r"\\\\|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.IGNORECASE)

@@ -3,33 +3,34 @@
 import re
 
 from engine.base.errors import InputError
+from engine.base.patterns import possessive
 from engine.base.values import MAX_GEMMS, TOO_MANY_ROWS
 
 MAX_OUTLINE_KIB = 512
 
 
-_QUOTED = r"""["](?:[^"\\\n]++|\\.){0,500}+"|'[^'\n]{0,500}+'"""
+_QUOTED = '["]' + possessive(r'[^"\\\n]++|\\.', "{0,500}") + r"""["]|'[^'\n]{0,500}+'"""
 _WITHIN_A_NAME = r"""\[[^][{}&*\n]{0,40}+\]|(?<=\w)\{\w{0,40}+\}|(?<![\s,{])[&*]|[&*][\s,)]|["']"""
-_AFTER = r"[ \t\n]*+(?:(?:#|//)[^\n]*+[ \t\n]*+)*+"
+_AFTER = r"[ \t\n]*+" + possessive(r"(?:#|//)[^\n]*+[ \t\n]*+")
 
 
 def _scalars(ends: str) -> str:
     """Return the pattern of text without a nest, an anchor or an alias. `x[0]` and `a*b` are names."""
     plain = rf"""[^][{{}}&*"'{ends}]{{0,500}}+"""
-    return rf"{plain}(?:(?:{_QUOTED}|{_WITHIN_A_NAME}){plain}){{0,60}}+"
+    return plain + possessive(rf"(?:{_QUOTED}|{_WITHIN_A_NAME}){plain}", "{0,60}")
 
 
 _FIELD = r"""[A-Za-z_"'][-A-Za-z_"' \t]{0,40}+:(?![ \t]*+\n)""" + _scalars(r"\n")
 _BRACED = rf"\{{{_scalars('')}\}},?"
-_NEXT_FIELD = rf"\n(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]++{_FIELD}"
-_DASHED = rf"-[ \t\n]++(?:{_BRACED}|{_FIELD}(?:{_NEXT_FIELD}){{1,20}}+(?=\n|\Z))"
+_NEXT_FIELD = r"\n" + possessive(r"[ \t]*+(?:#[^\n]*+)?\n") + rf"[ \t]++{_FIELD}"
+_DASHED = rf"-[ \t\n]++(?:{_BRACED}|{_FIELD}{possessive(_NEXT_FIELD, '{1,20}')}(?=\n|\Z))"
 # Most rows have one of these two forms, which match several times as fast.
 _SIMPLE_BRACED = r"""(?:- )?\{[^][{}&*]{0,500}+\},?(?: ++#[^"'\n]*+)?\n"""
-_SIMPLE_DASHED = r"-(?: ++[a-z_]{1,40}+: [-+.0-9A-Z_a-z]{1,200}+\n){2,21}+(?= *+- )"
+_SIMPLE_DASHED = "-" + possessive(r" ++[a-z_]{1,40}+: [-+.0-9A-Z_a-z]{1,200}+\n", "{2,21}") + "(?= *+- )"
 _ROW = rf"(?:{_SIMPLE_BRACED}|{_SIMPLE_DASHED}|{_BRACED}|{_DASHED}){_AFTER}"
 _FIRST_ROW = re.compile(rf"(?:{_BRACED}|^[ \t]*+{_DASHED}){_AFTER}", re.MULTILINE)
 _LIST_KEY = re.compile("gemms", re.IGNORECASE)
-_RUNS = {count: re.compile(rf"(?:{_ROW}){{{count}}}+") for count in (100, 1)}
+_RUNS = {count: re.compile(possessive(_ROW, f"{{{count}}}")) for count in (100, 1)}
 
 
 def outline(text: str, source: str) -> str:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from engine.base.errors import InputError
+from engine.base.patterns import possessive
 from engine.base.spellings import keyword
 from engine.base.values import shown
 from engine.workload.configs.keys import Config
@@ -14,8 +15,9 @@ MAX_DEPTH = 32
 MAX_VALUES = 500_000
 
 _ONE_VALUE_EACH = (",", ":", "[", "{", "//", "/*", "#")
-_TOKEN = re.compile(rf'(?:[^][{{}}"]++|{STRING}(?!\s*+:))*+(?:(?P<key>{STRING})|(?P<open>[{{[])|(?P<close>[]}}])|\Z)')
-_BRACKET = re.compile(rf'(?:[^][{{}}"]++|{STRING})*+(?:(?P<open>[{{[])|[]}}]|\Z)')
+_VALUES = possessive(rf'[^][{{}}"]++|{STRING}(?!\s*+:)')
+_TOKEN = re.compile(rf"{_VALUES}(?:(?P<key>{STRING})|(?P<open>[{{[])|(?P<close>[]}}])|\Z)")
+_BRACKET = re.compile(possessive(rf'[^][{{}}"]++|{STRING}') + r"(?:(?P<open>[{[])|[]}]|\Z)")
 _TRUTHS = {"true": True, "false": False}
 
 
