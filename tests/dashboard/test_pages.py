@@ -23,7 +23,8 @@ from tests.dashboard.driver import (
 )
 from tests.traces.made import RECORDED, TorchTrace
 
-EXAMPLES = sorted(path.stem for path in bundled("traces").glob("*.json"))
+EXAMPLES = sorted(path.stem for path in bundled("traces").glob("*.json") if not path.stem.endswith("-train"))
+"""A training step has other cards and charts, so test_training.py opens its example."""
 SOURCES = ("measured", "predicted", "traced", "computed")
 BARE_STEP = {"name": "a", "layer": "a", "kind": "new", "source": "traced"}
 

@@ -4,7 +4,7 @@ import pytest
 
 from engine.base.units import size_text, time_text
 from engine.tools.standing import subject
-from tests.dashboard.driver import RESULT_PAGES
+from tests.dashboard.driver import RESULT_PAGES, example
 from tests.training.results import phase_us, recorded, step, tiny, usual
 
 MEMORY = "Memory through the step, computed"
@@ -29,6 +29,23 @@ def test_every_page_shows_a_training_step(dashboard):
     assert axis["ticktext"].count("embed") == 2 and "backward" in axis["title"]["text"]
     phases = dashboard.page("compare").tables["phases"].set_index("phase")
     assert phases["a_time_us"]["forward"] == pytest.approx(phase_us(variant, "forward"))
+
+
+def test_every_page_shows_the_measured_example(dashboard):
+    result = example("gpt2-medium-train")
+    variant, cards = subject(result), dashboard.example("gpt2-medium-train").cards
+    assert "measured on NVIDIA H200" in dashboard.said("text")
+    assert f"backward {time_text(phase_us(variant, 'backward'))}" in cards["step"][1]
+    assert cards["gradients"][0] == f"{variant.error:.1e}"
+    assert dashboard.charts["Total time, measured"]["data"][0]["x"] == [each.time_us for each in result.variants]
+    layers = dashboard.page("layers").choose(variant=variant.id).tables["layers"]
+    assert layers["backward_us"].sum() == pytest.approx(phase_us(variant, "backward"))
+    names = dashboard.page("kernels").tables["kernels"]
+    assert set(names["kernel"]) == {kernel for each in variant.steps for kernel in each.kernel_names}
+    for page in ("fusion", "precision", "roofline", "compare"):
+        assert any(title.endswith("measured") for title in dashboard.page(page).charts), page
+    predicted = dashboard.page("what_if").choose(workload="That of the open result").csv("prediction")
+    assert set(predicted["source"]) == {"predicted"}
 
 
 def test_every_page_shows_a_recorded_step(dashboard):
