@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import engine
-from benchmarks.simulator import CALIBRATED, kept_runs, model_scores, table, transferred
+from benchmarks.simulator import CALIBRATED, KEPT, kept_runs, model_scores, table, transferred
 from engine.graph.work import Work
 from engine.plan.steps import Step
 from engine.result.measurements import Measurements, PassSample
@@ -32,17 +32,23 @@ def check_targets(accuracy):
     assert all(0.85 <= scores[cases].covered <= 0.95 for cases in ("cuBLAS GEMMs", "all steps", *in_fp8))
 
 
+def runs_of(patterns, has_pytorch):
+    for file in (file for pattern in patterns for file in sorted(KEPT.glob(f"{pattern}.measurements.json"))):
+        run = Measurements.load(file)
+        if steps := [step for step in run.steps if has_pytorch or not step.work.eager]:
+            yield run.model_copy(update={"steps": steps})
+
+
 @pytest.mark.parametrize(
     ("gpu", "fitted_to", "has_pytorch"),
     [
-        ("h100", ["h100"], False),
-        case("h100", ["h100"], True, slow=True),
-        case("h200", ["h100", "h200"], False, slow=True),
+        ("h100", ["h200-5", "h100-*"], False),
+        case("h100", ["h200-5", "h100-*"], True, slow=True),
+        case("h200", ["h100-*", "h200-*"], False, slow=True),
     ],
 )
 def test_a_refit_meets_the_targets_and_agrees_with_the_profile_that_ships(gpu, fitted_to, has_pytorch):
-    runs = [run for name in fitted_to for run in kept_runs(name) if has_pytorch or not run.steps[0].work.eager]
-    refitted = fit_profile(runs, gpu).accuracy
+    refitted = fit_profile(list(runs_of(fitted_to, has_pytorch)), gpu).accuracy
     stated = [score for score in shipped(gpu).accuracy if has_pytorch or "PyTorch" not in score.cases]
     check_targets(refitted)
     for found, score in zip(refitted, stated, strict=True):
