@@ -9,11 +9,12 @@ from benchmarks import training_steps
 from tests.helpers import ROOT
 
 
-def test_the_kept_times_are_of_the_listed_steps_and_variants():
-    variants = {f"{backend}/{fusion}/bf16" for backend, fusion in training_steps.VARIANTS}
+def test_every_step_has_a_measured_time_for_each_variant_but_the_known_gaps():
+    variants = [f"{backend}/{fusion}/bf16" for backend, fusion in training_steps.VARIANTS]
+    unmeasured = {"bert-base", "resnet50", "smollm2-135m", "llama3.2-1b-lora", "bert-large"}
+    wanted = dict.fromkeys(training_steps.STEPS.keys() - unmeasured, variants) | {"tiny-mixtral": variants[:2]}
     kept = json.loads(training_steps.kept_file("h200").read_text())
-    assert kept.keys() <= training_steps.STEPS.keys()
-    assert {variant for times in kept.values() for variant in times} == variants
+    assert {name: list(times) for name, times in kept.items()} == wanted
 
 
 @pytest.mark.slow

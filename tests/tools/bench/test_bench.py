@@ -139,11 +139,14 @@ def test_every_field_is_documented():
     assert [name for model in (Bench, Row, Group) for name in model.model_fields if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("name", ["h100", "h100_other_shapes", "h200_training"])
-def test_the_manual_quotes_the_recorded_groups_and_every_loss(name):
+@pytest.mark.parametrize(
+    ("name", "wrong"), [("h100", []), ("h100_other_shapes", []), ("h200_training", ["bert.mlp.down.dgrad"])]
+)
+def test_the_manual_quotes_the_recorded_groups_and_every_loss(name, wrong):
     bench = read_stored(ROOT / "benchmarks" / f"{name}.json", Bench, "bench", 1)
     manual = (ROOT / "docs" / "kernels.md").read_text()
     assert bench.groups == summarise(bench.rows)
+    assert [row.name for row in bench.rows if row.status != "ok"] == wrong
     right = [row for row in bench.rows if row.status == "ok"]
     assert all(f"{group.mean_ratio:.3f} / {group.least_ratio:.3f}" in manual for group in summarise(right))
     assert all(f"| {row.m}x{row.n}x{row.k} |" in manual for row in right if row.ratio < 1)
