@@ -162,10 +162,10 @@ def _advice(
     tries_all = not only_top or (not has_top and len(variant.steps) <= _MOST_STEPS_AFTER_A_RUN)
     if tries_all:
         items += second
-    if trains(workload) and isinstance(workload, Program) and not recorder:
-        notes.append(_NEEDS_RECORDING)
-    elif trains(workload) and not isinstance(workload, Program):
+    if trains(workload) and not isinstance(workload, Program):
         items += training.underflow(trials, variant)
+    elif trains(workload) and not recorder:
+        notes.append(_NEEDS_RECORDING)
     doubts = _doubts(trials.doubtful, items, total_time(variant, items)[0])
     is_complete = tries_all and not trials.notes and not doubts
     return ranked(name, variant, items, notes + trials.notes + doubts, is_complete, device.warnings())
