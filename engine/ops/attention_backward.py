@@ -1,8 +1,8 @@
 """Attention's backward pass is seven ops, which cuDNN runs as one step.
 
 They are the scores and their softmax again, the GEMMs for the gradients of V and of the weights, the softmax's own
-gradient, and the GEMMs for the gradients of K and Q. Where those three make up the gradient of a packed projection,
-the step can write them there, and so take in an eighth op.
+gradient, and the GEMMs for the gradients of K and Q. The step can take in two copies as well. One, after the softmax,
+splits the output's gradient into heads. The other, at the end, packs the three gradients into their projection's.
 """
 
 import math
@@ -24,6 +24,13 @@ from engine.ops.rows import row_launch
 from engine.ops.scatter import Scatter
 
 BACKWARD_OPS = 7
+_SPLIT_PLACE = 2
+
+
+def without_split(ops: Sequence[Op]) -> Sequence[Op]:
+    """Return the ops without the copy that splits the output's gradient into heads."""
+    has_split = len(ops) > _SPLIT_PLACE and isinstance(ops[_SPLIT_PLACE], Scatter)
+    return (*ops[:_SPLIT_PLACE], *ops[_SPLIT_PLACE + 1 :]) if has_split else ops
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,9 +91,12 @@ class SoftmaxGrad(Op):
         return self.forward.softmax.useful_flops(group)
 
     def bytes_read_twice(self, group: FusionGroup) -> int:
-        """Q and K each go into two GEMMs. So does the output's gradient, whose second read stands for the output."""
-        call = self.forward
-        return self.dtype.nbytes((math.prod(call.q.shape) + math.prod(call.k.shape),)) if len(group.ops) > 1 else 0
+        """Q and K each go into two GEMMs. One more read stands for the output, which no op counts: the second of its
+        gradient, or where a copy reads that once, as much of Q and K."""
+        if len(group.ops) == 1:
+            return 0
+        q, k, _, output = (math.prod(part.shape) for part in self.forward.parts)
+        return self.dtype.nbytes((max(0, q + k - output * (len(group.ops) - len(without_split(group.ops)))),))
 
     def output_blocks(
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]
@@ -141,7 +151,8 @@ class AttentionBackward:
     bias: Tensor | None
 
     @classmethod
-    def of(cls, ops: Sequence[Op]) -> Self:
+    def of(cls, with_copies: Sequence[Op]) -> Self:
+        ops = without_split(with_copies)
         scores, _, dv, dp, _, dk, dq = cast("Sequence[Gemm]", ops[:BACKWARD_OPS])
         softmax, middle = ops[1], cast("SoftmaxGrad", ops[4])
         call = middle.forward
@@ -159,6 +170,8 @@ class AttentionBackward:
             "dK": like(call.k, dk.output, dk.y),
             "dV": like(call.v, dv.output, dv.y),
         }
+        if len(ops) < len(with_copies):
+            heads["dO"] = HeadsOf(with_copies[_SPLIT_PLACE].inputs[0], call.output)
         for packed in ops[BACKWARD_OPS:]:
             heads |= {f"d{name.upper()}": HeadsOf(packed.output, heads[name].place) for name in "qkv"}
         return cls(call, heads, middle.roles["log_sums"], softmax.inputs[1] if call.softmax.biased else None)

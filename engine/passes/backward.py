@@ -16,6 +16,7 @@ from engine.ops.column_sum import ColumnSum
 from engine.ops.gemm import Gemm
 from engine.ops.residual import Residual
 from engine.ops.scatter import Scatter
+from engine.ops.softmax import RepeatedSoftmax
 
 RECOMPUTED = "recompute"
 """An op that the backward pass runs again has this at the end of its name."""
@@ -56,6 +57,7 @@ class Backward:
         for self._current, weight, gradient in self._waiting:  # noqa: B020
             self._accumulate(weight, gradient)
         self._put_bias_sums_last()
+        self._put_splits_inside_attention()
         return self._sums or {name: self._gradients[name] for name in self._trained}
 
     def wants(self, tensor: Tensor) -> bool:
@@ -139,3 +141,11 @@ class Backward:
             is_taken = isinstance(before, ActivationGrad) or (rest and isinstance(rest[0], Accumulate))
             if is_pair and not is_taken and after.inputs[0].name == bias.inputs[0].name:
                 self.ops[place : place + 2] = after, bias
+
+    def _put_splits_inside_attention(self) -> None:
+        """Put the gradient of a merge of heads after attention's weights are computed again, where it can fuse."""
+        for place in range(len(self.ops) - 3):
+            split, scores, softmax, reader = self.ops[place : place + 4]
+            is_read = any(tensor.name == split.output.name for tensor in reader.inputs)
+            if isinstance(split, Scatter) and isinstance(softmax, RepeatedSoftmax) and is_read:
+                self.ops[place : place + 3] = scores, softmax, split

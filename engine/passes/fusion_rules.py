@@ -10,7 +10,7 @@ from engine.ops.accumulate import Accumulate
 from engine.ops.activation import Activation
 from engine.ops.activation_grad import ActivationGrad
 from engine.ops.attention import Attention, without_splits
-from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, SoftmaxGrad
+from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, SoftmaxGrad, without_split
 from engine.ops.bias import Bias
 from engine.ops.column_sum import ColumnSum
 from engine.ops.epilogue import EpilogueOp, epilogue_of
@@ -161,14 +161,18 @@ def _bias_grad(producers: Ops, op: Op) -> bool:
 
 
 def _attention_backward(producers: Ops, op: Op) -> bool:
-    ops, pattern = (*producers, op), (Gemm, RepeatedSoftmax, Gemm, Gemm, SoftmaxGrad, Gemm, Gemm)
+    ops, pattern = without_split((*producers, op)), (Gemm, RepeatedSoftmax, Gemm, Gemm, SoftmaxGrad, Gemm, Gemm)
     if len(ops) > len(pattern) or not all(map(isinstance, ops, pattern)):
         return False
     return len(ops) < 6 or op.inputs[0].name == ops[4].output.name
 
 
+def _is_whole_backward(ops: Ops) -> bool:
+    return len(without_split(ops)) == BACKWARD_OPS
+
+
 def _packed_gradient(producers: Ops, op: Op) -> bool:
-    is_backward = len(producers) == BACKWARD_OPS and _attention_backward(producers[:-1], producers[-1])
+    is_backward = _is_whole_backward(producers) and _attention_backward(producers[:-1], producers[-1])
     return is_backward and isinstance(op, Scatter) and AttentionBackward.of(producers).is_packed_by(op)
 
 
@@ -203,9 +207,9 @@ RULES = {
         Rule("optimizer", (Update,), _updates_side_by_side),
         Rule(
             "attention_backward",
-            (RepeatedSoftmax, Gemm, SoftmaxGrad),
+            (RepeatedSoftmax, Scatter, Gemm, SoftmaxGrad),
             _attention_backward,
-            is_complete=lambda ops: len(ops) == BACKWARD_OPS,
+            is_complete=_is_whole_backward,
             fallback="Attention's backward pass runs as batched GEMMs",
         ),
         Rule("packed_gradient", (Scatter,), _packed_gradient),

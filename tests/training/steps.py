@@ -30,11 +30,12 @@ def training(name, **overrides):
 
 
 _ATTENTION = "gemm+softmax+gemm+gemm+softmax_grad+gemm+gemm"
+_SPLIT = _ATTENTION.replace("softmax+", "softmax+scatter+")
 _PACKED = f"{_ATTENTION}+scatter"
 _LAYER = {"layers": 1, "batch": 2, "seq_len": 320, "dtype": "bf16"}
 LARGER = {
     "gpt2": ("gpt2", _LAYER, {_PACKED, "gemm+bias+gelu_tanh", "gemm+gelu_tanh_grad+bias_grad", "gemm+bias_grad"}),
-    "llama": ("llama3-8b-prefill", _LAYER | {"vocab": 9000, "micro_batches": 2}, {_ATTENTION, "gemm+accumulate"}),
+    "llama": ("llama3-8b-prefill", _LAYER | {"vocab": 9000, "micro_batches": 2}, {_SPLIT, "gemm+accumulate"}),
     "relu": ("bert", _LAYER | {"activation": "relu"}, {"gemm+bias+relu", "gemm+relu_grad+bias_grad"}),
 }
 """Each has its workload, its fields, and some steps that cuBLASLt and cuDNN must fuse."""
