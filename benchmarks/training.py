@@ -22,7 +22,7 @@ from engine.gpu.timer import CapturedGraph, Schedule, time_bursts, time_sustaine
 from engine.graph.tensor import Tensor
 from engine.ops.update import Update
 from engine.passes.precision import decompose
-from engine.plan.memory import peak_bytes
+from engine.plan.memory import footprint
 from engine.plan.steps import Plan
 from engine.workload.transformer import Transformer
 
@@ -83,13 +83,14 @@ def figures(measurer: Measurer, model: Transformer) -> dict[str, Any]:
     their_bytes = torch.cuda.max_memory_allocated()
     torch.cuda.empty_cache()
     forward = ForwardPass(plan, measurer.executor, sources)
-    graphs = {
-        plan.id: CapturedGraph(measurer.context, forward.enqueue),
-        "torch.compile": TorchGraph(measurer.context, step),
-    }
+    with measurer.context.scratch.for_graphs():  # the usual set has grown for the plans that lost
+        forward.enqueue()
+        ours = CapturedGraph(measurer.context, forward.enqueue)
+        our_bytes = footprint(plan) + measurer.context.scratch.nbytes
+    graphs = {plan.id: ours, "torch.compile": TorchGraph(measurer.context, step)}
     bursts = time_bursts(list(graphs.values()), _ROUNDS)
     sustained = [time_sustained(each, is_warm=False) for each in graphs.values()]
-    rows = zip(graphs, bursts, sustained, (peak_bytes(plan), their_bytes), strict=True)
+    rows = zip(graphs, bursts, sustained, (our_bytes, their_bytes), strict=True)
     return {
         "workload": model.name,
         "gpu": measurer.context.name,

@@ -97,6 +97,11 @@ class Scratch:
         finally:
             self._scratch = usual
 
+    @property
+    def nbytes(self) -> int:
+        """Return the size of the set that is in use."""
+        return sum(each.mem.size for held in self._scratch.values() for each in held)
+
     def get(self, purpose: str, nbytes: int) -> Any:
         """Return memory for the current stream, and for the graphs captured on it. Those hold its address, so a buffer
         that is outgrown is kept, and a new one is at least twice as large."""

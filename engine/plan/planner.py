@@ -66,7 +66,7 @@ def make_plan(graph: Graph, backend: str, fusion: str, target: Target = ANY_HOPP
         planned[each.repeats].over(each.ops, each.last_uses) if each.repeats else planned[each]
         for each in partitions(graph)
     )
-    return Plan(graph, backend, fusion, tuple(in_order))
+    return Plan(graph, backend, fusion, tuple(in_order), target.capability)
 
 
 def _eager_plan(graph: Graph, backend: str) -> Plan:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from engine.base.capabilities import HOPPER
 from engine.base.dtypes import FULL_SUMS
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.graph import Graph
@@ -106,6 +107,8 @@ class Plan:
     backend: str
     fusion: str
     partitions: tuple[PlannedPartition, ...]
+    capability: int = HOPPER
+    """The plan is for a GPU of this compute capability."""
 
     @property
     def id(self) -> str:

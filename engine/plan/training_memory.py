@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+from engine.backends.registry import ALL_BACKENDS
 from engine.graph.gradient_terms import gradient_terms
 from engine.graph.graph import Graph, LiveBytes
 from engine.plan.steps import Plan
@@ -42,7 +43,7 @@ class TrainingMemory:
 
 
 def _live_bytes(plan: Plan) -> Iterator[LiveBytes]:
-    """A tensor lives from the step that writes it to the last that reads it."""
+    """A tensor lives from the step that writes it to the last that reads it, and a backend's copy for one step."""
     graph, steps = plan.graph, plan.listed_steps
     totals, live = Counter[str](), dict[str, tuple[str, int]]()
     last_reads = {tensor.name: place for place, step in enumerate(steps) for tensor in step.inputs}
@@ -61,7 +62,8 @@ def _live_bytes(plan: Plan) -> Iterator[LiveBytes]:
                 totals.subtract(dict([live.pop(overwritten[index])]))
             live[tensor.name] = part(tensor), tensor.nbytes
             totals[part(tensor)] += tensor.nbytes
-        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"], totals["fixed"])
+        copied = ALL_BACKENDS[step.backend].copied_bytes(step, plan.capability) if step.backend else 0
+        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"] + copied, totals["fixed"])
         for name in (tensor.name for tensor in (*step.inputs, *step.outputs)):
             if name in live and last_reads.get(name, 0) <= place:
                 totals.subtract(dict([live.pop(name)]))

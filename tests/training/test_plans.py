@@ -8,9 +8,10 @@ from engine.base.arrays import NUMPY
 from engine.base.errors import InputError, MachineError
 from engine.graph.check import check
 from engine.graph.op import evaluate
-from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward
+from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, without_split
 from engine.passes.precision import decompose
 from engine.plan.memory import lay_out
+from engine.plan.planner import Target, make_plan
 from engine.plan.ranges import parse_range, step_range
 from engine.plan.training_memory import TrainingMemory
 from tests.helpers import float64_values, labels, plan_of
@@ -208,13 +209,35 @@ def test_a_bare_rank_is_told_where_it_goes():
     ],
 )
 def test_attentions_gradients_go_straight_into_a_projection_that_they_fill(name, fusion, is_packed):
-    steps = [step for step in plan_of(training(name), "cublas", fusion).steps if len(step.ops) == BACKWARD_OPS + 1]
-    steps = [step for step in steps if step.kind == "attention"]
+    steps = [step for step in plan_of(training(name), "cublas", fusion).steps if step.kind == "attention"]
+    steps = [step for step in steps if len(without_split(step.ops)) == BACKWARD_OPS + 1]
     assert bool(steps) == is_packed
     for step in steps:
         heads = AttentionBackward.of(step.ops).heads
         assert step.outputs == (step.ops[-1].output,)
         assert [heads[each].place for each in ("dQ", "dK", "dV")] == [heads[each].place for each in "qkv"]
+
+
+@pytest.mark.parametrize("recompute", ["none", "attention", "full"])
+def test_attention_reads_its_outputs_gradient_in_the_rows_where_it_lies(recompute):
+    plan = plan_of(training("llama", recompute=recompute), "cublas", "framework")
+    steps = [step for step in plan.steps if step.name.endswith("attn.backward")]
+    assert steps and not any(step.name.endswith("context.scatter") for step in plan.steps)
+    for step in steps:
+        heads = AttentionBackward.of(step.ops).heads
+        assert heads["dO"].tensor.name.endswith("attn.out.dgrad")
+        assert heads["dO"].place == heads["o"].place
+
+
+def test_memory_counts_the_copy_of_misaligned_logits_only_where_it_is_made():
+    def held(backend, capability=90, **fields):
+        graph = decompose(gemmscope.load("gpt2-medium-train", layers=1, **fields))
+        plan = make_plan(graph, backend, "none", Target(capability))
+        return sum(TrainingMemory.of(plan).live[[step.name for step in plan.listed_steps].index("head.lm.dgrad")])
+
+    assert held("hgemm") - held("cublas") == 8 * 1024 * 50304 * 2
+    assert held("hgemm", capability=80) == held("cublas")
+    assert held("hgemm", vocab=50304) == held("cublas", vocab=50304)
 
 
 @pytest.mark.parametrize("name", ["gpt2-medium-train", "llama3-1b-lora"])

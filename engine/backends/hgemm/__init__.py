@@ -4,8 +4,11 @@ from typing import TYPE_CHECKING
 
 from engine.backends.backend import Backend, Library
 from engine.backends.hgemm.output_stage import training_refusal
+from engine.backends.hgemm.repacking import repackings
+from engine.base.capabilities import HOPPER
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.functions import GATES
+from engine.ops.gemm import gemm_of
 
 if TYPE_CHECKING:
     from engine.cuda.context import GpuContext
@@ -19,6 +22,9 @@ class HgemmBackend(Backend):
 
     def refusal(self, group: FusionGroup, capability: int) -> str | None:
         return super().refusal(group, capability) or training_refusal(group, capability)
+
+    def copied_bytes(self, group: FusionGroup, capability: int) -> int:
+        return sum(each.nbytes for each in repackings(group, gemm_of(group))) if capability == HOPPER else 0
 
 
 BACKEND = HgemmBackend(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from engine.backends.hgemm.mma_tiles import MmaTile
 from engine.backends.hgemm.output_stage import output_stage
+from engine.backends.hgemm.repacking import repackings
 from engine.backends.hgemm.wgmma_tiles import WgmmaTile
 from engine.base.arrays import Layout
 from engine.base.units import aligned
@@ -35,14 +36,13 @@ def hgemm_recipe(group: FusionGroup, gemm: Gemm, tile: MmaTile | WgmmaTile, uses
     used = aligned(4 * partial_rows * bias_grad.output.size) if bias_grad else 0  # the partial sums come first, in fp32
     launches, operands, layouts = [], [x, w], [gemm.x, gemm.w]
     is_fed = tile.oriented(tile.fed, False)
-    for index, (rows, cols) in enumerate(gemm.stored_shapes):
-        if layouts[index].alignment(group.dtype.itemsize) < 16 and not is_fed[index]:
-            ld = cols + -cols % (64 if cols > 512 else 8)  # whole lines of L2, where that wastes little
+    for index, shape, ld, nbytes in repackings(group, gemm):
+        if not is_fed[index]:
             target = Operand(SCRATCH, used)
-            repack = _repack(group, operands[index], layouts[index], target, (gemm.batch, rows, cols), ld)
+            repack = _repack(group, operands[index], layouts[index], target, shape, ld)
             launches.append(replace(repack, uses_pdl=uses_pdl))
-            operands[index], layouts[index] = target, Layout(ld, rows * ld)
-            used += aligned(gemm.batch * rows * ld * group.dtype.itemsize)
+            operands[index], layouts[index] = target, Layout(ld, shape[1] * ld)
+            used += nbytes
     repacked = replace(gemm, x=layouts[0], w=layouts[1])
     launches.append(wgmma_launch(group, repacked, tile, operands[0], operands[1], uses_pdl))
     if bias_grad:
