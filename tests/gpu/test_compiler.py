@@ -10,7 +10,7 @@ from engine.backends.hgemm.ladder import RUNGS
 from engine.backends.hgemm.launches import KERNELS as HGEMM_KERNELS
 from engine.backends.hgemm.launches import hgemm_recipe, mma_launch
 from engine.backends.hgemm.mma_tiles import MMA_TILES
-from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, WGMMA_TILES
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, WGMMA_TILES
 from engine.base.dtypes import DTYPES
 from engine.cuda import compiler
 from engine.gpu.copy import copy_launch
@@ -189,7 +189,7 @@ def test_training_epilogues_never_spill(epilogue, are_all):
     step = training_step(
         "gemm", "fp16", 4096, 4096, 4096, epilogue, trans_x=epilogue == "bias_grad", trans_w=is_backward
     )
-    tiles = [tile for tile in (*BACKWARD_TILES, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
+    tiles = [tile for tile in (*BACKWARD_TILES, *RANK_TILES, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
     assert len(tiles) > 20
     largest = sorted(tiles, key=lambda tile: tile.sums_per_lane)[-2:]
     assert_no_spills(step, tiles if are_all else largest if epilogue else tiles[: len(BACKWARD_TILES) : 3])

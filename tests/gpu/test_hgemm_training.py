@@ -7,7 +7,7 @@ import pytest
 
 from engine.backends.hgemm.launches import hgemm_recipe
 from engine.backends.hgemm.tile_choice import GpuLimits, shortlist
-from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, WGMMA_TILES
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, WGMMA_TILES
 from engine.base.arrays import NUMPY
 from engine.graph.check import check
 from engine.graph.data import draw
@@ -38,6 +38,11 @@ LISTED = [
     ("bias_grad", "fp16", WGRAD, (768, 768, 8192)),
     ("", "fp16", WGRAD, (3072, 768, 8192)),
     ("", "fp16", WGRAD, (16, 2048, 8192)),
+    ("bias_grad", "bf16", WGRAD, (3072, 768, 8192)),
+    ("accumulate_fp32", "bf16", WGRAD, (2048, 16, 8192)),
+    ("bias_grad", "bf16", WGRAD, (2048, 32, 8192)),
+    ("bias+residual", "bf16", FORWARD, (8192, 16, 2048)),
+    ("gelu_grad+bias_grad", "bf16", DGRAD, (8192, 32, 2048)),
 ]
 SHARES = 3
 
@@ -141,7 +146,15 @@ def test_bias_gradients_have_the_same_bits_on_a_full_gpu(executor, hopper, epilo
 @pytest.mark.parametrize("layout", [FORWARD, WGRAD], ids=["forward", "wgrad"])
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_backward_tile(executor, hopper, launch, layout, share):
-    assert_right(executor, launch, ragged_steps("", "fp16", layout), BACKWARD_TILES[share::SHARES])
+    assert_right(executor, launch, ragged_steps("", "fp16", layout), (*BACKWARD_TILES, *RANK_TILES)[share::SHARES])
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_tile_with_narrow_panels(executor, hopper, launch, share):
+    steps = ragged_steps("", "bf16", WGRAD)
+    tiles = [tile for tile in WGMMA_TILES if not tile.fed and tile.line_b(steps[0].gemm) < 64]
+    assert {tile.b for tile in tiles} == {16, 32, 96, 160, 224}
+    assert_right(executor, launch, steps, tiles[share::SHARES])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from engine.backends.hgemm import BACKEND
 from engine.backends.hgemm.launches import hgemm_recipe
 from engine.backends.hgemm.tile_choice import shortlist
-from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, WGMMA_TILES, WgmmaTile
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, SHALLOW_TILES, WGMMA_TILES, WgmmaTile
 from engine.cuda.launch import SCRATCH, TensorMap
 from engine.ops.training_epilogue import ABILITIES, TrainingEpilogue
 from engine.tools.bench.training_steps import training_step
@@ -88,13 +88,14 @@ def test_a_training_step_is_fused_and_every_gemm_has_a_launch(family, abilities)
 
 
 def test_backward_tiles_have_names_of_their_own():
-    names = [tile.name for tile in (*WGMMA_TILES, *BACKWARD_TILES)]
-    assert len(set(names)) == len(names)
+    names = [tile.name for tile in (*WGMMA_TILES, *BACKWARD_TILES, *RANK_TILES)]
+    assert len(set(names)) == len(names) and set(SHALLOW_TILES) < set(WGMMA_TILES)
 
 
 def test_a_weights_gradient_fills_one_wave():
     first = listed(m=3072, n=768, k=8192, trans_x=True, trans_w=True)[0]
     assert {first.a, first.b} == {128, 144}  # 6 x 22 tiles, on 132 SMs
+    assert (192, 96) in {(tile.a, tile.b) for tile in listed(m=3072, n=768, k=8192, trans_x=True, trans_w=True)}
     assert WgmmaTile(128, 128, "pair", splits=2) in listed(m=1024, n=1024, k=8192, trans_x=True, trans_w=True)
 
 
@@ -105,7 +106,18 @@ def test_an_adapters_gradient_is_split_over_most_sms(m, n):
 
 @pytest.mark.parametrize("row", [{"m": 1024, "n": 1024}, {"m": 100_352, "n": 64}, {"m": 512, "n": 64, "batch": 96}])
 def test_a_forward_gemm_lists_no_backward_tile(row):
-    assert not set(listed(k=8192, **row)) & set(BACKWARD_TILES)
+    assert not set(listed(k=8192, **row)) & {*BACKWARD_TILES, *RANK_TILES}
+
+
+@pytest.mark.parametrize(("m", "n", "width"), [(2048, 8, 16), (16, 2048, 16), (2048, 32, 32)])
+def test_an_adapters_gradient_loads_no_more_than_a_narrow_panel_of_its_rank(m, n, width):
+    step = step_of("", m=m, n=n, k=8192, trans_x=True, trans_w=True)
+    tiles = [tile for tile in shortlist(step, step.gemm, H100) if tile in RANK_TILES]
+    assert tiles and {(tile.loaded_b(step.gemm), tile.swapped) for tile in tiles} == {(width, m < n)}
+
+
+def test_a_rank_as_k_lists_the_largest_tiles():
+    assert set(SHALLOW_TILES) <= set(listed(m=8192, n=1024, k=8))
 
 
 @pytest.mark.parametrize(

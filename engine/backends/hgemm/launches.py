@@ -111,7 +111,7 @@ def wgmma_launch(
         STAGES=buffers.stages, SLOTS=buffers.slots, SHARED_BYTES=buffers.shared_bytes, BLOCKS_PER_SM=tile.blocks_per_sm,
         TRANS_A=gemm.trans_w if tile.swapped else gemm.trans_x, TRANS_B=gemm.trans_x if tile.swapped else gemm.trans_w,
         ALIGNED_Y=has_aligned_output(group), STREAMS_Y=gemm_result(group).nbytes > _STREAMED_BYTES,
-        STREAMS_A=_streams_weights(group, gemm, tile), FED=tile.fed, SCALED=gemm.alpha != 1.0,
+        STREAMS_A=_streams_weights(group, gemm, tile), FED=tile.fed, SCALED=gemm.alpha != 1.0, LINE_B=tile.line_b(gemm),
         **epilogue_of(group.ops).defines | output_stage(group).defines,
     )  # fmt: skip
     grid: Grid = "whole" if tile.splits > 1 else "even waves" if tile.team == "pair" else "resident"
@@ -154,10 +154,11 @@ def operand_maps(group: FusionGroup, gemm: Gemm, tile: WgmmaTile, x: Operand, w:
         (None if tile.fed and not tile.swapped else x, gemm.x, gemm.trans_x, gemm.stored_shapes[0]),
         (None if tile.fed and tile.swapped else w, gemm.w, gemm.trans_w, gemm.stored_shapes[1]),
     ]
+    boxes = zip((tile.a, tile.b), tile.halves(group), tile.cluster[::-1], (64, tile.line_b(gemm)), strict=True)
     return tuple(
-        TensorMap(operand, (gemm.batch, *shape), layout, ((64 if transposed else rows // halves) // sharers, 64))
-        for (operand, layout, transposed, shape), rows, halves, sharers in zip(
-            sides[:: -1 if tile.swapped else 1], (tile.a, tile.b), tile.halves(group), tile.cluster[::-1], strict=True
+        TensorMap(operand, (gemm.batch, *shape), layout, ((64 if transposed else rows // halves) // sharers, line))
+        for (operand, layout, transposed, shape), (rows, halves, sharers, line) in zip(
+            sides[:: -1 if tile.swapped else 1], boxes, strict=True
         )
     )
 

@@ -1,12 +1,12 @@
 """A cost function picks the tiles that are worth timing for a GEMM. It needs no GPU, and only has to rank them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from engine.backends.hgemm.mma_tiles import MMA_TILES, MmaTile
 from engine.backends.hgemm.output_stage import output_stage
-from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, WGMMA_TILES, WgmmaTile
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, SHALLOW_TILES, WGMMA_TILES, WgmmaTile
 from engine.base.capabilities import HOPPER
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.gemm import Gemm
@@ -48,11 +48,13 @@ def shortlist(group: FusionGroup, gemm: Gemm, gpu: GpuLimits) -> list[Tile]:
     wgmma.sort(key=lambda tile: wgmma_cost_us(group, gemm, tile, gpu.sms))
 
     unaligned = [layout.alignment(group.dtype.itemsize) < 16 for layout in (gemm.x, gemm.w)]
-    by_tma = [tile for tile in wgmma if not tile.fed and tile.loaded_b(gemm) == tile.b][:_TMA_SHORTLIST]
+    by_tma = [tile for tile in wgmma if not (tile.fed or tile.has_ragged_b(gemm))][:_TMA_SHORTLIST]
     if by_tma and _is_backward_or_thin(gemm, gpu.sms):
         by_tma = _with_backward_tiles(group, gemm, by_tma, gpu.sms)
+    if by_tma and gemm.batch == 1:
+        by_tma = list(dict.fromkeys([*by_tma, *_adapter_tiles(group, gemm, gpu.sms)]))
     in_rows = [replace(tile, in_rows=True) for tile in by_tma if _order_is_open(group, gemm, tile, gpu.sms)]
-    fed = [tile for tile in wgmma if tile.fed and tile.oriented(*unaligned)[0] and tile.loaded_b(gemm) == tile.b]
+    fed = [tile for tile in wgmma if tile.fed and tile.oriented(*unaligned)[0] and not tile.has_ragged_b(gemm)]
     others: list[Sequence[Tile]] = [in_rows, fed, mma if any(unaligned) or not by_tma else []]
     return [*by_tma, *(tile for tiles in others for tile in tiles[:_OTHER_SHORTLIST])]
 
@@ -64,18 +66,29 @@ def _is_backward_or_thin(gemm: Gemm, sms: int) -> bool:
 
 
 def _with_backward_tiles(group: FusionGroup, gemm: Gemm, listed: list[WgmmaTile], sms: int) -> list[WgmmaTile]:
-    """Add the likeliest `BACKWARD_TILES` and tiles that end within a panel. The costs were not fitted to those, so they
+    """Add the likeliest `BACKWARD_TILES` and tiles with a ragged B. The costs were not fitted to those, so they
     take no other tile's place."""
 
     def cost_us(tile: WgmmaTile) -> float:
         return wgmma_cost_us(group, gemm, tile, sms)
 
-    others = (*BACKWARD_TILES, *(tile for tile in WGMMA_TILES if not tile.fed and tile.loaded_b(gemm) != tile.b))
+    others = (*BACKWARD_TILES, *(tile for tile in WGMMA_TILES if not tile.fed and tile.has_ragged_b(gemm)))
     limit_us = _BACKWARD_MARGIN * cost_us(listed[0])
     likely = sorted((tile for tile in others if tile.can_run(group, gemm) and cost_us(tile) <= limit_us), key=cost_us)
     # Where memory is the limit the costs hardly differ, and only timing tells how far to split k.
     by_splits = {tile.splits: tile for tile in reversed(likely) if tile.splits > 3}
     return sorted(dict.fromkeys([*listed, *likely[:_BACKWARD_SHORTLIST], *by_splits.values()]), key=cost_us)
+
+
+def _adapter_tiles(group: FusionGroup, gemm: Gemm, sms: int) -> Iterator[WgmmaTile]:
+    """Yield the tiles for a side or a k that is an adapter's rank. Latency sets their times, so costs cannot rank them."""
+    narrow_side = min(gemm.m, gemm.n) if gemm.trans_x else gemm.n
+    width, is_swapped = 16 * math.ceil(narrow_side / 16), narrow_side != gemm.n
+    tiles = SHALLOW_TILES if gemm.k <= _THIN else [t for t in RANK_TILES if (t.b, t.swapped) == (width, is_swapped)]
+    for tile in tiles:
+        blocks = math.prod(tile.clusters(group, gemm)) * tile.cluster_size
+        if tile.can_run(group, gemm) and blocks >= sms / 3 and (tile.splits == 1 or blocks <= 2 * sms):
+            yield tile
 
 
 def _order_is_open(group: FusionGroup, gemm: Gemm, tile: WgmmaTile, sms: int) -> bool:

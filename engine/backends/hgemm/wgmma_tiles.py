@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from engine.backends.hgemm.output_stage import MAX_EXTENT, output_stage
@@ -104,9 +105,17 @@ class WgmmaTile:
     def piece_width(self, group: FusionGroup) -> int:
         return math.gcd(64, self.b // self.halves(group)[1])
 
+    def has_ragged_b(self, gemm: Gemm) -> bool:
+        """Tell whether B is transposed, and its rows are no multiple of the usual panel's 64."""
+        return bool(self.oriented(gemm.trans_x, gemm.trans_w)[1] and self.b % 64)
+
+    def line_b(self, gemm: Gemm) -> int:
+        """Return the elements in a line of B. Narrow panels load less, but several of 16 are slower than wide ones."""
+        return min(self.b, 32) if self.has_ragged_b(gemm) and (self.b == 16 or self.b % 32 == 0) else 64
+
     def loaded_b(self, gemm: Gemm) -> int:
-        """Return the rows of B in a stage. A transposed B comes in whole panels of 64, even if the tile ends sooner."""
-        return self.b + -self.b % 64 if self.oriented(gemm.trans_x, gemm.trans_w)[1] else self.b
+        """Return the rows of B in a stage. A transposed B comes in whole panels, even if the tile ends sooner."""
+        return self.b + -self.b % self.line_b(gemm) if self.has_ragged_b(gemm) else self.b
 
     def buffers(self, group: FusionGroup) -> Buffers:
         warps, stage_bytes = 4 * self.consumers, (self.a + self.loaded_b(gemm_of(group))) * self.k * 2
@@ -215,6 +224,8 @@ BACKWARD_TILES = (
     # A weight's gradient has a long k, and often too few large tiles for the SMs.
     *(WgmmaTile(128, b, "pair", splits=2) for b in (96, 128, 192)),
     *(WgmmaTile(128, 128, "pair", splits=splits) for splits in (3, 4)),
+    # The gradients of weights that are multiples of 768 fill one wave with these.
+    *(WgmmaTile(192, 96, "solo", _ALONG_A, swapped) for swapped in (False, True)),
     # One side of an adapter's GEMM is its rank, so memory is the limit, and every SM must read a share of the other.
     *(WgmmaTile(64, b, "solo", splits=splits, k=128) for b in (16, 32, 64) for splits in (1, 2)),
     *(WgmmaTile(64, b, "solo", splits=splits, blocks_per_sm=2) for b in (16, 64) for splits in (4, 8)),
@@ -222,3 +233,18 @@ BACKWARD_TILES = (
     WgmmaTile(64, 64, "solo", swapped=True, splits=8, blocks_per_sm=2),
 )
 """These compete only for the shapes of a backward pass and of an adapter."""
+
+_adapter = partial(WgmmaTile, team="solo", blocks_per_sm=2)
+
+RANK_TILES = (
+    *(_adapter(128, b, swapped=swapped, splits=s) for b in (16, 32) for swapped in (False, True) for s in (2, 4, 8)),
+    *(_adapter(64, b, k=128) for b in (16, 32)),
+    *(_adapter(64, b, splits=2) for b in (16, 32)),
+    # Every block reads the narrow operand, and its short lines cost as much as long ones, so blocks share it.
+    *(_adapter(64, b, cluster=(4, 1)) for b in (16, 32)),
+    *(_adapter(64, b, cluster=(4, 1), splits=2, k=128) for b in (16, 32)),
+)
+"""These compete where one side of the output is an adapter's rank of up to 32."""
+
+SHALLOW_TILES = (WgmmaTile(128, 256, "pair", _ALONG_A), WgmmaTile(256, 128, "pair", _ALONG_B))
+"""These two of `WGMMA_TILES` load the fewest lines, which is what counts where k is an adapter's rank."""

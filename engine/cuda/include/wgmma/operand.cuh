@@ -1,15 +1,17 @@
 // Describes one operand's ROWS by 64 of a stage: how TMA fills it, and how wgmma reads it.
 //
-// It is panels of 128-byte lines under the 128-byte swizzle. A line is a row of the operand, or under TRANSPOSED one
-// k of 64 rows. SHARERS blocks of a cluster need the same tile; each loads a slice of every panel, for all of them.
-// A TRANSPOSED tile may end within a panel. That is loaded whole, and wgmma reads the start of each line.
+// It is panels of lines of LINE elements, under the swizzle of that width. A line is a row of the operand, or under
+// TRANSPOSED one k of LINE rows. SHARERS blocks of a cluster need the same tile; each loads a slice of every panel,
+// for all of them. A TRANSPOSED tile may end within a panel. That is loaded whole, and wgmma reads each line's start.
 #pragma once
 #include "wgmma/tma.cuh"
 
-template <int ROWS, bool TRANSPOSED, bool GATED, int SHARERS>
+template <int ROWS, bool TRANSPOSED, bool GATED, int SHARERS, int LINE = 64>
 class Operand {
-  static constexpr int kPanels = TRANSPOSED ? ceil_div(ROWS, 64) : GATED ? 2 : 1;
-  static constexpr int kPanelRows = TRANSPOSED ? 64 : ROWS / kPanels, kLines = TRANSPOSED ? 64 : kPanelRows;
+  static_assert(LINE == 64 || (TRANSPOSED && (LINE == 16 || LINE == 32)));
+  static constexpr int kLineBytes = 2 * LINE;
+  static constexpr int kPanels = TRANSPOSED ? ceil_div(ROWS, LINE) : GATED ? 2 : 1;
+  static constexpr int kPanelRows = TRANSPOSED ? LINE : ROWS / kPanels, kLines = TRANSPOSED ? 64 : kPanelRows;
   static constexpr int kSliceLines = kLines / SHARERS;
   static_assert(kLines % SHARERS == 0 && kLines % 8 == 0, "the swizzle follows the address, so any slice will do");
   static_assert(!(TRANSPOSED && GATED) || ROWS % 128 == 0, "each half of a transposed gate is made of whole panels");
@@ -25,7 +27,7 @@ class Operand {
   }
 
  public:
-  static constexpr int kBytes = kPanels * kLines * 128;
+  static constexpr int kBytes = kPanels * kLines * kLineBytes;
 
   // This block is the `slice`-th sharer, and their ranks are `rank_step` apart. `up_row` is where a gate's rows end.
   __device__ Operand(const TensorMap& map, int slice, int first_rank, int rank_step, int up_row)
@@ -38,7 +40,7 @@ class Operand {
   __device__ void load(u32 tile, int batch, int first_row, int k, Barrier landed) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const u32 target = tile + (panel * kLines + slice * kSliceLines) * 128;
+      const u32 target = tile + (panel * kLines + slice * kSliceLines) * kLineBytes;
       if constexpr (SHARERS > 1) map.multicast(target, box(panel, batch, first_row, k), landed, ranks);
       else if constexpr (STREAMED) map.stream(target, box(panel, batch, first_row, k), landed);
       else map.load(target, box(panel, batch, first_row, k), landed);
@@ -52,11 +54,11 @@ class Operand {
 
   // A descriptor has the address, the stride of panels and that of groups of eight lines, in units of 16 bytes.
   __device__ static u64 descriptor(u32 tile) {
-    constexpr u64 swizzle_128 = 1ull << 62;
-    constexpr u64 between_panels = TRANSPOSED ? 64 * 128 / 16 : 1, between_groups = 8 * 128 / 16;
-    return swizzle_128 | between_groups << 32 | between_panels << 16 | (tile & 0x3FFFF) / 16;
+    constexpr u64 swizzle = u64(LINE == 64 ? 1 : LINE == 32 ? 2 : 3) << 62;
+    constexpr u64 between_panels = TRANSPOSED ? 64 * kLineBytes / 16 : 1, between_groups = 8 * kLineBytes / 16;
+    return swizzle | between_groups << 32 | between_panels << 16 | (tile & 0x3FFFF) / 16;
   }
 
   // Added to a descriptor, it reaches a row, a multiple of 8 (64 if TRANSPOSED), and a depth, a multiple of 16.
-  __device__ static constexpr u32 offset(int row, int k) { return (row * 128 + k * (TRANSPOSED ? 128 : 2)) / 16; }
+  __device__ static constexpr u32 offset(int row, int k) { return (row * 128 + k * (TRANSPOSED ? kLineBytes : 2)) / 16; }
 };

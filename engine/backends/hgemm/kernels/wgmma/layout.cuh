@@ -4,6 +4,7 @@
 // rows of X be a narrow B. A block computes TILE_A by TILE_B, and takes TILE_K of the depth from each of STAGES.
 // Its CONSUMERS warpgroups share each tile's rows, or under PINGPONG take whole tiles in turn.
 // A cluster is CLUSTER_A by CLUSTER_B neighbouring tiles, times SPLITS shares of the depth.
+// LINE_B is the width of a line of B in shared memory, as in operand.cuh.
 // STREAMS_A and STREAMS_Y say that A is read, or Y written, with no reader to follow soon.
 #pragma once
 #include "epilogue.cuh"

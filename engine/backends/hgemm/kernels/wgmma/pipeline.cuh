@@ -6,7 +6,7 @@
 #include "wgmma/operand.cuh"
 
 using OperandA = Operand<TILE_A, TRANS_A, kGatedA, CLUSTER_B>;
-using OperandB = Operand<TILE_B, TRANS_B, kGatedB, CLUSTER_A>;
+using OperandB = Operand<TILE_B, TRANS_B, kGatedB, CLUSTER_A, LINE_B>;
 
 // A depth is the range of stages along k that is this block's share of each tile.
 struct Depth {
