@@ -105,9 +105,9 @@ class Backend:
             return f"{self.title} applies the {stages[-1]} before the {stages[-2]}, and this one comes after"
         return f"{self.title} cannot quantise its output" if group.quantised and not self.quantises_output else None
 
-    def copied_bytes(self, group: FusionGroup, capability: int) -> int:
-        """Return the scratch memory that it needs for copies of the group's operands."""
-        return 0
+    def copied_bytes(self, group: FusionGroup, capability: int) -> dict[int, int]:
+        """Map the place of each input that it first copies into scratch memory to the size of that copy."""
+        return {}
 
     def substituted(self, ops: tuple[Op, ...]) -> tuple[tuple[Op, ...], tuple[str, ...]]:
         """Return the ops as the backend really computes them, and a note for each that differs."""

@@ -16,7 +16,7 @@ from engine.ops.column_sum import ColumnSum
 from engine.ops.gemm import Gemm
 from engine.ops.residual import Residual
 from engine.ops.scatter import Scatter
-from engine.ops.softmax import RepeatedSoftmax
+from engine.ops.softmax import RepeatedSoftmax, Softmax
 
 RECOMPUTED = "recompute"
 """An op that the backward pass runs again has this at the end of its name."""
@@ -33,6 +33,7 @@ class Backward:
         for op in forward:
             if any(map(self.wants, op.inputs)):
                 self._wanted.add(op.output.name)
+        self._dead_ends = self._want_all_of_attention(forward)
         self.forward = [op.saving() if self.wants(op.output) else op for op in forward]
         self.ops: list[Op] = []
         self.recomputed_flops = 0
@@ -49,7 +50,8 @@ class Backward:
         """Differentiate every op but the last, for which `start` stands. Return the weights' gradients by name."""
         start()
         for self._current in reversed(self.forward[:-1]):  # noqa: B020 - the new ops are named after it
-            if gradient := self._gradient(self._current.output):
+            output = self._current.output
+            if output.name not in self._dead_ends and (gradient := self._gradient(output)):
                 self._current.grad(self, gradient)
             for weight in (each for each in self._current.inputs if each.name in self._trained):
                 if self._parts.get(weight.name):
@@ -107,6 +109,15 @@ class Backward:
         if self.wants(weight):
             totals = self._gradients if self._sums is None else self._sums
             totals[weight.name] = add_to(totals.get(weight.name))
+
+    def _want_all_of_attention(self, forward: Sequence[Op]) -> set[str]:
+        """A fused kernel gives the gradients of Q, K and V together. Return those that nothing goes on from."""
+        dead_ends: set[str] = set()
+        for scores, softmax, context in zip(forward, forward[1:], forward[2:], strict=False):
+            if isinstance(softmax, Softmax) and self.wants(context.output):
+                dead_ends.update(each.name for each in (*scores.inputs, context.inputs[1]) if not self.wants(each))
+                self._wanted.update((scores.output.name, softmax.output.name, *dead_ends))
+        return dead_ends
 
     def _append(self, op: Op) -> Tensor:
         self.ops.append(op := replace(op, phase="backward"))

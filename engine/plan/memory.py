@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from engine.base.units import aligned
 from engine.plan.allocators import BestFit, SameSizes
 from engine.plan.steps import Plan, PlannedPartition, Stage
-from engine.plan.training_memory import TrainingMemory
+from engine.plan.training_memory import TrainingMemory, copied_bytes
 
 _CONTEXT_BYTES = 640 << 20  # measured on an H100: the CUDA context, and the libraries' kernels and workspaces
 _COMMUNICATION_BYTES = 1408 << 20  # NCCL's; with it a tensor-parallel vLLM process is reported to hold 1.5 to 2.1 GiB
@@ -106,7 +106,9 @@ def stage_bytes(stage: Stage) -> int:
 
 def measuring_footprint(plan: Plan) -> int:
     """Return what measuring the planned steps takes. A stage that they are compared with is measured if it fits."""
-    return footprint(plan) + max(stage_bytes(partition.steps) for partition in plan.partitions)
+    return (
+        footprint(plan) + sum(copied_bytes(plan)) + max(stage_bytes(partition.steps) for partition in plan.partitions)
+    )
 
 
 def _row_use(partition: PlannedPartition) -> MemoryUse:

@@ -42,14 +42,25 @@ class TrainingMemory:
         return max(0, min(limits))
 
 
+def copied_bytes(plan: Plan) -> tuple[int, int]:
+    """Return the most that any step's backend copies of weights, and of other operands. That room is never freed."""
+    weights = others = 0
+    for step in dict.fromkeys(plan.steps):
+        copies = ALL_BACKENDS[step.backend].copied_bytes(step, plan.capability) if step.backend else {}
+        of_weights = sum(nbytes for place, nbytes in copies.items() if step.inputs[place].is_weight)
+        weights, others = max(weights, of_weights), max(others, sum(copies.values()) - of_weights)
+    return weights, others
+
+
 def _live_bytes(plan: Plan) -> Iterator[LiveBytes]:
-    """A tensor lives from the step that writes it to the last that reads it, and a backend's copy for one step."""
+    """A tensor lives from the step that writes it to the last that reads it."""
     graph, steps = plan.graph, plan.listed_steps
     totals, live = Counter[str](), dict[str, tuple[str, int]]()
     last_reads = {tensor.name: place for place, step in enumerate(steps) for tensor in step.inputs}
     last_reads |= dict.fromkeys((tensor.name for tensor in graph.outputs), len(steps))
     part = partial(LiveBytes.part_of, saved=_saved_names(graph), terms=gradient_terms(graph.ops))
 
+    totals["fixed"], totals["other"] = copied_bytes(plan)
     for tensor in graph.sources.values():
         if not tensor.is_weight and tensor.role != "optimizer":
             totals[part(tensor)] += tensor.nbytes
@@ -62,8 +73,7 @@ def _live_bytes(plan: Plan) -> Iterator[LiveBytes]:
                 totals.subtract(dict([live.pop(overwritten[index])]))
             live[tensor.name] = part(tensor), tensor.nbytes
             totals[part(tensor)] += tensor.nbytes
-        copied = ALL_BACKENDS[step.backend].copied_bytes(step, plan.capability) if step.backend else 0
-        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"] + copied, totals["fixed"])
+        yield LiveBytes(totals["gradients"], totals["saved"], totals["other"], totals["fixed"])
         for name in (tensor.name for tensor in (*step.inputs, *step.outputs)):
             if name in live and last_reads.get(name, 0) <= place:
                 totals.subtract(dict([live.pop(name)]))

@@ -75,7 +75,8 @@ def _training_cells(variant: Variant) -> Row:
 def _training_notes(variant: Variant) -> Iterator[str]:
     """Yield notes that are short enough for the prompt, which shows only the first few."""
     if is_planned_training(variant) and (memory := variant.memory):
-        yield f"{variant.id}: {peak_place_text(memory)}. {room_text(memory)}".strip()
+        yield f"{variant.id}: {peak_place_text(memory)}."
+        yield from filter(None, [room_text(memory)])
         yield f"At that peak: {peak_parts_text(memory)}."
         yield from filter(None, [gradients_text(variant)])
 

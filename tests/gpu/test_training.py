@@ -63,6 +63,7 @@ def test_every_unfused_step(measurer, executor, name):
         ("decoder", "cublas", {"micro_batches": 2, "master_weights": False, "optimizer": "sgd"}),
         ("grouped", "cublaslt", {"recompute": "full", "master_weights": False}),
         ("translator", "cublaslt", {"lora": {"rank": 8}}),
+        ("translator", "cublaslt", {"lora": {"rank": 8, "targets": ["cross.q"]}}),
         ("experts", "cublas", {}),
         ("latent", "cublaslt", {}),
         ("relu mlp", "cublaslt", {}),

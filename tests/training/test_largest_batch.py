@@ -19,6 +19,15 @@ def test_a_term_of_a_weights_gradient_does_not_grow_with_the_batch(micro_batches
     assert_is_the_largest(memory_at, within=0)
 
 
+def test_nor_does_a_repacked_copy_of_a_weight():
+    def memory_at(batch):
+        model = gemmscope.load("mlp", mode="train", widths=[4095, 16383, 4095], batch=batch)
+        return gemmscope.profile(model, device="h100", backend="hgemm", fusion="full", error=False).variants[0].memory
+
+    largest = memory_at(64).largest_batch
+    assert memory_at(largest).fits and not memory_at(int(largest * 1.001)).fits
+
+
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_nor_do_pytorchs_workspaces_and_a_tied_weights_terms(micro_batches):
     torch = pytest.importorskip("torch")

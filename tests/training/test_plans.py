@@ -9,6 +9,7 @@ from engine.base.errors import InputError, MachineError
 from engine.graph.check import check
 from engine.graph.op import evaluate
 from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, without_split
+from engine.ops.softmax import RepeatedSoftmax
 from engine.passes.precision import decompose
 from engine.plan.memory import lay_out
 from engine.plan.planner import Target, make_plan
@@ -218,6 +219,16 @@ def test_attentions_gradients_go_straight_into_a_projection_that_they_fill(name,
         assert [heads[each].place for each in ("dQ", "dK", "dV")] == [heads[each].place for each in "qkv"]
 
 
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [("translator", "cross.q"), ("translator", "cross.kv"), ("translator", "mlp.up"), ("latent", "attn.q_up")],
+)
+def test_attentions_backward_pass_is_fused_when_only_some_of_its_inputs_need_a_gradient(name, target):
+    plan = plan_of(training(name, lora={"rank": 8, "targets": [target]}), "cublas", "framework")
+    again = [step for step in plan.steps if any(isinstance(op, RepeatedSoftmax) for op in step.ops)]
+    assert again and {step.backend for step in again} == {"cudnn"}
+
+
 @pytest.mark.parametrize("recompute", ["none", "attention", "full"])
 def test_attention_reads_its_outputs_gradient_in_the_rows_where_it_lies(recompute):
     plan = plan_of(training("llama", recompute=recompute), "cublas", "framework")
@@ -232,8 +243,7 @@ def test_attention_reads_its_outputs_gradient_in_the_rows_where_it_lies(recomput
 def test_memory_counts_the_copy_of_misaligned_logits_only_where_it_is_made():
     def held(backend, capability=90, **fields):
         graph = decompose(gemmscope.load("gpt2-medium-train", layers=1, **fields))
-        plan = make_plan(graph, backend, "none", Target(capability))
-        return sum(TrainingMemory.of(plan).live[[step.name for step in plan.listed_steps].index("head.lm.dgrad")])
+        return TrainingMemory.of(make_plan(graph, backend, "none", Target(capability))).peak
 
     assert held("hgemm") - held("cublas") == 8 * 1024 * 50304 * 2
     assert held("hgemm", capability=80) == held("cublas")

@@ -23,8 +23,8 @@ class HgemmBackend(Backend):
     def refusal(self, group: FusionGroup, capability: int) -> str | None:
         return super().refusal(group, capability) or training_refusal(group, capability)
 
-    def copied_bytes(self, group: FusionGroup, capability: int) -> int:
-        return sum(each.nbytes for each in repackings(group, gemm_of(group))) if capability == HOPPER else 0
+    def copied_bytes(self, group: FusionGroup, capability: int) -> dict[int, int]:
+        return {each.operand: each.nbytes for each in repackings(group, gemm_of(group)) if capability == HOPPER}
 
 
 BACKEND = HgemmBackend(
