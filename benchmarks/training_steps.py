@@ -1,7 +1,7 @@
 """Set the predictions of our own variants' training steps beside their measured times.
 
-`python -m benchmarks.training_steps h200 --measure` times each step on a GPU of that profile, and keeps the times.
-`python -m benchmarks.training_steps h200` predicts them, and prints the table of docs/training.md.
+`python -m benchmarks.training_steps h100 --measure` times each step on a GPU of that profile, and keeps the times.
+`python -m benchmarks.training_steps h100` predicts them, and prints the table of docs/training.md.
 """
 
 import argparse
@@ -97,8 +97,7 @@ def table(steps: dict[str, Misses]) -> Iterator[str]:
     yield "| Model | Input | " + " | ".join(f"`{backend}/{fusion}` | Predicted" for backend, fusion in VARIANTS) + " |"
     yield "|---|---|" + "--:|--:|" * len(VARIANTS)
     for name, found in steps.items():
-        known = {variant: f"{time_us / 1e3:.1f} ms | {miss:+.1%}" for variant, (time_us, miss) in found.items()}
-        cells = (known.get(f"{backend}/{fusion}/bf16", "not run | ") for backend, fusion in VARIANTS)
+        cells = (f"{time_us / 1e3:.1f} ms | {miss:+.1%}" for time_us, miss in found.values())
         yield f"| {name} | {STEPS[name].description} | {' | '.join(cells)} |"
 
 

@@ -5,20 +5,25 @@ import statistics
 
 import pytest
 
-from benchmarks import training_steps
+from benchmarks import llmq, training_steps
 from tests.helpers import ROOT
 
 
 def test_every_step_has_a_measured_time_for_each_variant_but_the_known_gaps():
     variants = [f"{backend}/{fusion}/bf16" for backend, fusion in training_steps.VARIANTS]
-    unmeasured = {"bert-base", "resnet50", "smollm2-135m", "llama3.2-1b-lora", "bert-large"}
-    wanted = dict.fromkeys(training_steps.STEPS.keys() - unmeasured, variants) | {"tiny-mixtral": variants[:2]}
-    kept = json.loads(training_steps.kept_file("h200").read_text())
+    unmeasured = {"gpt2", "vit-base"}
+    wanted = dict.fromkeys(training_steps.STEPS.keys() - unmeasured, variants)
+    kept = json.loads(training_steps.kept_file("h100").read_text())
     assert {name: list(times) for name, times in kept.items()} == wanted
 
 
 @pytest.mark.slow
 def test_the_predictions_are_close_and_the_manual_has_them():
-    found = dict(training_steps.misses("h200"))
+    found = dict(training_steps.misses("h100"))
     assert statistics.mean(abs(miss) for each in found.values() for _, miss in each.values()) < 0.04
     assert "\n".join(training_steps.table(found)) in (ROOT / "docs" / "training.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_manual_has_the_predictions_of_llmqs_steps():
+    assert "\n".join(llmq.table()) in (ROOT / "docs" / "training.md").read_text()

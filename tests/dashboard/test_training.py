@@ -34,7 +34,7 @@ def test_every_page_shows_a_training_step(dashboard):
 def test_every_page_shows_the_measured_example(dashboard):
     result = example("gpt2-medium-train")
     variant, cards = subject(result), dashboard.example("gpt2-medium-train").cards
-    assert "measured on NVIDIA H200" in dashboard.said("text")
+    assert "measured on NVIDIA H100" in dashboard.said("text")
     assert f"backward {time_text(phase_us(variant, 'backward'))}" in cards["step"][1]
     assert cards["gradients"][0] == f"{variant.error:.1e}"
     assert dashboard.charts["Total time, measured"]["data"][0]["x"] == [each.time_us for each in result.variants]

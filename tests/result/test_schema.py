@@ -10,7 +10,7 @@ from tests.helpers import ROOT, small
 EXAMPLES = ["bert", "gpt2", "mlp", "resnet50", "gemm", "llama3-8b-decode", "gpt2-medium-train"]
 OPTIONS = {
     "bert": {"dtype": "fp16,bf16"},
-    "gpt2-medium-train": {"device": "h200", "backend": "cublaslt,best", "fusion": "full"},
+    "gpt2-medium-train": {"backend": "cublaslt,best", "fusion": "full"},
 }
 
 

@@ -186,16 +186,14 @@ def test_a_planar_batch_norm_is_slow_on_few_channels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", ["h100", "h200"])
-def test_training_steps_against_their_real_ones(profile):
+def test_training_steps_against_their_real_ones():
     misses = []
-    for name, measured, variant in eager.predictions(True, profile):
+    for name, measured, variant in eager.predictions(True):
         misses.append(abs(variant.time_us / measured["time_us"] - 1))
         assert variant.memory_bytes == pytest.approx(measured["memory_bytes"], rel=0.03), name
     assert statistics.mean(misses) < 0.05 and max(misses) < 0.10
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("profile", ["h100", "h200"])
-def test_the_manual_has_the_current_table_of_training_steps(profile):
-    assert eager.table(True, profile) in (ROOT / "docs" / "eager.md").read_text()
+def test_the_manual_has_the_current_table_of_training_steps():
+    assert eager.table(True) in (ROOT / "docs" / "eager.md").read_text()

@@ -139,18 +139,13 @@ def test_every_field_is_documented():
     assert [name for model in (Bench, Row, Group) for name in model.model_fields if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize(
-    ("name", "wrong"), [("h100", []), ("h100_other_shapes", []), ("h200_training", ["bert.mlp.down.dgrad"])]
-)
-def test_the_manual_quotes_the_recorded_groups_and_every_loss(name, wrong):
+@pytest.mark.parametrize("name", ["h100", "h100_other_shapes", "h200_training", "h200_other_training"])
+def test_the_manual_quotes_the_recorded_groups_and_every_loss(name):
     bench = read_stored(ROOT / "benchmarks" / f"{name}.json", Bench, "bench", 1)
     manual = (ROOT / "docs" / "kernels.md").read_text()
-    assert bench.groups == summarise(bench.rows)
-    assert [row.name for row in bench.rows if row.status != "ok"] == wrong
-    right = [row for row in bench.rows if row.status == "ok"]
-    assert all(f"{group.mean_ratio:.3f} / {group.least_ratio:.3f}" in manual for group in summarise(right))
-    assert all(f"| {row.m}x{row.n}x{row.k} |" in manual for row in right if row.ratio < 1)
-    assert all(f"`{row.name}`" in manual and f"`{row.kernel}`" in manual for row in bench.rows if row not in right)
+    assert bench.groups == summarise(bench.rows) and {row.status for row in bench.rows} == {"ok"}
+    assert all(f"{group.mean_ratio:.3f} / {group.least_ratio:.3f}" in manual for group in bench.groups)
+    assert all(f"| {row.m}x{row.n}x{row.k} |" in manual for row in bench.rows if row.ratio < 1)
 
 
 def test_another_accumulation_is_refused():
