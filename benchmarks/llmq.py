@@ -1,4 +1,4 @@
-"""`python -m benchmarks.llmq` predicts the steps of Qwen2.5 that llmq publishes, and prints docs/training.md's table."""
+"""`python -m benchmarks.llmq` predicts the steps that llmq publishes, and prints the table of docs/training.md."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

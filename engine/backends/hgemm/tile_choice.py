@@ -81,7 +81,7 @@ def _with_backward_tiles(group: FusionGroup, gemm: Gemm, listed: list[WgmmaTile]
 
 
 def _adapter_tiles(group: FusionGroup, gemm: Gemm, sms: int) -> Iterator[WgmmaTile]:
-    """Yield the tiles for a side or a k that is an adapter's rank. Latency sets their times, so costs cannot rank them."""
+    """Yield the tiles for a side or a k that is an adapter's rank. The costs leave out what sets their times."""
     narrow_side = min(gemm.m, gemm.n) if gemm.trans_x else gemm.n
     width, is_swapped = 16 * math.ceil(narrow_side / 16), narrow_side != gemm.n
     tiles = SHALLOW_TILES if gemm.k <= _THIN else [t for t in RANK_TILES if (t.b, t.swapped) == (width, is_swapped)]
