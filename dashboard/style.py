@@ -34,6 +34,7 @@ KIND_COLOURS = {
     "copy": "#C9A27E",
     "routing": "#882255",
     "quantise": "#EE8866",
+    "dequantise": "#99DDFF",
     "embedding": "#FFAABB",
     "reduction": "#BBCC33",
     "recurrent": "#7F3C8D",
@@ -51,6 +52,11 @@ DTYPE_COLOURS = {
     "fp8_row": "#EE7733",
     "fp32": "#009988",
     "tf32": "#66CCEE",
+    "int4": "#228833",
+    "int8": "#999933",
+    "mxfp4": "#332288",
+    "nvfp4": "#882255",
+    "fp8_block": "#997700",
     "mixed": "#AA3377",
 }
 ALARM_COLOUR = "#D55E00"

@@ -12,12 +12,12 @@ from dashboard import files, library, training_form, uploads, url, widgets
 from dashboard.library import OpenResult
 from engine.analysis.origins import own_profile, own_workload
 from engine.backends.registry import BACKENDS
-from engine.base.dtypes import DTYPES
 from engine.base.errors import InputError, MachineError
 from engine.base.files import bundled
 from engine.base.names import printable
 from engine.base.training_fields import TRAIN, TrainableFields
 from engine.base.values import MAX_SIZE, keyword
+from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.result.schema import Result
 from engine.runner.devices import DEFAULT_PROFILE
 from engine.runner.runs import stored_workload
@@ -142,7 +142,7 @@ def _choose_dtype(workload: Workload) -> str | None:
         own = list(dict.fromkeys(row.dtype or workload.dtype for row in workload.gemms))
     else:
         own = list(dict.fromkeys([workload.dtype, *(dtype for _, dtype in workload.step_dtypes or ())]))
-    labels, default = {name: name for name in DTYPES}, _MIXED if own[1:] else own[0]
+    labels, default = {name: name for name in WORKLOAD_DTYPES}, _MIXED if own[1:] else own[0]
     if own[1:]:
         labels = {_MIXED: " + ".join(own)} | labels
     about = "Its rows or steps have dtypes of their own. Choosing one puts them all in it." if own[1:] else None

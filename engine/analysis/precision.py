@@ -45,11 +45,11 @@ def error_table(variants: Iterable[Variant], limit: int) -> Largest:
 
 
 def _with_depths(variant: Variant) -> Iterator[tuple[StepResult, int]]:
-    """Pair each step that computes with its depth. Quantising adds no depth, since other dtypes lack it."""
+    """Pair each step that computes with its depth. Converting a format adds no depth, since other dtypes lack it."""
     depth = 0
     for step in variant.steps:
         if not is_untimed_collective(step):
-            depth += (len(step.covers) or 1) - step.ops.count("quantise")
+            depth += (len(step.covers) or 1) - step.ops.count("quantise") - step.ops.count("dequantise")
             yield step, depth
 
 

@@ -11,6 +11,7 @@ from engine.backends import BEST, installed_entry_points
 from engine.backends.backend import Backend, listed
 from engine.base.dtypes import ACCUMULATIONS, DTYPES, FULL_SUMS, DType
 from engine.base.errors import first_line
+from engine.base.weight_formats import WEIGHT_FORMATS
 from engine.graph.graph import Graph
 from engine.passes.fusion_rules import FUSIONS
 
@@ -80,7 +81,10 @@ def cannot_run(name: str, graph: Graph, capability: int) -> str | None:
         and (precision := graph.precision)
         and (precision.refusals or any(t.scales for t in graph.dtypes))
     ):
-        return "FP8 has no backward pass here; train in bf16, fp16, tf32 or fp32"
+        narrow = precision.label if precision.label in WEIGHT_FORMATS else "FP8"
+        return f"{narrow} has no backward pass here; train in bf16, fp16, tf32 or fp32"
+    if name not in BACKENDS and graph.dtype_label in WEIGHT_FORMATS:
+        return f"{backend.title} runs the recorded calls, which have no weights in {graph.dtype_label}"
     ops = (op for op in graph.ops if op.kind == "gemm") if graph.recording else graph.ops
     dtypes = dict.fromkeys(op.dtype for op in ops if not op.backend and op.dtype.name in DTYPES)
     if graph.recording:

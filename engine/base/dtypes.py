@@ -19,20 +19,12 @@ class DType:
     min_capability: int = field(compare=False)
     """This is the oldest GPU that computes in the format, where 80 is sm_80."""
     largest: float = field(compare=False)
-    scales: Literal["tensor", "row", "group", "block"] | None = field(default=None, compare=False)
+    scales: Literal["tensor", "row", "block"] | None = field(default=None, compare=False)
     """In a narrow format, each such part of a tensor has a scale that stretches its values over the range."""
-    block: tuple[int, int] | None = field(default=None, compare=False)
-    """A group or a block has this many rows and columns. A group has one row."""
-    scale_bits: int = field(default=32, compare=False)
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """Return a tensor's size. The scales of groups and blocks count, and the few of a tensor or its rows do not."""
-        bits = math.prod(shape) * self.bits
-        if self.block:
-            *matrices, rows, cols = (1, *shape)
-            blocks = math.ceil(rows / self.block[0]) * math.ceil(cols / self.block[1])
-            bits += math.prod(matrices) * blocks * self.scale_bits
-        return -(-bits // 8)
+        """Return a tensor's size. The few scales of a tensor or its rows do not count."""
+        return -(-math.prod(shape) * self.bits // 8)
 
     @property
     def itemsize(self) -> int:
@@ -86,7 +78,7 @@ _ONLY_IN_PROGRAMS = (
 )
 
 DTYPES = {dtype.name: dtype for dtype in (FP32, TF32, FP16, BF16, FP8, FP8_ROW)}
-"""A workload can run in these dtypes."""
+"""A GEMM can multiply in these dtypes."""
 TENSOR_DTYPES = DTYPES | {dtype.name: dtype for dtype in (INT32, INT64, *_ONLY_IN_PROGRAMS)}
 """A tensor can have these dtypes. Each one's `stored_as` is its name in PyTorch too."""
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, ConfigDict, PlainSerializer, model_validator
 
 from engine.base.display import BriefModel
-from engine.base.dtypes import DTYPES, FULL_SUMS, gemm_dtypes
+from engine.base.dtypes import FULL_SUMS, DType, gemm_dtypes
 from engine.base.errors import suggest
-from engine.base.values import Accumulation, DTypeName, Name, Note, Positive, Seed, parse_dtype, shown
+from engine.base.values import Accumulation, DTypeName, Name, Note, Positive, Seed, keyword, parse_dtype, shown, whole
+from engine.base.weight_formats import WEIGHT_FORMATS, WORKLOAD_DTYPES
 
 FieldPath = tuple[str | int, ...]
 
@@ -58,23 +59,49 @@ StepDTypes = Annotated[
 ]
 
 
+WHOLE_ROW = "row"
+
+
+def _group_size(value: Any) -> int | str:
+    if keyword(value) == WHOLE_ROW or str(value).strip() == "-1":
+        return WHOLE_ROW
+    try:
+        size = whole(8, 1 << 20)(value)
+    except ValueError:
+        size = 1
+    if size % 8:
+        raise ValueError(f"({shown(value)}) must be a multiple of 8, such as 128, or {WHOLE_ROW} for a whole row")
+    return size
+
+
+GroupSize = Annotated[int | str, BeforeValidator(_group_size)]
+
+
 class WorkloadFields(Fields):
     kind: str
     name: Name = "workload"
     dtype: DTypeName = "fp16"
     step_dtypes: StepDTypes | None = None
     """The names of GEMMs, or patterns of them, each with its own dtype. The last that matches applies."""
+    group_size: GroupSize | None = None
+    """In int4 and int8, so many weights share a scale."""
     accumulate: Accumulation = FULL_SUMS
     seed: Seed = 0
     input_scale: Positive = 1.0
     notes: tuple[Note, ...] = ()
     """The ways in which the workload differs from the model that it stands for. Every result repeats them."""
 
+    @property
+    def activation_dtype(self) -> DType:
+        """Return the dtype of everything but the GEMMs' operands."""
+        return WORKLOAD_DTYPES[self.dtype].activation_dtype
+
     @model_validator(mode="after")
     def _usable_step_dtypes(self) -> Self:
         if self.step_dtypes and self.kind == "gemm":
             raise FieldError("is for models; in a gemm list, give each row its own dtype", "step_dtypes")
-        usable = [dtype.name for dtype in gemm_dtypes(DTYPES[self.dtype].activation_dtype)]
+        usable = [dtype.name for dtype in gemm_dtypes(self.activation_dtype)]
+        usable += WEIGHT_FORMATS if self.activation_dtype.bits == 16 else ()
         for name, dtype in self.step_dtypes or ():
             if dtype not in usable:
                 message = f"({dtype}) cannot be mixed into a model in {self.dtype}; choose from {', '.join(usable)}"

@@ -11,10 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from engine.base.dtypes import ACCUMULATIONS, DTYPES
+from engine.base.dtypes import ACCUMULATIONS
 from engine.base.errors import suggest
 from engine.base.spellings import ACTIVATION_ALIASES, DTYPE_ALIASES
 from engine.base.spellings import keyword as keyword
+from engine.base.weight_formats import WORKLOAD_DTYPES
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 MAX_SIZE = 2**31 - 1  # cuBLAS takes 32-bit dimensions
@@ -144,7 +145,7 @@ def _in_order(value: Any) -> Any:
 
 Ordered = BeforeValidator(_in_order)
 
-parse_dtype = choice(*DTYPES, aliases=DTYPE_ALIASES)
+parse_dtype = choice(*WORKLOAD_DTYPES, aliases=DTYPE_ALIASES)
 parse_accumulation = choice(*ACCUMULATIONS, aliases=DTYPE_ALIASES | {"splitk": "split_k"})
 
 parse_name, parse_note = _text(MAX_NAME), _text(500)

@@ -44,11 +44,11 @@ class ListingCommand(TyperCommand):
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         from engine.backends import offered_names
-        from engine.base.dtypes import DTYPES
+        from engine.base.weight_formats import WORKLOAD_DTYPES
 
         for option in self.params:
             if isinstance(option, TyperOption) and option.help:
-                option.help = option.help.format(backends=", ".join(offered_names()), dtypes=", ".join(DTYPES))
+                option.help = option.help.format(backends=", ".join(offered_names()), dtypes=", ".join(WORKLOAD_DTYPES))
         super().format_help(ctx, formatter)
 
 

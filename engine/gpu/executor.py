@@ -9,10 +9,11 @@ from engine.backends.backend import Library
 from engine.backends.registry import ALL_BACKENDS, BUILT_IN
 from engine.base import fp8
 from engine.base.arrays import BLOCK_ELEMENTS, Array, blocks
-from engine.base.dtypes import FP32, DType
+from engine.base.dtypes import BF16, FP32, DType
 from engine.base.errors import MachineError, first_line
 from engine.base.progress import Progress
 from engine.base.values import MAX_SIZE
+from engine.base.weight_formats import WeightFormat
 from engine.cuda.context import CUPY, GpuContext
 from engine.cuda.launch import Kernel, Recipe
 from engine.gpu.scaled import USUAL_PEAK, ScaledArray, calibrated_scales, quantised, scales_for, widened
@@ -132,6 +133,8 @@ class GpuExecutor:
         """
         if tensor.table or tensor.size < BLOCK_ELEMENTS // 16:
             return self.upload(tensor, seed)
+        if isinstance(tensor.dtype, WeightFormat):
+            return quantised(self.upload_quickly(replace(tensor, dtype=BF16), seed), tensor.dtype)
         if self._normal is None:
             self._normal = cp.asarray(draw(Tensor("normal", (2 * BLOCK_ELEMENTS,), FP32, std=1.0), seed))
         array, random = _empty(tensor, USUAL_PEAK * tensor.std), generator(tensor, seed)

@@ -1,4 +1,4 @@
-"""CuPy has no FP8 dtype, so an FP8 tensor on the GPU is an array of bytes with its scales."""
+"""CuPy has no narrow dtypes, so a quantised tensor on the GPU is an array of bytes with its scales."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ from engine.base import fp8
 from engine.base.arrays import BLOCK_ELEMENTS, Array, blocks
 from engine.base.dtypes import FP8, DType
 from engine.base.fp8 import INVERSE
+from engine.base.weight_codes import Codes, decoded, encoded, packed, unpacked
+from engine.base.weight_formats import WeightFormat
 from engine.cuda.context import CUPY
 from engine.graph.tensor import Tensor
 
@@ -18,7 +20,7 @@ USUAL_PEAK = 6.0  # standard deviations, of a large tensor
 
 @dataclass(frozen=True, eq=False)
 class ScaledArray:
-    """A value is its code times its row's scale, or the tensor's. `data` and `nbytes` are those of the codes."""
+    """A value is its code's level times the scale of its block, row or tensor. `data` and `nbytes` are the codes'."""
 
     codes: Array
     scales: Array
@@ -51,6 +53,9 @@ def _scales(peaks: Array, dtype: DType) -> Array:
 
 
 def quantised(values: Array, dtype: DType) -> ScaledArray:
+    if isinstance(dtype, WeightFormat):
+        codes, scales = encoded(CUPY, values, dtype, BLOCK_ELEMENTS)
+        return ScaledArray(packed(codes, dtype), scales, dtype)
     peaks, codes = fp8.peaks(CUPY, values, dtype, BLOCK_ELEMENTS), cp.empty(values.shape, cp.uint8)
     for part, rows in fp8.row_blocks(values, BLOCK_ELEMENTS):
         codes.reshape(len(peaks), -1)[part] = fp8.encoded(CUPY, fp8.stretched(CUPY, rows, peaks[part]))
@@ -61,6 +66,8 @@ def widened(array: Array) -> Array:
     """Return a scaled array dequantised to float32, or any other array as it is."""
     if not isinstance(array, ScaledArray):
         return array
+    if isinstance(array.dtype, WeightFormat):
+        return decoded(CUPY, Codes(unpacked(CUPY, array.codes, array.dtype), array.scales), array.dtype, BLOCK_ELEMENTS)
     table = cp.asarray(np.arange(256, dtype=np.uint8).view(FP8.storage).astype(np.float32))
     codes = array.codes.reshape(-1, array.codes.shape[-1])
     values = cp.empty(codes.shape, cp.float32)

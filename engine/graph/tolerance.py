@@ -3,6 +3,8 @@
 import math
 
 from engine.base.dtypes import FP8, FP16, FP32, TF32, DType
+from engine.base.weight_codes import usual_error
+from engine.base.weight_formats import WeightFormat
 from engine.graph.fusion_group import FusionGroup
 
 _FUNCTION_ERROR = 2e-5  # exp, erf and tanh as GPUs compute them; cuBLASLt's GELU is 6e-6 from the tanh form
@@ -30,6 +32,7 @@ def expected_error(group: FusionGroup) -> float:
     depth, stored = _depth(group), FP32 if group.activation_dtype == TF32 else group.activation_dtype
     rounded = [group.dtype, group.dtype] if depth else [stored]
     terms = [rounding_error(dtype) for dtype in (*rounded, FP8 if group.quantised else stored)]
+    terms += [usual_error(each.dtype, each.shape[-1]) for each in group.inputs if isinstance(each.dtype, WeightFormat)]
     return math.hypot(*terms, _usual_sums(group.anchor.accumulation, depth))
 
 

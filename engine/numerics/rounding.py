@@ -7,12 +7,16 @@ import numpy as np
 from engine.base import fp8
 from engine.base.arrays import NUMPY, Array, blocks
 from engine.base.dtypes import FP8, FP16, FP32, DType
+from engine.base.weight_codes import decoded, encoded
+from engine.base.weight_formats import WeightFormat
 
 CACHED_ELEMENTS = 1 << 15
 
 
 def stored_as(values: Array, dtype: DType, calibrated_in: DType = FP32) -> Array:
     """Round the values to the dtype. A static scale is calibrated on the values as `calibrated_in` stores them."""
+    if isinstance(dtype, WeightFormat):
+        return decoded(NUMPY, encoded(NUMPY, values, dtype, CACHED_ELEMENTS), dtype, CACHED_ELEMENTS)
     if dtype.scales:
         seen = stored_as(values, calibrated_in) if dtype.scales == "tensor" and calibrated_in != FP32 else values
         return _quantised(values, fp8.peaks(NUMPY, seen, dtype, CACHED_ELEMENTS))

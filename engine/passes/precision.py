@@ -2,24 +2,26 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import translate
 
-from engine.base.dtypes import ACCUMULATIONS, DTYPES, FULL_SUMS, DType
+from engine.base.dtypes import ACCUMULATIONS, FULL_SUMS, DType
 from engine.base.errors import InputError, suggest
 from engine.base.training_fields import TrainableFields
 from engine.base.values import shown
+from engine.base.weight_formats import WORKLOAD_DTYPES, WeightFormat
 from engine.graph.graph import Graph, Precision
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
+from engine.ops.dequantise import Dequantise
 from engine.ops.gemm import Gemm, linear_gemms
 from engine.ops.quantise import Quantise
+from engine.passes.gemm_formats import dtype_for, format_notes, format_refusal, left_out, takes_head
 from engine.workload.models import plain_graph
-from engine.workload.schema import GemmList, Workload, has_lm_head
+from engine.workload.schema import GemmList, Workload, has_lm_head, own_quantisation
 from engine.workload.transformer import LM_HEAD
 
-_FP8_K, _FP8_N = 16, 8  # 16 bytes of an operand, and of the output
 _HEAD_STAYS = "serving stacks leave the LM head in 16 bits; name it in step_dtypes to quantise it"
 
 
@@ -40,55 +42,53 @@ def with_precision(plain: Graph, workload: Workload, full: Graph | None = None) 
         from engine.passes.training import training_step
 
         plain = training_step(plain, workload)
-    rows = workload.gemms if isinstance(workload, GemmList) else ()
+    own, rows = own_quantisation(workload), workload.gemms if isinstance(workload, GemmList) else ()
+    if own and plain.training and not workload.step_dtypes:
+        return replace(plain, notes=(*plain.notes, f"The checkpoint is quantised; it is trained in {own.activations}."))
     asked = {row.dtype or workload.dtype for row in rows} or {workload.dtype}
-    if not (workload.step_dtypes or workload.accumulate != FULL_SUMS or any(DTYPES[name].scales for name in asked)):
+    is_quantised = any(WORKLOAD_DTYPES[name].scales for name in asked)
+    if not (workload.step_dtypes or workload.accumulate != FULL_SUMS or is_quantised):
         return plain
     gemms, named = linear_gemms([*plain.ops, *plain.deployment.idle_ops]), {}
     if rows:
-        wanted = {op.name: DTYPES[row.dtype or workload.dtype] for op, row in zip(gemms, rows, strict=True)}
+        names = {op.name: row.dtype or workload.dtype for op, row in zip(gemms, rows, strict=True)}
     else:
         named = _named_dtypes(gemms, workload)
-        wanted = {op.name: named.get(op.experts or op.name, DTYPES[workload.dtype]) for op in gemms}
-        asked |= {dtype.name for dtype in wanted.values()}
-    refusals = {op.name: reason for op in gemms if (reason := fp8_refusal(op, wanted[op.name]))}
-    readers = Counter(tensor.name for op in plain.ops for tensor in op.inputs if tensor.is_weight)
-    for op in gemms:
-        if wanted[op.name].scales and (op.inputs[1].view or readers[op.inputs[1].name] > 1):
-            refusals.setdefault(op.name, "its weight is a view, or another op reads it too")
-    if DTYPES[workload.dtype].scales:
-        others = (op for op in plain.ops if isinstance(op, Gemm) and op.inputs[1].is_weight and op.name not in wanted)
-        refusals |= {op.name: "it is a part of attention" for op in others}
-        if has_lm_head(workload) and LM_HEAD not in named:
-            refusals.setdefault(LM_HEAD, _HEAD_STAYS)
+        names = {op.name: named.get(op.experts or op.name, workload.dtype) for op in gemms}
+        asked |= set(names.values())
+    wanted = {op.name: dtype_for(op, names[op.name], workload) for op in gemms}
+    refusals = _refusals(plain, workload, gemms, wanted, named)
     refusals |= full.precision.refusals if full and full.precision else {}
     dtypes = {op.name: op.dtype if op.name in refusals else wanted[op.name] for op in gemms}
     precision = Precision(plain, asked.pop() if len(asked) == 1 else "mixed", workload.accumulate, refusals)
     ops = _marked_shared(list(_retyped(plain.ops, dtypes, workload.accumulate)))
     idle_ops = list(_retyped(plain.deployment.idle_ops, dtypes, workload.accumulate))
-    deployment = replace(plain.deployment, idle_ops=idle_ops)
+    deployment, notes = replace(plain.deployment, idle_ops=idle_ops), (*plain.notes, *format_notes(workload, dtypes))
     # cuDNN's convolutions would be in another precision than the GEMMs that they are compared with.
-    return replace(plain, ops=tuple(ops), deployment=deployment, convolutions=(), precision=precision)
+    return replace(plain, ops=tuple(ops), deployment=deployment, convolutions=(), precision=precision, notes=notes)
 
 
-def fp8_refusal(gemm: Gemm, dtype: DType) -> str | None:
-    """Say why cuBLASLt cannot run the GEMM in this dtype, if that is FP8."""
-    if not dtype.scales:
-        return None
-    if gemm.k % _FP8_K:
-        return f"FP8 needs k ({gemm.k}) to be a multiple of {_FP8_K}"
-    if gemm.n % _FP8_N:
-        return f"FP8 needs n ({gemm.n}) to be a multiple of {_FP8_N}"
-    if gemm.backend:
-        return "FP8 takes no array of pointers"
-    if gemm.trans_x or gemm.trans_w:
-        return "FP8 takes no transposed operand"
-    if dtype.scales == "row" and (gemm.batch > 1 or gemm.experts):
-        return "cuBLASLt has no row scales for a batch of GEMMs"
-    return None
+def _refusals(
+    plain: Graph, workload: Workload, gemms: Sequence[Gemm], wanted: Mapping[str, DType], named: Container[str]
+) -> dict[str, str]:
+    """Return the reason why each GEMM that does not get the dtype that is `wanted` for it keeps its own."""
+    refusals = {}
+    readers = Counter(tensor.name for op in plain.ops for tensor in op.inputs if tensor.is_weight)
+    for op in (op for op in gemms if wanted[op.name].scales):
+        is_chosen = (op.experts or op.name) in named
+        if reason := (None if is_chosen else left_out(op, workload)) or format_refusal(op, wanted[op.name]):
+            refusals[op.name] = reason
+        elif op.inputs[1].view or readers[op.inputs[1].name] > 1:
+            refusals[op.name] = "its weight is a view, or another op reads it too"
+    if WORKLOAD_DTYPES[workload.dtype].scales:
+        others = (op for op in plain.ops if isinstance(op, Gemm) and op.inputs[1].is_weight and op.name not in wanted)
+        refusals |= {op.name: "it is a part of attention" for op in others}
+        if has_lm_head(workload) and LM_HEAD not in named and not takes_head(workload):
+            refusals.setdefault(LM_HEAD, _HEAD_STAYS)
+    return refusals
 
 
-def _named_dtypes(gemms: Sequence[Gemm], model: Workload) -> dict[str, DType]:
+def _named_dtypes(gemms: Sequence[Gemm], model: Workload) -> dict[str, str]:
     """Return the dtype of each GEMM that `step_dtypes` names. All of a layer's experts go by one name.
 
     A packed GEMM also goes by the name of each of its parts.
@@ -96,7 +96,7 @@ def _named_dtypes(gemms: Sequence[Gemm], model: Workload) -> dict[str, DType]:
     known = dict.fromkeys(op.experts or op.name for op in gemms)
     packed_into = {part: op.name for op in gemms for part in op.packs}
     known |= dict.fromkeys(packed_into)
-    named: dict[str, DType] = {}
+    named: dict[str, str] = {}
     for pattern, dtype in model.step_dtypes or ():
         names = [pattern] if pattern in known else list(filter(re.compile(translate(pattern)).match, known))
         if not names:
@@ -104,19 +104,24 @@ def _named_dtypes(gemms: Sequence[Gemm], model: Workload) -> dict[str, DType]:
                 f"{model.name}: step_dtypes has {shown(pattern)}, which names no linear layer's GEMM; "
                 f"{suggest(pattern, known, most=6)}"
             )
-        named |= dict.fromkeys((packed_into.get(name, name) for name in names), DTYPES[dtype])
+        named |= dict.fromkeys((packed_into.get(name, name) for name in names), dtype)
     return named
 
 
 def _retyped(ops: Iterable[Op], dtypes: Mapping[str, DType], accumulate: str) -> Iterator[Op]:
-    """An input is quantised just before the first GEMM that needs it so."""
+    """An input is quantised, or a weight expanded, just before the first GEMM that needs it so."""
     quantised: dict[tuple[str, Quantise], Quantise] = {}
     for op in ops:
         if not isinstance(op, Gemm) or op.name not in dtypes:
             yield op
             continue
         (x, w), layout, dtype = op.inputs, op.x, dtypes[op.name]
-        if dtype.scales:
+        if isinstance(dtype, WeightFormat):
+            name = f"{op.name}.dequantise"
+            expanded = Tensor(name, w.shape, op.dtype, mean=w.mean, std=w.std)
+            yield Dequantise(name=name, layer=op.layer, inputs=(replace(w, dtype=dtype),), output=expanded)
+            w, dtype = expanded, op.dtype
+        elif dtype.scales:
             own = _quantise(op, dtype)
             if (shared := quantised.setdefault((x.name, own), own)) is own:
                 yield own

@@ -1,8 +1,11 @@
 """This works out where a plan's activations live and how much GPU memory it needs, before anything is allocated."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from engine.base.units import aligned
+from engine.graph.tensor import Tensor
+from engine.ops.dequantise import Dequantise
 from engine.plan.allocators import BestFit, SameSizes
 from engine.plan.steps import Plan, PlannedPartition, Stage
 from engine.plan.training_memory import TrainingMemory, copied_bytes
@@ -69,7 +72,8 @@ class MemoryUse:
 def memory_use(plan: Plan) -> MemoryUse:
     graph = plan.graph
     if not graph.is_model:
-        return max(map(_row_use, plan.partitions), key=lambda use: use.total)
+        packed = {op.output.name: op.inputs[0] for op in graph.ops if isinstance(op, Dequantise)}
+        return max((_row_use(each, packed) for each in plan.partitions), key=lambda use: use.total)
     if plan.is_eager and graph.recording:
         return MemoryUse(weights=graph.weight_bytes, cache=0, activations=graph.recording.peak_bytes)
     arena, sources = lay_out(plan), graph.sources.values()
@@ -111,11 +115,13 @@ def measuring_footprint(plan: Plan) -> int:
     )
 
 
-def _row_use(partition: PlannedPartition) -> MemoryUse:
+def _row_use(partition: PlannedPartition, packed: Mapping[str, Tensor]) -> MemoryUse:
+    """`packed` has the quantised weight behind each expanded one."""
     weights, activations = 0, partition.ops[0].output.nbytes
     computed: list[str] = []
     for op in partition.ops:
         for tensor in op.inputs:
+            weights += packed[tensor.name].nbytes if tensor.name in packed else 0
             if tensor.is_weight:
                 weights += tensor.nbytes
             elif tensor.name not in computed:

@@ -1,6 +1,6 @@
 """The result builder collects a run's variants as they finish, so that an interrupted run still has a result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from engine.base.errors import MachineError
@@ -11,7 +11,9 @@ from engine.runner.assemble import assemble
 from engine.runner.devices import Device
 from engine.runner.eager_savings import with_eager_savings
 from engine.runner.runs import Run, separated, software, stored_workload
+from engine.workload.quantisation import UNKNOWN_FORMAT
 from engine.workload.schema import Workload
+from engine.workload.transformer import Transformer
 
 
 @dataclass
@@ -49,10 +51,15 @@ class ResultBuilder:
         return Result(
             workload=stored_workload(self.workload),
             environment=software() | self.device.environment(),
-            warnings=[*warnings, *self.device.warnings()],
+            warnings=[*warnings, *_size_warnings(self.workload), *self.device.warnings()],
             skipped=self.skipped,
             variants=with_eager_savings([assemble(run.plan, run.timing, run.errors) for run in self.runs]),
         )
+
+
+def _size_warnings(workload: Workload) -> Iterator[str]:
+    if isinstance(workload, Transformer) and (stored := workload.quantisation) and stored.dtype == UNKNOWN_FORMAT:
+        yield f"The checkpoint's quantisation ({stored.method or 'unnamed'}) is not known, so the sizes here are wrong."
 
 
 def _sustained(run: Run, device: Device) -> PlanTiming:

@@ -4,14 +4,14 @@ import os
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from engine.base.arguments import check_field, path_text
-from engine.base.errors import InputError
+from engine.base.errors import InputError, MachineError
 from engine.base.spellings import field_name, keyword
 from engine.base.training_fields import TRAIN, TRAINING_FIELDS, TrainableFields
 from engine.base.values import choice, shown
@@ -29,13 +29,21 @@ from engine.workload.overrides import merged, nest_aliases, override, refuse_rep
 from engine.workload.programs.program_file import is_program, read_program
 from engine.workload.programs.schema import Program
 from engine.workload.schema import KINDS, LAYER_TYPES, GemmList, Workload
-from engine.workload.sources import Source, locate, locate_config
+from engine.workload.sources import Source, locate, locate_config, locate_modelopt
 
 if TYPE_CHECKING:
     from engine.workload.configs.translate import Translation
 
 _FILE_FIELDS = ("config", *PATH_FIELDS)
-_OF_THE_PASS = {*TrainableFields.model_fields, *REAL_VALUES, "batch", "seq_len", "tensor_parallel", "logits"}
+_OF_THE_PASS = {
+    *TrainableFields.model_fields,
+    *REAL_VALUES,
+    "batch",
+    "seq_len",
+    "tensor_parallel",
+    "logits",
+    "quantisation",
+}
 """These fields leave a model's parameters as they are."""
 
 
@@ -201,7 +209,7 @@ def _open(name: str) -> tuple[Document, Origin]:
     source = locate(name)
     document, config = _parsed(source)
     if "config" not in document.fields:
-        return document, config
+        return document, config and _with_modelopt(config, source, document)
     named = document.fields.pop("config")
     if not isinstance(named, str) or not named.strip():
         raise document.error(("config",), f"({shown(named)}) must be a config.json, its folder, or hf:org/name")
@@ -214,7 +222,19 @@ def _open(name: str) -> tuple[Document, Origin]:
     except InputError as error:
         raise document.error(("config",), str(error)) from None
     document.files.append(base.path)
-    return document, parse_config(base.read(), base.label)
+    return document, _with_modelopt(parse_config(base.read(), base.label), base, document)
+
+
+def _with_modelopt(config: Config, source: Source, document: Document) -> Config:
+    try:
+        found = locate_modelopt(source)
+    except MachineError as error:  # the config itself came from the cache
+        document.notices.append(f"{error}. If the model has that file, it is quantised and the sizes here are wrong")
+        return config
+    if found is None:
+        return config
+    document.files.append(found.path)
+    return replace(config, modelopt=parse_config(found.read(), found.label))
 
 
 def _parsed(source: Source) -> tuple[Document, Config | None]:

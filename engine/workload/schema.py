@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from engine.base.dtypes import DTYPES
 from engine.base.fields import FieldError, Fields, WorkloadFields
 from engine.base.values import (
     MAX_GEMMS,
@@ -26,10 +25,12 @@ from engine.base.values import (
     parse_epilogue,
     shown,
 )
+from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.ops.window import Window
 from engine.workload.blas_call import suits_pointer_array
 from engine.workload.model_fields import REAL_VALUES, ModelFields
 from engine.workload.programs.schema import Program
+from engine.workload.quantisation import Quantisation
 from engine.workload.transformer import LM_HEAD, Transformer
 
 
@@ -247,18 +248,22 @@ def has_lm_head(workload: Workload) -> bool:
     return isinstance(workload, Transformer) and workload.task_head == "lm"
 
 
+def own_quantisation(workload: Workload) -> Quantisation | None:
+    return workload.own_quantisation if isinstance(workload, Transformer) else None
+
+
 def quantises_head(workload: Workload) -> bool:
-    """Return whether `step_dtypes` puts the LM head in FP8, which the model's own dtype never does."""
+    """Return whether `step_dtypes` quantises the LM head, which the model's own dtype never does."""
     named = [dtype for pattern, dtype in workload.step_dtypes or () if fnmatchcase(LM_HEAD, pattern)]
-    return has_lm_head(workload) and bool(named and DTYPES[named[-1]].scales)
+    return has_lm_head(workload) and bool(named and WORKLOAD_DTYPES[named[-1]].scales)
 
 
 def with_dtype(workload: Workload, dtype: str) -> Workload:
-    """Return the workload in one dtype, whatever its rows or steps ask for. In FP8, a quantised LM head stays so."""
+    """Return the workload in one dtype, whatever its rows or steps ask for. A quantised LM head stays so if it can."""
     if isinstance(workload, GemmList):
         rows = tuple(row.model_copy(update={"dtype": None}) for row in workload.gemms)
         return workload.model_copy(update={"dtype": dtype, "gemms": rows})
-    step_dtypes = ((LM_HEAD, dtype),) if DTYPES[dtype].scales and quantises_head(workload) else None
+    step_dtypes = ((LM_HEAD, dtype),) if WORKLOAD_DTYPES[dtype].scales and quantises_head(workload) else None
     return workload.model_copy(update={"dtype": dtype, "step_dtypes": step_dtypes})
 
 
@@ -269,7 +274,8 @@ def without_real_values(workload: Workload) -> Workload:
 
 def with_precision_of(typed: Workload, sized: Workload) -> Workload:
     """Return one copy of a workload in the dtypes and the accumulation of another."""
-    fields = {name: getattr(typed, name) for name in ("dtype", "step_dtypes", "accumulate")}
+    names = type(typed).model_fields.keys() & {"dtype", "step_dtypes", "accumulate", "group_size", "quantisation"}
+    fields = {name: getattr(typed, name) for name in names}
     if isinstance(typed, GemmList) and isinstance(sized, GemmList):
         pairs = zip(sized.gemms, typed.gemms, strict=True)
         fields["gemms"] = tuple(row.model_copy(update={"dtype": other.dtype}) for row, other in pairs)

@@ -75,6 +75,15 @@ def locate_config(name: str, folder: Path) -> Source:
     return _file(path)
 
 
+def locate_modelopt(config: Source) -> Source | None:
+    """Find ModelOpt's file beside a model's config.json, if it has one."""
+    if config.label.startswith(hub.PREFIX):
+        path = hub.download_beside(config.label, config.path, hub.MODELOPT_FILE)
+        return Source(path, f"{config.label}/{hub.MODELOPT_FILE}", config.title) if path else None
+    path = config.path.with_name(hub.MODELOPT_FILE)
+    return Source(path, str(path), config.title) if config.path.name == hub.CONFIG_FILE and path.exists() else None
+
+
 def _file(path: Path) -> Source:
     if path.name != hub.CONFIG_FILE:
         return Source(path, str(path), path.stem)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from engine.base.dtypes import DTYPES, DType
 from engine.base.fields import FieldError, Fields
 from engine.base.training_fields import TRAIN
 from engine.base.values import (
@@ -19,6 +20,7 @@ from engine.base.values import (
     choice,
 )
 from engine.workload.model_fields import ModelFields
+from engine.workload.quantisation import Quantisation
 
 LM_HEAD = "head.lm"
 """The name of the GEMM that gives the logits over the vocabulary."""
@@ -128,6 +130,7 @@ class Transformer(ModelFields):
     seq_len: Size | None = None
     """The tokens of a sequence, or under `decode` those already in the cache. Only a model with `patches` has none."""
     tensor_parallel: Size = 1
+    quantisation: Quantisation | None = None
 
     layers: Depth
     hidden: Size
@@ -174,6 +177,19 @@ class Transformer(ModelFields):
     """The activation of a dense layer before the head. Giving it adds that layer, and for `lm` a norm too."""
 
     _loaded_positions: int = 0
+
+    @property
+    def own_quantisation(self) -> Quantisation | None:
+        """The checkpoint's quantisation, unless the model is in another dtype."""
+        return self.quantisation if self.quantisation and self.quantisation.dtype == self.dtype else None
+
+    @property
+    def activation_dtype(self) -> DType:
+        """GEMMs that multiply in FP8 have bf16 around them, whatever the checkpoint has."""
+        own = self.own_quantisation
+        if own and (self.trains or own.weights_only or own.dtype not in DTYPES):
+            return DTYPES[own.activations]
+        return super().activation_dtype
 
     @property
     def keeps_cache(self) -> bool:

@@ -11,7 +11,7 @@ from engine.backends.hgemm.launches import KERNELS as HGEMM_KERNELS
 from engine.backends.hgemm.launches import hgemm_recipe, mma_launch
 from engine.backends.hgemm.mma_tiles import MMA_TILES
 from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, WGMMA_TILES
-from engine.base.dtypes import DTYPES
+from engine.base.dtypes import DTYPES, FP16
 from engine.cuda import compiler
 from engine.gpu.copy import copy_launch
 from engine.ops import KERNELS
@@ -32,6 +32,7 @@ from tests.helpers import (
 )
 from tests.ops.examples import EXAMPLES, example_plan
 from tests.passes.kernel_cases import KERNEL_CASES, case_graph, case_plans
+from tests.quantised.formats import FORMATS, dequantising_step
 from tests.training.steps import training
 
 # The most that one block may use, from the CUDA programming guide's table of compute capabilities.
@@ -132,6 +133,12 @@ def test_quantising_kernels(capability):
         quantising_step("fp8_row", 8, 4096, ["residual", "layer"], "fp16", keeps_input=True),
     ]
     assert all(" 0 bytes spill stores" in log for log in build(list(map(memory_launch, steps)), capability))
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_dequantising_kernels(capability):
+    steps = [dequantising_step(form, (8, 4096, 4096), FP16) for form in FORMATS.values()]
+    assert all(" 0 bytes stack frame" in log for log in build(list(map(memory_launch, steps)), capability))
 
 
 @pytest.mark.parametrize("capability", [case(each, slow=each not in (80, 120)) for each in SHARED_BYTES if each >= 80])

@@ -84,6 +84,7 @@ QUICK_MODELS = {
     "vision": ("vision", {"dtype": "fp32"}, "cublaslt", "epilogues"),
     "conv": ("conv", {}, "cublas", "full"),
     "fp8": ("encoder", {"layers": 1, "ffn": 64, "dtype": "fp8"}, "cublaslt", "full"),
+    "int4": ("grouped", {"layers": 1, "dtype": "int4"}, "cublaslt", "full"),
     "hgemm": ("mlp", {"widths": [64, 128, 33]}, "hgemm", "full"),
     "own attention": ("decoder", {"layers": 1, "head_dim": 64}, "best", "full"),
     "own decode": ("grouped_decode", {"layers": 1, "batch": 32, "head_dim": 64, "window": 99}, "best", "full"),

@@ -1,7 +1,5 @@
 """What every op must have, what a missing part leads to, and the dtypes and views that ops work on."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -9,8 +7,9 @@ import torch
 from engine import MachineError
 from engine.backends.registry import BUILT_IN
 from engine.base.arrays import NUMPY
-from engine.base.dtypes import FP8, FP16, INT32, INT64, DType
+from engine.base.dtypes import FP16, INT32, INT64
 from engine.base.progress import silent
+from engine.base.weight_formats import FP8_BLOCK, INT4
 from engine.graph.check import check
 from engine.graph.data import draw, draw_block
 from engine.graph.op import Op
@@ -110,7 +109,5 @@ def test_a_step_has_its_ops_phase():
 
 
 def test_a_new_formats_size_follows_from_its_row():
-    int4 = DType("int4", "uint8", 4, 4, 80, 7.0, "group", block=(1, 128), scale_bits=16)
-    assert int4.nbytes((4096, 4096)) == 4096 * 4096 // 2 + 4096 * 32 * 2
-    blocks = replace(FP8, name="fp8_block", scales="block", block=(128, 128))
-    assert blocks.nbytes((8, 200, 256)) == 8 * 200 * 256 + 8 * 2 * 2 * 4
+    assert INT4.nbytes((4096, 4096)) == 4096 * 4096 // 2 + 4096 * 32 * 2
+    assert FP8_BLOCK.nbytes((8, 200, 256)) == 8 * 200 * 256 + 8 * 2 * 2 * 4

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from engine.base.dtypes import DTYPES, FULL_SUMS, TF32, gemm_dtypes
 from engine.base.errors import MachineError, first_line
 from engine.base.progress import Keep, Progress
+from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.passes.precision import decompose
 from engine.result.figures import output_error
 from engine.result.schema import ErrorBudget, Figures, Result, Skipped, Status, Variant
@@ -117,8 +118,8 @@ class Search:
 
         Of bf16 and fp16 that is the faster, unless it takes much of the limit for itself.
         """
-        by_dtype = {DTYPES[each.run.workload.dtype]: each for each in singles}
-        within = {DTYPES[each.run.workload.dtype]: each.variant.error or 0 for each in self._within(singles)}
+        by_dtype = {WORKLOAD_DTYPES[each.run.workload.dtype]: each for each in singles}
+        within = {WORKLOAD_DTYPES[each.run.workload.dtype]: each.variant.error or 0 for each in self._within(singles)}
         errors = {dtype: error for dtype, error in within.items() if not dtype.scales}
         if not errors or (TF32 in errors and not any(dtype.itemsize == 2 for dtype in errors)):
             return []

@@ -5,7 +5,7 @@ from pathlib import Path
 from engine.base.errors import InputError, MachineError, first_line
 
 PREFIX = "hf:"
-CONFIG_FILE = "config.json"
+CONFIG_FILE, MODELOPT_FILE = "config.json", "hf_quant_config.json"
 
 
 def repository(name: str) -> tuple[str, str | None]:
@@ -18,6 +18,19 @@ def download_config(name: str) -> Path:
     if path := download(name, CONFIG_FILE):
         return path
     raise InputError(f"{name}: has no {CONFIG_FILE}, so it is not a transformers model")
+
+
+def download_beside(name: str, config: Path, file: str) -> Path | None:
+    """Return a file that few repositories have, given the cached config. The cache also knows what they lack."""
+    from huggingface_hub import try_to_load_from_cache
+
+    known = try_to_load_from_cache(repository(name)[0], file, config.parents[3], revision=config.parent.name)
+    if known is not None:
+        return Path(known) if isinstance(known, str) else None
+    try:
+        return download(name, file)
+    except InputError:  # the repository is there, and a mirror does not say what it is that it lacks
+        return None
 
 
 def download(name: str, file: str, commit: str | None = None) -> Path | None:

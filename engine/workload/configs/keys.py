@@ -35,6 +35,8 @@ class Config:
     notes: list[str] = field(default_factory=list)
     written: Mapping[str, Any] = field(default_factory=dict)
     """The whole file's keys and values, as it spells them."""
+    modelopt: "Config | None" = None
+    """ModelOpt may say how the checkpoint is quantised in this file alone, which lies beside the config."""
 
     def name(self, key: str) -> str:
         return self.prefix + self._spelling(key)

@@ -14,8 +14,10 @@ from engine.workload.configs.keys import Config, UnmodelledError
 from engine.workload.configs.mixtures import MIXTURES
 from engine.workload.configs.multimodal import text_model
 from engine.workload.configs.parameters import extra_parameters
+from engine.workload.configs.quantisation import quantisation_of
 from engine.workload.configs.task_heads import architecture_head, named_head
 from engine.workload.model_fields import UNKNOWN
+from engine.workload.quantisation import UNKNOWN_FORMAT
 from engine.workload.schema import Workload
 from engine.workload.transformer import Transformer
 
@@ -39,7 +41,6 @@ _LAYER_TYPES = ("full_attention", "sliding_attention", "attention")
 
 _EXTRA_TOKENS = "The layers for multi-token prediction are left out, as in transformers."
 _CAVEATS = {
-    "quantization_config": "The checkpoint is quantised; here its weights have the workload's dtype.",
     "auto_map": "The repository's own code is never run; this is transformers' model of the family.",
     "num_nextn_predict_layers": _EXTRA_TOKENS,
     "num_mtp_layers": _EXTRA_TOKENS,
@@ -109,6 +110,12 @@ def translate(config: Config, task_head: str | None = None) -> Translation:
     fields |= {"dtype": _dtype(config), "task_head": "none"}
     if head in family.heads:
         fields |= family.heads[head](config)
+    if fields["kind"] != "transformer":
+        if config.get("quantization_config") or config.modelopt:
+            config.note("The checkpoint is quantised; here its weights have the workload's dtype.")
+    elif quantisation := quantisation_of(config, fields):
+        dtype = fields["dtype"] if quantisation["dtype"] == UNKNOWN_FORMAT else quantisation["dtype"]
+        fields |= {"quantisation": quantisation, "dtype": dtype}
     is_left_out = not task_head and config.texts("architectures") and architecture_head(config) != head
     return Translation(
         {field: value for field, value in fields.items() if value is not None},

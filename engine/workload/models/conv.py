@@ -2,7 +2,6 @@
 
 import math
 
-from engine.base.dtypes import DTYPES
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
 from engine.ops.builder import Builder
@@ -15,7 +14,7 @@ _RELU_GAIN = math.sqrt(2)
 
 
 def conv_graph(model: ConvNet) -> Graph:
-    build = Builder(DTYPES[model.dtype])
+    build = Builder(model.activation_dtype)
     x = build.input("input", (model.batch, *model.image, model.channels), model.input_scale)
     for index, layer in enumerate(model.layers):
         build.layer = f"layer{index}"

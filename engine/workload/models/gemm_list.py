@@ -3,24 +3,24 @@
 from collections.abc import Iterable, Sequence
 
 from engine.base.arrays import Layout
-from engine.base.dtypes import DTYPES
 from engine.base.names import told_apart
+from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.graph.graph import Graph
 from engine.ops.builder import Builder
 from engine.ops.gemm import Gemm, PointerArrayGemm
 from engine.workload.blas_call import suits_pointer_array
 from engine.workload.schema import GemmList, GemmRow
 
-_SUFFIXES = ("", ".x", ".weight", ".bias", ".bias.weight", ".act", ".skip", ".residual", ".quantise")
+_SUFFIXES = ("", ".x", ".weight", ".bias", ".bias.weight", ".act", ".skip", ".residual", ".quantise", ".dequantise")
 """A row names its ops and tensors by adding these to its own name."""
 _POINTER_ARRAYS = "A pointer_array runs on cublasGemmBatchedEx under every backend, and is predicted as if strided."
 
 
 def gemm_list_graph(workload: GemmList) -> Graph:
-    build = Builder(DTYPES[workload.dtype])
+    build = Builder(workload.activation_dtype)
     counts = {}
     for row, name in zip(workload.gemms, _unique_names(workload.gemms), strict=True):
-        build.layer, build.dtype = name, DTYPES[row.dtype or workload.dtype].activation_dtype
+        build.layer, build.dtype = name, WORKLOAD_DTYPES[row.dtype or workload.dtype].activation_dtype
         counts[name] = row.count
         _row(build, row, workload.input_scale)
     notes = (_POINTER_ARRAYS,) if any(row.pointer_array for row in workload.gemms) else ()

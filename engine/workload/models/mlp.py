@@ -2,7 +2,6 @@
 
 import math
 
-from engine.base.dtypes import DTYPES
 from engine.graph.graph import Graph
 from engine.ops.builder import Builder
 from engine.workload.schema import Mlp
@@ -14,7 +13,7 @@ def he_std(fan_in: int, activation: str) -> float:
 
 
 def mlp_graph(model: Mlp) -> Graph:
-    build = Builder(DTYPES[model.dtype])
+    build = Builder(model.activation_dtype)
     x = build.input("input", (model.batch, model.widths[0]), model.input_scale)
     for index, width in enumerate(model.widths[1:]):
         build.layer = f"layer{index}"

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from engine.base.dtypes import DTYPES
 from engine.base.units import size_text
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
@@ -23,7 +22,7 @@ Sublayer = Callable[[Tensor], Tensor]
 
 
 def transformer_graph(model: Transformer) -> Graph:
-    build = Builder(DTYPES[model.dtype])
+    build = Builder(model.activation_dtype)
     stack, cross = Stack(build, model), None
     if model.encoder:
         encoded = _encode(build, model, model.encoder)
@@ -52,6 +51,8 @@ def _notes(stack: Stack) -> Iterator[str]:
     if not model.patches and not (model.trains and model.vocab):
         why = ", as there is no vocab" if model.trains else ""
         yield f"The embedding lookup is left out{why}: the input is hidden states."
+    if model.quantisation and not model.own_quantisation:
+        yield "The checkpoint is quantised; here its weights have the workload's dtype."
     if model.trains and model.relative_bias:
         yield "The relative position bias is not trained."
     if model.encoder and model.mode == "decode":

@@ -60,7 +60,7 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
     if sizes.batch * max(sizes.seq_len or 2048, sizes.encoder_seq_len or 0) > _MOST_TOKENS:
         raise document.error(("batch",), f"and seq_len give over {_MOST_TOKENS:,} tokens, the limit; make one smaller")
     for key, note in _CAVEATS.items():
-        if config.get(key):
+        if config.get(key) or (key == "quantization_config" and config.modelopt):
             config.note(note)
     with _explained(config.source), _quiet(), no_downloads():
         kind, theirs = their_class(config, their_config(config), task_head)

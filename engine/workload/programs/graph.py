@@ -81,7 +81,7 @@ class _GraphOfCalls:
     """A call that updates a storage gives it a new name, so that every name has one value."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self.dtype = program, DTYPES[program.dtype].activation_dtype
+        self._program, self.dtype = program, program.activation_dtype
         self._recorded = DTYPES[program.recorded_dtype].stored_as
         kinds = [class_of(call.op) for call in program.calls]
         self._roles, self._wide = roles_of(program), fp32_storages(program)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from engine.base.dtypes import DTYPES
 from engine.base.errors import InputError, first_line
 from engine.base.values import shown
+from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.workload.programs.copying import twin_copy
 from engine.workload.programs.devices import gpus_as_meta
 from engine.workload.programs.known_values import tensors_in
@@ -85,7 +85,7 @@ def follow_modules(module: Any, recorder: Recorder) -> None:
 
 def torch_floats(dtype: str) -> Any:
     """Return the dtype of PyTorch's that a module is recorded in, to run in one of the workload's dtypes."""
-    return getattr(torch, DTYPES[dtype].activation_dtype.stored_as)
+    return getattr(torch, WORKLOAD_DTYPES[dtype].activation_dtype.stored_as)
 
 
 def record(

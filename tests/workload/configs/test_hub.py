@@ -16,6 +16,8 @@ from tests.workload.configs.tiny import TINY
 FILES = {
     "/org/tiny/resolve/main/config.json": TINY["llama"],
     "/org/tiny/resolve/v2/config.json": TINY["llama"] | {"num_hidden_layers": 5},
+    "/org/narrow/resolve/main/config.json": TINY["llama"],
+    "/org/narrow/resolve/main/hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}},
     "/org/broken/resolve/main/config.json": TINY["llama"] | {"hidden_size": None},
 }
 FAILURES = {
@@ -32,9 +34,10 @@ class Hub(BaseHTTPRequestHandler):
         self.server.paths.add(self.path)
         body = json.dumps(FILES[self.path]).encode() if self.path in FILES else b""
         status, code = (200, "") if body else FAILURES.get(self.path.split("/")[2], (404, ""))
-        digest = hashlib.sha1(body).hexdigest()
+        code = "EntryNotFound" if self.path.startswith("/org/tiny/resolve/main/") and not body else code
+        digest, commit = (hashlib.sha1(each).hexdigest() for each in (body, self.path.rpartition("/")[0].encode()))
         self.send_response(status)
-        headers = {"X-Error-Code": code, "X-Repo-Commit": digest, "ETag": f'"{digest}"', "Content-Length": len(body)}
+        headers = {"X-Error-Code": code, "X-Repo-Commit": commit, "ETag": f'"{digest}"', "Content-Length": len(body)}
         for header, value in headers.items():
             self.send_header(header, str(value))
         self.end_headers()
@@ -64,7 +67,18 @@ def hub(tmp_path, monkeypatch):
 def test_only_the_config_is_downloaded(hub):
     workload = engine.load("hf:org/tiny", batch=3)
     assert (workload.name, workload.layers, workload.batch) == ("tiny", 2, 3)
-    assert hub.paths == {"/org/tiny/resolve/main/config.json"}
+    assert hub.paths == {f"/org/tiny/resolve/main/{file}" for file in ("config.json", "hf_quant_config.json")}
+
+
+def test_modelopts_file_is_downloaded_too(hub):
+    assert engine.load("hf:org/narrow").dtype == "nvfp4"
+
+
+def test_offline_a_file_that_was_never_asked_for_is_a_notice(hub, monkeypatch):
+    huggingface_hub.hf_hub_download("org/narrow", "config.json")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(UserWarning, match="hf_quant_config.json.*the sizes here are wrong"):
+        assert engine.load("hf:org/narrow").dtype != "nvfp4"
 
 
 def test_a_yaml_names_a_revision(hub, tmp_path):

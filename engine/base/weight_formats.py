@@ -1,0 +1,78 @@
+"""The formats in which only a GEMM's weights are stored. A weight is a level times the scale of its block."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from engine.base.dtypes import DTYPES, DType
+
+Levels = Literal["int", "e2m1", "nf4", "e4m3"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFormat(DType):
+    """A GEMM's matrix is [n, k], so a group of weights that share a scale lies along a row."""
+
+    levels: Levels
+    width: int
+    """A weight takes this many bits. It is `bits`, but takes part in equality."""
+    block: tuple[int | None, int | None]
+    """So many rows and columns share a scale. None stands for all of them."""
+    scale_type: Literal["half", "float", "power", "e4m3"]
+    """A `power` is one of two. An `e4m3` scale is itself scaled by one float for the matrix."""
+    block_bits: float
+    """A block's scale and any zero point take this many bits."""
+    has_zero_points: bool = False
+    column_bits: int = 0
+    """Each column has this many more, as for GPTQ's index of its group."""
+
+    def with_width(self, bits: int) -> Self:
+        return replace(self, bits=bits, width=bits)
+
+    @property
+    def code_bits(self) -> int:
+        """Return the bits that a weight takes on the GPU, where the kernels have two widths."""
+        return 4 if self.width <= 4 else 8
+
+    def block_in(self, rows: int, cols: int) -> tuple[int, int]:
+        return min(self.block[0] or rows, rows), min(self.block[1] or cols, cols)
+
+    def blocks_in(self, rows: int, cols: int) -> tuple[int, int]:
+        height, length = self.block_in(rows, cols)
+        return math.ceil(rows / height), math.ceil(cols / length)
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """Return the size of matrices with their scales. A bare count of elements has its share of a block's."""
+        if len(shape) == 1:
+            elements = math.prod(side or math.inf for side in self.block)
+            return math.ceil(shape[0] * (self.width + self.block_bits / elements) / 8)
+        *matrices, rows, cols = shape
+        bits = rows * cols * self.width + math.prod(self.blocks_in(rows, cols)) * self.block_bits
+        return math.ceil(math.prod(matrices) * (bits + cols * self.column_bits) / 8)
+
+
+def _format(
+    name: str, levels: Levels, bits: int, block: tuple[int | None, int | None],
+    scale_type: Literal["half", "float", "power", "e4m3"], block_bits: int,
+) -> WeightFormat:  # fmt: skip
+    return WeightFormat(
+        name, "packed", bits, operand_bits=bits // 2, min_capability=75, largest=math.inf, scales="block",
+        levels=levels, width=bits, block=block, scale_type=scale_type, block_bits=block_bits,
+    )  # fmt: skip
+
+
+INT4 = _format("int4", "int", 4, (1, 128), "half", 16)
+INT8 = _format("int8", "int", 8, (1, None), "half", 16)
+MXFP4 = _format("mxfp4", "e2m1", 4, (1, 32), "power", 8)
+NVFP4 = _format("nvfp4", "e2m1", 4, (1, 16), "e4m3", 8)
+FP8_BLOCK = _format("fp8_block", "e4m3", 8, (128, 128), "float", 32)
+
+WEIGHT_FORMATS = {each.name: each for each in (INT4, INT8, MXFP4, NVFP4, FP8_BLOCK)}
+FP8_WEIGHTS = {
+    "fp8": _format("fp8_weights", "e4m3", 8, (None, None), "float", 32),
+    "fp8_row": _format("fp8_row_weights", "e4m3", 8, (1, None), "float", 32),
+}
+"""An FP8 checkpoint's weights are in these where its GEMMs cannot run in FP8."""
+
+WORKLOAD_DTYPES: dict[str, DType] = {**DTYPES, **WEIGHT_FORMATS}
+"""A workload or one of its GEMMs can have these dtypes."""

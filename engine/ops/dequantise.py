@@ -1,0 +1,52 @@
+"""The op that expands a quantised weight to 16 bits, for a GEMM whose kernel cannot read its format."""
+
+import math
+from ctypes import c_int, c_longlong
+from typing import cast
+
+from engine.base.arrays import Array, ArrayLibrary
+from engine.base.weight_codes import levels
+from engine.base.weight_formats import WeightFormat
+from engine.cuda.launch import Launch, Operand
+from engine.graph.fusion_group import FusionGroup
+from engine.graph.work import Work, streaming_work
+from engine.ops import KERNELS
+from engine.ops.rows import RowOp
+
+RUN = 8
+"""A thread expands this many weights at once, so a row and a group must be multiples of it."""
+_THREADS, _RUNS_PER_THREAD = 256, 4
+
+
+class Dequantise(RowOp):
+    """In float64 it is a copy."""
+
+    kind = "dequantise"
+    supports_pdl = True
+
+    @property
+    def form(self) -> WeightFormat:
+        return cast("WeightFormat", self.inputs[0].dtype)
+
+    def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
+        return arrays[0]
+
+    def work(self, group: FusionGroup) -> Work:
+        """The kernel reads whole nibbles or bytes, and its scales as floats."""
+        form, (*matrices, rows, cols) = self.form, self.output.shape
+        scales = math.prod((*matrices, *form.blocks_in(rows, cols), 1 + form.has_zero_points))
+        read_bytes = self.output.size * form.code_bits // 8 + 4 * scales
+        return streaming_work(group, "pointwise", cols)._replace(cold_bytes=read_bytes)
+
+    def launch(self, group: FusionGroup) -> Launch:
+        form, (rows, cols), runs = self.form, self.output.shape[-2:], self.output.size // RUN
+        height, length = form.block_in(rows, cols)
+        scales = group.scales_operand(self.inputs[0])
+        arguments = (Operand(0), scales, Operand(1), c_longlong(runs), c_int(rows), c_int(cols // RUN))
+        table = [*levels(form), *[0.0] * 16][:16] if form.code_bits == 4 else levels(form)[:1]
+        return group.launch(
+            KERNELS, "dequantise", math.ceil(runs / (_THREADS * _RUNS_PER_THREAD)), _THREADS, arguments,
+            CODE_BITS=form.code_bits, E4M3=form.levels == "e4m3", LEVELS=",".join(f"{each:.9e}f" for each in table),
+            ZERO_POINTS=form.has_zero_points, BLOCK_ROWS=height, BLOCK_RUNS=length // RUN,
+            RUNS_PER_THREAD=_RUNS_PER_THREAD, INDEX="u32" if runs < 1 << 31 else "u64",
+        )  # fmt: skip

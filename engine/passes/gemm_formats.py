@@ -1,0 +1,86 @@
+"""This says which format a GEMM's weight has under a dtype, and why it may have to stay in 16 bits."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from engine.base.dtypes import DType
+from engine.base.weight_formats import FP8_WEIGHTS, INT4, INT8, WEIGHT_FORMATS, WORKLOAD_DTYPES, WeightFormat
+from engine.ops.dequantise import RUN
+from engine.ops.gemm import Gemm
+from engine.workload.quantisation import in_groups
+from engine.workload.schema import Workload, own_quantisation
+from engine.workload.transformer import Transformer
+
+_FP8_K, _FP8_N = 16, 8  # 16 bytes of an operand, and of the output
+_GROUPED = (INT4.name, INT8.name)
+_EXPANDED = (
+    "Quantised weights are expanded to 16 bits before each GEMM, which takes far longer than a kernel that reads them "
+    "as they are. A prediction prices that step as a pointwise kernel."
+)
+
+
+def dtype_for(gemm: Gemm, name: str, workload: Workload) -> DType:
+    """Return the dtype of this name with the workload's own settings. A checkpoint's FP8 stays FP8 in any GEMM."""
+    dtype, own = WORKLOAD_DTYPES[name], own_quantisation(workload)
+    if own and own.dtype == name and (name not in FP8_WEIGHTS or own.weights_only or fp8_refusal(gemm, dtype)):
+        dtype = replace(own.form, column_bits=own.column_bits * _modules(gemm, workload))
+    return in_groups(dtype, workload.group_size) if isinstance(dtype, WeightFormat) and name in _GROUPED else dtype
+
+
+def _modules(gemm: Gemm, workload: Workload) -> int:
+    """Return how many of a checkpoint's matrices the GEMM packs."""
+    is_gated = isinstance(workload, Transformer) and workload.gated and gemm.name.endswith(".up")
+    return 3 if gemm.name.endswith(".qkv") else 2 if is_gated else 1
+
+
+def left_out(gemm: Gemm, workload: Workload) -> str | None:
+    """Say why the model's dtype does not reach the GEMM, if it does not."""
+    own = own_quantisation(workload)
+    if own and any(fnmatchcase(gemm.experts or gemm.name, pattern) for pattern in own.unquantised):
+        return "the checkpoint leaves it out"
+    if (own or workload.dtype in WEIGHT_FORMATS) and gemm.name.endswith(".router"):
+        return "checkpoints leave a router in 16 bits; name it in step_dtypes to quantise it"
+    return None
+
+
+def takes_head(workload: Workload) -> bool:
+    own = own_quantisation(workload)
+    return bool(own and own.head and isinstance(workload, Transformer) and not workload.tied_head)
+
+
+def format_refusal(gemm: Gemm, dtype: DType) -> str | None:
+    """Say why the GEMM cannot have its weight in this dtype, if it cannot."""
+    if not isinstance(dtype, WeightFormat):
+        return fp8_refusal(gemm, dtype)
+    if gemm.trans_w:
+        return "the weights that share a scale must lie along k, and this weight is transposed"
+    return f"{dtype.name} needs k ({gemm.k}) to be a multiple of {RUN}" if gemm.k % RUN else None
+
+
+def fp8_refusal(gemm: Gemm, dtype: DType) -> str | None:
+    """Say why cuBLASLt cannot run the GEMM in this dtype, if that is FP8."""
+    if not dtype.scales:
+        return None
+    if gemm.k % _FP8_K:
+        return f"FP8 needs k ({gemm.k}) to be a multiple of {_FP8_K}"
+    if gemm.n % _FP8_N:
+        return f"FP8 needs n ({gemm.n}) to be a multiple of {_FP8_N}"
+    if gemm.backend:
+        return "FP8 takes no array of pointers"
+    if gemm.trans_x or gemm.trans_w:
+        return "FP8 takes no transposed operand"
+    if dtype.scales == "row" and (gemm.batch > 1 or gemm.experts):
+        return "cuBLASLt has no row scales for a batch of GEMMs"
+    return None
+
+
+def format_notes(workload: Workload, dtypes: Mapping[str, DType]) -> Iterator[str]:
+    forms = {dtype for dtype in dtypes.values() if isinstance(dtype, WeightFormat)}
+    names = {form.name for form in forms}
+    if forms:
+        yield _EXPANDED
+    for width, code_bits in sorted({(form.width, form.code_bits) for form in forms if form.width != form.code_bits}):
+        yield f"The {width}-bit weights have their own size and error, but run and are timed as {code_bits}-bit ones."
+    if workload.group_size and (fixed := sorted(names & WEIGHT_FORMATS.keys() - {*_GROUPED})):
+        yield f"group_size is for int4 and int8, so {fixed[0]} keeps its own."

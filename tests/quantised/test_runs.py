@@ -1,0 +1,85 @@
+"""Any workload runs in each weight format, with that format's size and error."""
+
+import pytest
+
+import gemmscope
+from engine.base.errors import InputError, MachineError
+from engine.base.weight_formats import WEIGHT_FORMATS
+from tests.helpers import SMALL, gemm_list, small
+
+ROW = {"m": 64, "n": 256, "k": 1024}
+BITS = {"int4": 4 + 16 / 128, "int8": 8 + 16 / 1024, "mxfp4": 4.25, "nvfp4": 4.5, "fp8_block": 8 + 32 / 128**2}
+# For integers this is a step over the root of 12, where a step follows from the usual peak of 128 or 1024 values.
+ERRORS = {"int4": 2 * 2.8 / 15 / 12**0.5, "int8": 2 * 3.45 / 255 / 12**0.5, "fp8_block": 0.425 * 2**-4}
+
+
+def predicted(workload, **options):
+    return gemmscope.profile(workload, **{"device": "h100", "backend": "cublaslt"} | options)
+
+
+@pytest.mark.parametrize("dtype", WEIGHT_FORMATS)
+def test_a_gemm_has_its_formats_size_and_error(dtype):
+    (variant,) = predicted(gemm_list(ROW), dtype=dtype).variants
+    expanding, gemm = variant.steps
+    assert (variant.dtype, expanding.kind, gemm.dtype) == (dtype, "dequantise", "bf16")
+    assert variant.memory.weights_bytes == 256 * 1024 * BITS[dtype] / 8
+    assert expanding.error == pytest.approx(expanding.expected_error, rel=0.05)
+    assert gemm.accumulated_error == pytest.approx(expanding.error, rel=0.1) and gemm.error < 0.004
+    if dtype in ERRORS:
+        assert expanding.error == pytest.approx(ERRORS[dtype], rel=0.1)
+
+
+def test_smaller_groups_take_more_room_and_err_less():
+    variants = [predicted(gemm_list(ROW, dtype="int4", group_size=size)).variants[0] for size in (32, 128, "row")]
+    sizes, errors = [each.memory.weights_bytes for each in variants], [each.error for each in variants]
+    assert sizes == [256 * (512 + 2 * groups) for groups in (32, 8, 1)] and errors == sorted(set(errors))
+    fixed = predicted(gemm_list(ROW, dtype="mxfp4", group_size=64), error=False).variants[0]
+    assert any("mxfp4 keeps its own" in note for note in fixed.notes)
+    with pytest.raises(InputError, match=r"group_size \(12\) must be a multiple of 8"):
+        gemmscope.load("mlp", group_size=12)
+
+
+@pytest.mark.parametrize("name", sorted(SMALL.keys() - {"last_token"}))  # none of its k is a multiple of 8
+def test_every_family_errs_more_in_4_bits_than_in_8(name):
+    plain, wide, narrow = predicted(small(name), backend="best", dtype="bf16,int8,int4").variants
+    assert plain.memory.weights_bytes > wide.memory.weights_bytes > narrow.memory.weights_bytes
+    assert narrow.error > wide.error and wide.error < max(0.05, 2 * plain.error)
+
+
+@pytest.mark.parametrize(("row", "reason"), [({"k": 100}, "multiple of 8"), ({"trans_w": True}, "is transposed")])
+def test_a_weight_that_cannot_have_the_format_says_why(row, reason):
+    (step,) = predicted(gemm_list(ROW | row, dtype="int4"), error=False).variants[0].steps
+    assert reason in " ".join(step.notes)
+
+
+def test_step_dtypes_mix_formats():
+    model = small("decoder", step_dtypes={"*.mlp.*": "int4", "head.lm": "int8"})
+    (variant,) = predicted(model).variants
+    errors = {step.name: step.error for step in variant.steps if step.kind == "dequantise"}
+    assert variant.dtype == "mixed" and len(errors) == 5
+    assert errors["layer0.mlp.up.dequantise"] > 10 * errors["head.lm.dequantise"]
+
+
+def test_a_recorded_module_is_quantised_except_under_pytorch():
+    torch = pytest.importorskip("torch")
+    program = gemmscope.from_module(torch.nn.Linear(256, 64).bfloat16(), torch.randn(8, 256).bfloat16())
+    result = predicted(program, backend=None, dtype="int4")
+    assert [each.id for each in result.skipped] == ["torch/eager/int4"]
+    assert all(0.05 < variant.error < 0.15 for variant in result.variants)
+
+
+def test_training_is_skipped_with_the_reason():
+    with pytest.raises(MachineError, match="int4 has no backward pass"):
+        predicted(small("decoder", mode="train", dtype="int4"))
+
+
+def test_an_error_budget_takes_the_formats_that_it_is_given():
+    result = predicted(small("decoder"), backend="best", dtype="bf16,int8,int4", error_budget=0.02)
+    assert [each.dtype for each in result.variants] == ["bf16", "int8", "int4"]
+    assert result.error_budget.chosen == "best/full/bf16"
+
+
+def test_a_result_is_saved_and_advised_on(tmp_path, cli):
+    assert cli("run", "gpt2", "--set", "layers=1", "--dtype", "int4", "--device", "h100", "--out", "r.json")[0] == 0
+    status, out, _ = cli("advise", "r.json")
+    assert status == 0 and "cublaslt/framework/int4" in out
