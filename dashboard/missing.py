@@ -21,8 +21,8 @@ from dashboard import files, job_panel, widgets
 from dashboard.jobs import Task, why_no_gpu
 from engine.analysis.origins import own_profile, own_workload
 from engine.backends.registry import BACKENDS
-from engine.base.dtypes import DTYPES
 from engine.base.errors import InputError
+from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.passes.fusion_rules import FUSIONS
 from engine.result.programs import EAGER, TORCH
 from engine.result.schema import Result
@@ -72,7 +72,7 @@ def _same_variants(result: Result, options: Sequence[str]) -> Iterator[str]:
         list(dict.fromkeys(getattr(variant, field) for variant in result.variants))
         for field in ("dtype", "backend", "fusion")
     )
-    if "--dtype" not in asked and dtypes[1:] and set(dtypes) <= set(DTYPES):
+    if "--dtype" not in asked and dtypes[1:] and set(dtypes) <= set(WORKLOAD_DTYPES):
         yield f"--dtype={','.join(dtypes)}"
     ways = {(variant.backend, variant.fusion) for variant in result.variants}
     is_chosen = ways == set(product(backends, fusions))  # which the usual variants are not

@@ -8,10 +8,11 @@ import plotly.graph_objects as go
 
 from dashboard.charts.parts import log_axis, mark, nan_to_none, room_for_labels
 from dashboard.style import SeriesStyle, dtype_colour, duration, escaped, number, open_symbol, short, titled
-from engine.base.units import time_unit
+from engine.base.units import size_text, time_unit
 
 _FAILURES = {"overflow": ("overflow", "triangle-up", 0.98), "wrong": ("wrong kernel", "x", 0.93)}
 _MAX_TICKS = 20
+_MARKER, _LARGEST_MARKER = 11, 24
 
 
 def error_by_depth(
@@ -63,12 +64,19 @@ def error_by_depth(
 
 
 def speed_against_error(variants: pd.DataFrame, looks: dict[str, SeriesStyle], title: str) -> go.Figure:
-    """Chart `known_errors`. A variant that overflows has a time but no error, so it is marked along the top."""
+    """Chart `known_errors`. A variant that overflows has a time but no error, so it is marked along the top.
+
+    Where the weights differ in size, a label has theirs, and a marker's area follows it.
+    """
     figure, named = go.Figure(), set()
     unit, scale = time_unit(variants["time_us"].max())
     known = variants[variants["time_us"].notna() & (variants["error"] > 0)]
+    sizes = known["weights_bytes"]
+    shows_sizes = sizes.nunique() > 1 and (sizes > 0).all()
     for row in known.sort_values("time_us").to_dict("records"):
-        look, label = looks[row["variant"]], "" if row["dtype"] in named else short(row["dtype"])
+        size = f", {size_text(int(row['weights_bytes']))}" if shows_sizes else ""
+        diameter = _LARGEST_MARKER * (row["weights_bytes"] / sizes.max()) ** 0.5 if shows_sizes else _MARKER
+        look, label = looks[row["variant"]], "" if row["dtype"] in named else short(row["dtype"]) + size
         named.add(row["dtype"])
         figure.add_scatter(
             x=[row["time_us"] / scale],
@@ -77,8 +85,8 @@ def speed_against_error(variants: pd.DataFrame, looks: dict[str, SeriesStyle], t
             mode="markers+text",
             text=[label and f"{label} "],
             textposition="middle left",
-            marker={"color": look.colour, "symbol": look.symbol, "size": 11, "line_width": 2},
-            hovertext=f"{escaped(row['variant'])}<br>{duration(row['time_us'])}, error {row['error']:.2e}",
+            marker={"color": look.colour, "symbol": look.symbol, "size": diameter, "line_width": 2},
+            hovertext=f"{escaped(row['variant'])}<br>{duration(row['time_us'])}, error {row['error']:.2e}{size}",
             cliponaxis=False,
         )
     lost = variants[(variants["status"] == "overflow") & variants["time_us"].notna()]

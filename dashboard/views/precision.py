@@ -10,7 +10,7 @@ from engine.analysis.breakdown import Largest
 from engine.analysis.error_summary import NOT_ACCURACY, budget_lines, coverages, head_text
 from engine.analysis.layers import layer_table
 from engine.analysis.precision import error_table, first_failures, known_errors, step_figures, summary_table
-from engine.base.dtypes import DTYPES
+from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.result.schema import Variant
 from engine.result.training import gradients_text, is_training
 from engine.tools.standing import subject
@@ -126,7 +126,9 @@ draw_failures(errors)
 draw_charts(opened, variant, errors)
 if len({each.dtype for each in variants}) == 1 and variant.dtype != "mixed":
     dtypes = (
-        f"{variant.dtype},{'fp16' if variant.dtype == 'bf16' else 'bf16'}" if variant.dtype in DTYPES else "fp16,bf16"
+        f"{variant.dtype},{'fp16' if variant.dtype == 'bf16' else 'bf16'}"
+        if variant.dtype in WORKLOAD_DTYPES
+        else "fp16,bf16"
     )
     missing.in_result("It has one dtype.", "Compare another dtype", opened.result, f"--dtype={dtypes}")
 draw_tables(opened, variant)

@@ -16,12 +16,16 @@ _STEP_FIELDS = ("name", "layer", "status", "nan_count", "inf_count", *_ERRORS)
 
 
 def known_errors(result: Result) -> pd.DataFrame:
-    """Return a `variant_table` in which an error pass that stopped short gives its last error, at `error_layer`."""
+    """Return a `variant_table` in which an error pass that stopped short gives its last error, at `error_layer`.
+
+    It has the size of the weights too.
+    """
     table = variant_table(result.variants)
     covered = [covered_error(variant, result.workload.get("kind") == "gemm") for variant in result.variants]
     errors = pd.Series([each and each.error for each in covered], dtype="float64")
     layers = pd.Series([each and each.layer for each in covered], dtype="object")
-    return table.assign(error=table["error"].fillna(errors), error_layer=layers)
+    weights = pd.Series([each.memory and each.memory.weights_bytes for each in result.variants], dtype="float64")
+    return table.assign(error=table["error"].fillna(errors), error_layer=layers, weights_bytes=weights)
 
 
 def error_table(variants: Iterable[Variant], limit: int) -> Largest:

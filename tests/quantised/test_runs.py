@@ -83,3 +83,8 @@ def test_a_result_is_saved_and_advised_on(tmp_path, cli):
     assert cli("run", "gpt2", "--set", "layers=1", "--dtype", "int4", "--device", "h100", "--out", "r.json")[0] == 0
     status, out, _ = cli("advise", "r.json")
     assert status == 0 and "cublaslt/framework/int4" in out
+
+
+def test_the_bundled_gpt_oss_has_its_checkpoints_size():
+    (variant,) = predicted("gpt-oss-20b", error=False).variants
+    assert variant.memory.weights_bytes == 13_761_264_768
