@@ -13,7 +13,6 @@ from engine.result.training import (
     gradients_text,
     is_planned_training,
     peak_parts_text,
-    peak_place_text,
     percent_text,
     phase_times,
     room_text,
@@ -75,9 +74,9 @@ def _training_cells(variant: Variant) -> Row:
 def _training_notes(variant: Variant) -> Iterator[str]:
     """Yield notes that are short enough for the prompt, which shows only the first few."""
     if is_planned_training(variant) and (memory := variant.memory):
-        yield f"{variant.id}: {peak_place_text(memory)}."
-        yield from filter(None, [room_text(memory)])
+        yield f"{variant.id} peaks at {size_text(memory.total_bytes)}, computed. {room_text(memory)}".strip()
         yield f"At that peak: {peak_parts_text(memory)}."
+        yield f"The peak is in {memory.peak_step}."
         yield from filter(None, [gradients_text(variant)])
 
 

@@ -101,12 +101,10 @@ def peak_parts_text(memory: Memory) -> str:
     return ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in parts if nbytes)
 
 
-def peak_place_text(memory: Memory) -> str:
-    return f"Memory, computed, peaks at {size_text(memory.total_bytes)} in {memory.peak_step}"
-
-
 def peak_text(memory: Memory) -> str:
-    return f"{peak_place_text(memory)}: {peak_parts_text(memory)}."
+    return (
+        f"Memory, computed, peaks at {size_text(memory.total_bytes)} in {memory.peak_step}: {peak_parts_text(memory)}."
+    )
 
 
 def room_text(memory: Memory) -> str:

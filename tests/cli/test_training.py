@@ -70,6 +70,12 @@ def test_python_shows_the_same():
     assert errors == {each.name: each.gradient_error for each in variant.layers if each.gradient_error}
 
 
+def test_python_shows_a_large_batch_whole():
+    workload = gemmscope.load("mlp", mode="train")
+    result = gemmscope.profile(workload, device="h100", backend="cublaslt", fusion="framework", error=False)
+    assert f"fits is {result.variants[0].memory.largest_batch:,}." in repr(result)
+
+
 def test_the_export_has_a_track_of_phases():
     variant = subject(tiny())
     events = json.loads(chrome_trace(tiny().model_copy(update={"variants": [variant]})))["traceEvents"]

@@ -62,7 +62,7 @@ def case_sources(capability: int, l2_bytes: int, max_bytes: int, seed: int) -> l
         (0.06, partial(_Sampler.attention_gemms, backend="cublaslt")),
         (0.07, _Sampler.between_gemms),
         (0.10, _Sampler.forward_pass),
-        (0.06, _Sampler.between_gradients),
+        (0.05, _Sampler.between_gradients),
         (0.06, partial(_Sampler.training_gemms, backend="cublaslt")),
     ]
     if capability >= BACKENDS["hgemm"].min_capability:
@@ -81,6 +81,7 @@ def case_sources(capability: int, l2_bytes: int, max_bytes: int, seed: int) -> l
         makers += [(0.05 if name == "fp8" else 0.02, partial(_Sampler.fp8_gemms, dtype=name)) for name in fp8]
         makers.append((0.025, partial(_Sampler.fp8_gemms, dtype="fp8", accumulate="fast")))
         makers.append((0.025, partial(_Sampler.quantising, dtypes=fp8)))
+    makers.append((0.01, partial(_Sampler.between_gradients, kind="conv")))  # or a short calibration could draw none
     return [
         CaseSource(share, _Sampler(Random(f"{seed}.{index}"), capability, l2_bytes, max_bytes).cases(make))
         for index, (share, make) in enumerate(makers)
@@ -175,8 +176,8 @@ class _Sampler:
         plain = [step for step in gemms if step.ops[0].phase == "backward" and step not in fused]
         return self._some(fused, 4, TRAINING) + self._some(plain, 2, TRAINING)
 
-    def between_gradients(self) -> list[Case]:
-        steps = self._plan(workloads.training(self.random), "cublas", "full").distinct_steps
+    def between_gradients(self, kind: str | None = None) -> list[Case]:
+        steps = self._plan(workloads.training(self.random, kind), "cublas", "full").distinct_steps
         own = [step for step in steps if not step.backend and (step.ops[0].phase != "forward" or step.kind == "loss")]
         by_label = {step.anchor.label: step for step in self.random.sample(own, len(own))}
         return self._some(list(by_label.values()), 8, TRAINING)

@@ -133,9 +133,12 @@ def model(random: Random) -> Fields:
     return conv_net(random) if kind == "conv" else mlp(random) if kind == "mlp" else transformer(random, kind)
 
 
-def training(random: Random) -> Fields:
+_TRAINED = ("forward", "forward", "forward", "prefill", "prefill", "prefill", "conv", "mlp")
+
+
+def training(random: Random, kind: str | None = None) -> Fields:
     """Draw a training step. A small vocabulary keeps the loss of many tokens within a calibration's memory."""
-    kind = random.choice(("forward", "forward", "forward", "prefill", "prefill", "prefill", "conv", "mlp"))
+    kind = kind or random.choice(_TRAINED)
     fields = conv_net(random) if kind == "conv" else mlp(random) if kind == "mlp" else transformer(random, kind)
     if fields.get("causal"):
         vocab = between(random, 4000, 160_000, random.choice((1, 64, 64)))
