@@ -81,7 +81,7 @@ def cannot_run(name: str, graph: Graph, capability: int) -> str | None:
         and (precision := graph.precision)
         and (precision.refusals or any(t.scales for t in graph.dtypes))
     ):
-        narrow = precision.label if precision.label in WEIGHT_FORMATS else "FP8"
+        narrow = {"fp8": "FP8", "fp8_row": "FP8", "mixed": "a quantised GEMM"}.get(precision.label, precision.label)
         return f"{narrow} has no backward pass here; train in bf16, fp16, tf32 or fp32"
     if name not in BACKENDS and graph.dtype_label in WEIGHT_FORMATS:
         return f"{backend.title} runs the recorded calls, which have no weights in {graph.dtype_label}"

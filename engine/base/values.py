@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from engine.base.dtypes import ACCUMULATIONS
+from engine.base.dtypes import ACCUMULATIONS, DTYPES
 from engine.base.errors import suggest
 from engine.base.spellings import ACTIVATION_ALIASES, DTYPE_ALIASES
 from engine.base.spellings import keyword as keyword
@@ -146,6 +146,7 @@ def _in_order(value: Any) -> Any:
 Ordered = BeforeValidator(_in_order)
 
 parse_dtype = choice(*WORKLOAD_DTYPES, aliases=DTYPE_ALIASES)
+parse_gemm_dtype = choice(*DTYPES, aliases=DTYPE_ALIASES)
 parse_accumulation = choice(*ACCUMULATIONS, aliases=DTYPE_ALIASES | {"splitk": "split_k"})
 
 parse_name, parse_note = _text(MAX_NAME), _text(500)

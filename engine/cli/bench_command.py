@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.backends.registry import BACKENDS
 from engine.base.errors import InputError, MachineError, WrongOutputError
 from engine.base.files import bundled, check_writable
-from engine.base.values import parse_dtype, shown
+from engine.base.values import parse_gemm_dtype, shown
 from engine.cli.bench_report import notices, print_bench
 from engine.cli.output import csv_rows, deliver, drawn, new_path, print_notices
 from engine.cli.progress import shown_progress
@@ -28,7 +28,7 @@ def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, 
     own_shapes = bundled("workloads") / ("ladder_shapes.csv" if ladder else "bench_shapes.csv")
     reading = read(own_shapes if shapes is None else shapes, {})
     every_dtype = BACKENDS["hgemm"].dtypes if shapes is None and not ladder else ()
-    dtypes = parse_names("dtype", dtype, parse_dtype) or every_dtype
+    dtypes = parse_names("dtype", dtype, parse_gemm_dtype) or every_dtype
     cases = bench_cases(reading.workload, dtypes, ladder)
     if shapes is None and not ladder:
         cases += training_cases(dtypes, reading.workload.seed)

@@ -20,11 +20,13 @@ USUAL_PEAK = 6.0  # standard deviations, of a large tensor
 
 @dataclass(frozen=True, eq=False)
 class ScaledArray:
-    """A value is its code's level times the scale of its block, row or tensor. `data` and `nbytes` are the codes'."""
+    """A value is its code's level times the scale of its block, row or tensor."""
 
     codes: Array
     scales: Array
     dtype: DType
+    whole: Array | None = None
+    """A weight with many scales has them after its codes in this array, so that a copy of it has both."""
 
     @property
     def data(self) -> Any:
@@ -32,7 +34,7 @@ class ScaledArray:
 
     @property
     def nbytes(self) -> int:
-        return int(self.codes.nbytes)
+        return int(raw_bytes(self).nbytes)
 
 
 def scales_for(tensor: Tensor, peak: float = USUAL_PEAK) -> Array:
@@ -55,7 +57,10 @@ def _scales(peaks: Array, dtype: DType) -> Array:
 def quantised(values: Array, dtype: DType) -> ScaledArray:
     if isinstance(dtype, WeightFormat):
         codes, scales = encoded(CUPY, values, dtype, BLOCK_ELEMENTS)
-        return ScaledArray(packed(codes, dtype), scales, dtype)
+        codes = packed(codes, dtype)
+        whole = cp.concatenate([codes.ravel(), scales.ravel().view(cp.uint8)])
+        scales = whole[codes.size :].view(cp.float32).reshape(scales.shape)
+        return ScaledArray(whole[: codes.size].reshape(codes.shape), scales, dtype, whole)
     peaks, codes = fp8.peaks(CUPY, values, dtype, BLOCK_ELEMENTS), cp.empty(values.shape, cp.uint8)
     for part, rows in fp8.row_blocks(values, BLOCK_ELEMENTS):
         codes.reshape(len(peaks), -1)[part] = fp8.encoded(CUPY, fp8.stretched(CUPY, rows, peaks[part]))
@@ -79,4 +84,6 @@ def widened(array: Array) -> Array:
 
 
 def raw_bytes(array: Array) -> Array:
-    return (array.codes if isinstance(array, ScaledArray) else array).reshape(-1).view(cp.uint8)
+    if isinstance(array, ScaledArray):
+        array = array.codes if array.whole is None else array.whole
+    return array.reshape(-1).view(cp.uint8)

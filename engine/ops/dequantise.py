@@ -32,16 +32,13 @@ class Dequantise(RowOp):
         return arrays[0]
 
     def work(self, group: FusionGroup) -> Work:
-        """The kernel reads whole nibbles or bytes, and its scales as floats."""
-        form, (*matrices, rows, cols) = self.form, self.output.shape
-        scales = math.prod((*matrices, *form.blocks_in(rows, cols), 1 + form.has_zero_points))
-        read_bytes = self.output.size * form.code_bits // 8 + 4 * scales
-        return streaming_work(group, "pointwise", cols)._replace(cold_bytes=read_bytes)
+        read_bytes = sum(self.form.held_bytes(self.output.shape))
+        return streaming_work(group, "pointwise", self.output.shape[-1])._replace(cold_bytes=read_bytes)
 
     def launch(self, group: FusionGroup) -> Launch:
         form, (rows, cols), runs = self.form, self.output.shape[-2:], self.output.size // RUN
         height, length = form.block_in(rows, cols)
-        scales = group.scales_operand(self.inputs[0])
+        scales = Operand(0, form.held_bytes(self.output.shape)[0])
         arguments = (Operand(0), scales, Operand(1), c_longlong(runs), c_int(rows), c_int(cols // RUN))
         table = [*levels(form), *[0.0] * 16][:16] if form.code_bits == 4 else levels(form)[:1]
         return group.launch(

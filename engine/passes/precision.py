@@ -43,8 +43,11 @@ def with_precision(plain: Graph, workload: Workload, full: Graph | None = None) 
 
         plain = training_step(plain, workload)
     own, rows = own_quantisation(workload), workload.gemms if isinstance(workload, GemmList) else ()
-    if own and plain.training and not workload.step_dtypes:
-        return replace(plain, notes=(*plain.notes, f"The checkpoint is quantised; it is trained in {own.activations}."))
+    if own and plain.training:
+        plain = replace(
+            plain, notes=(*plain.notes, f"The checkpoint is quantised; it is trained in {own.activations}.")
+        )
+        workload = workload.model_copy(update={"dtype": own.activations})
     asked = {row.dtype or workload.dtype for row in rows} or {workload.dtype}
     is_quantised = any(WORKLOAD_DTYPES[name].scales for name in asked)
     if not (workload.step_dtypes or workload.accumulate != FULL_SUMS or is_quantised):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from engine.base.units import aligned
+from engine.base.weight_formats import WeightFormat
 from engine.graph.tensor import Tensor
 from engine.ops.dequantise import Dequantise
 from engine.plan.allocators import BestFit, SameSizes
@@ -97,7 +98,11 @@ def footprint(plan: Plan) -> int:
     """Return what a forward pass allocates, which leaves out the weights that it does not read."""
     if not plan.graph.is_model:
         return memory_use(plan).total
-    return sum(tensor.nbytes for tensor in plan.graph.sources.values()) + lay_out(plan).nbytes
+    return sum(map(_held_bytes, plan.graph.sources.values())) + lay_out(plan).nbytes
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    return sum(tensor.dtype.held_bytes(tensor.shape)) if isinstance(tensor.dtype, WeightFormat) else tensor.nbytes
 
 
 def stage_bytes(stage: Stage) -> int:

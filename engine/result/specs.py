@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from engine.base.capabilities import DATACENTRE_BLACKWELL, HOPPER
 from engine.base.dtypes import DTYPES
 from engine.base.fields import FieldError, Fields
-from engine.base.values import Large, Positive, Size, keyword, parse_dtype, shown
+from engine.base.values import Large, Positive, Size, keyword, parse_gemm_dtype, shown
 
 # Words of a GPU's name that do not tell it from the usual form of its model.
 _FILLER_WORDS = re.compile(r"nvidia|gpu|generation|edition|sxm\d*|hbm3e?|80gb")
@@ -46,7 +46,7 @@ def _capability(value: Any) -> int:
 def _by_dtype(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict) or not value:
         raise ValueError(f"({shown(value)}) must give a rate for each dtype, such as {{fp16: 312, fp32: 19.5}}")
-    renamed = {parse_dtype(key): rate for key, rate in value.items()}
+    renamed = {parse_gemm_dtype(key): rate for key, rate in value.items()}
     if len(renamed) < len(value):
         raise ValueError("names one dtype twice; remove one")
     return renamed

@@ -59,7 +59,7 @@ class ResultBuilder:
 
 def _size_warnings(workload: Workload) -> Iterator[str]:
     if isinstance(workload, Transformer) and (stored := workload.quantisation) and stored.dtype == UNKNOWN_FORMAT:
-        yield f"The checkpoint's quantisation ({stored.method or 'unnamed'}) is not known, so the sizes here are wrong."
+        yield f"The checkpoint's format is not known, so the sizes here are wrong: {stored.method or 'no method'}."
 
 
 def _sustained(run: Run, device: Device) -> PlanTiming:

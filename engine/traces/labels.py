@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from engine.base.names import printable
-from engine.base.values import parse_dtype
+from engine.base.values import parse_gemm_dtype
 from engine.plan.ranges import listed, parse_range
 from engine.result.training import PHASES
 from engine.traces.arguments import Arguments, Shape, added_as, checked
@@ -141,6 +141,6 @@ def named_label(text: str) -> Label:
 
 def _dtype(written: str | None) -> str | None:
     try:
-        return written and parse_dtype(written)
+        return written and parse_gemm_dtype(written)
     except ValueError:
         return written

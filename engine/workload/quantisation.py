@@ -10,6 +10,9 @@ from engine.base.values import Flag, Name, Positive, choice, whole
 from engine.base.weight_formats import FP8_WEIGHTS, WEIGHT_FORMATS, WeightFormat
 
 UNKNOWN_FORMAT = "unknown"
+SECTIONS = ("quantization_config", "compression_config")
+"""A config says under one of these keys how it is quantised."""
+NOT_APPLIED = "The checkpoint is quantised, and this model is not, so its size is wrong for that checkpoint."
 
 
 class Quantisation(Fields):

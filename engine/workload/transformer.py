@@ -180,8 +180,11 @@ class Transformer(ModelFields):
 
     @property
     def own_quantisation(self) -> Quantisation | None:
-        """The checkpoint's quantisation, unless the model is in another dtype."""
-        return self.quantisation if self.quantisation and self.quantisation.dtype == self.dtype else None
+        """The checkpoint's quantisation, unless the model is in another dtype. FP8 GEMMs cannot stand among fp16's."""
+        if not self.quantisation or self.quantisation.dtype != self.dtype:
+            return None
+        has_fp16 = any(dtype == "fp16" for _, dtype in self.step_dtypes or ())
+        return self.quantisation.model_copy(update={"weights_only": True}) if has_fp16 else self.quantisation
 
     @property
     def activation_dtype(self) -> DType:

@@ -1,13 +1,15 @@
 """A quantised config gives the checkpoint's size, and says what it cannot know."""
 
 import json
+import re
 
 import pytest
 
 import gemmscope
-from engine.base.errors import InputError
+from engine.workload.configs.module_names import module_names
 from engine.workload.loading import read, sealed_reader
 from engine.workload.sources import locate
+from tests.workload.configs.tiny import TINY
 
 LAYERS, HIDDEN, FFN, VOCAB = 3, 256, 384, 1000
 LLAMA = {
@@ -218,8 +220,50 @@ def test_an_unknown_method_is_a_warning_that_the_sizes_are_wrong(saved, config, 
         (AWQ | {"modules_to_not_convert": "gate"}, r"modules_to_not_convert .* must be a list"),
         (compressed(ignore=["re:(mlp"], **W4), r"ignore has re:\(mlp, which is no regular expression"),
         (compressed(ignore=["re:(.*)*x"], **W4), "too long to match"),
+        (compressed(ignore=["re:.*..*..*..*..*x"], **W4), "too long to match"),
     ],
 )
-def test_a_damaged_section_names_its_key(saved, config, message):
-    with pytest.raises(InputError, match=message):
-        gemmscope.load(saved(config))
+def test_a_section_that_cannot_be_read_is_a_warning_that_names_its_key(saved, config, message):
+    (warning,) = predicted(saved(config)).warnings
+    assert re.search(f"sizes here are wrong: .*{message}", warning)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [".*self_attn.*|.*shared_experts.*|.*x.*", r".*\.layers\..*\.self_attn\..*_proj.*", r"(.*\.)?self_attn(\..*)?"],
+)
+def test_ordinary_regular_expressions_are_matched(saved, pattern):
+    assert expanded(saved(compressed(ignore=["lm_head", f"re:{pattern}"], **W4))) == every("mlp.up", "mlp.down")
+
+
+@pytest.mark.parametrize("family", ["llama", "phi", "phi3", "opt", "gpt2", "gpt_neox", "bloom", "falcon-7b", "gemma2"])
+def test_the_modules_have_the_names_that_transformers_gives_them(family):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**TINY[family]))
+    linear = {name for name, each in theirs.named_modules() if type(each).__name__.endswith(("Linear", "Conv1D"))}
+    naming = module_names(TINY[family]["model_type"], {"causal": True, "gated": True})
+    ours = [names for role in naming.modules for names in naming.of_parts(1, role)]
+    assert all(linear.intersection(names) for names in (*ours, naming.heads))
+    assert len(ours) == sum(".1." in name for name in linear)
+
+
+def test_a_family_whose_modules_are_not_known_says_so(saved):
+    folder = saved(AWQ | {"modules_to_not_convert": ["query"]}, model_type="bert", architectures=["BertModel"])
+    assert any("not known for bert" in note for note in gemmscope.load(folder).notes)
+
+
+def test_a_quantised_cache_alone_leaves_the_weights_as_they_are(saved):
+    result = predicted(saved(None, {"quant_algo": None, "kv_cache_quant_algo": "FP8"}))
+    assert not result.warnings and any("KV cache" in note for note in result.variants[0].notes)
+
+
+def test_the_older_key_of_compressed_tensors_is_read(saved):
+    assert expanded(saved(None, compression_config=compressed(**W4))) == ALL
+
+
+@pytest.mark.parametrize("mode", ["prefill", "train"])
+@pytest.mark.parametrize("config", [AWQ, {"quant_method": "fp8"}])
+def test_a_step_can_be_kept_in_the_checkpoints_fp16(saved, config, mode):
+    found = expanded(saved(config), mode=mode, step_dtypes={"layer0.attn.qkv": "fp16"})
+    assert found == (set() if mode == "train" else ALL - {"layer0.attn.qkv"})

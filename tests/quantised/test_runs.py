@@ -5,7 +5,8 @@ import pytest
 import gemmscope
 from engine.base.errors import InputError, MachineError
 from engine.base.weight_formats import WEIGHT_FORMATS
-from tests.helpers import SMALL, gemm_list, small
+from engine.plan.memory import footprint
+from tests.helpers import SMALL, gemm_list, plan_of, small
 
 ROW = {"m": 64, "n": 256, "k": 1024}
 BITS = {"int4": 4 + 16 / 128, "int8": 8 + 16 / 1024, "mxfp4": 4.25, "nvfp4": 4.5, "fp8_block": 8 + 32 / 128**2}
@@ -88,3 +89,19 @@ def test_a_result_is_saved_and_advised_on(tmp_path, cli):
 def test_the_bundled_gpt_oss_has_its_checkpoints_size():
     (variant,) = predicted("gpt-oss-20b", error=False).variants
     assert variant.memory.weights_bytes == 13_761_264_768
+
+
+def test_a_list_has_a_screen_and_advice(cli):
+    status, out, _ = cli("run", "gemm", "--dtype", "int8", "--device", "h100", "--no-error")
+    assert status == 0 and "pad n from 50257" in out
+
+
+@pytest.mark.parametrize("arguments", [("--dtype", "int4"), ("llama3-8b-int4",)])
+def test_the_benchmark_refuses_a_format_that_hgemm_does_not_read(cli, arguments):
+    status, _, err = cli("bench", *arguments)
+    assert status == 2 and "int4" in err
+
+
+def test_measuring_counts_the_scales_as_the_gpu_holds_them():
+    plans = [plan_of(small("mlp", widths=[1024, 256], bias=False, dtype=dtype)) for dtype in ("nvfp4", "int8")]
+    assert footprint(plans[0]) - footprint(plans[1]) == 256 * (1024 // 2 + 1024 // 16 * 4) - 256 * (1024 + 4)

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from heapq import nlargest
 
+from engine.base.dtypes import BF16
 from engine.base.errors import InputError
+from engine.base.weight_formats import WEIGHT_FORMATS
 from engine.result.advice import Item
 from engine.result.schema import Variant
 from engine.simulate.nearby import VECTOR_BYTES, GemmCall, nearby
@@ -26,7 +28,9 @@ def costliest_rows(workload: GemmList, variant: Variant) -> tuple[GemmList, dict
 
 
 def reshaped_rows(trials: Trials, workload: GemmList, indices: dict[str, int]) -> Iterator[Item]:
-    calls = [GemmCall.of(row, row.dtype or workload.dtype) for row in workload.gemms]
+    dtypes = (row.dtype or workload.dtype for row in workload.gemms)
+    multiplied_in = (BF16.name if dtype in WEIGHT_FORMATS else dtype for dtype in dtypes)
+    calls = list(map(GemmCall.of, workload.gemms, multiplied_in))
     options = [[_sizes(call, other) for other in nearby(call)] for call in calls]
     items: defaultdict[int, list[Item]] = defaultdict(list)
     for turn in range(max(map(len, options))):

@@ -8,11 +8,12 @@ from engine.backends.registry import BACKENDS
 from engine.base.arrays import Layout
 from engine.base.dtypes import FULL_SUMS
 from engine.base.errors import InputError
+from engine.ops.dequantise import Dequantise
 from engine.ops.gemm import Gemm
 from engine.passes.precision import decompose
 from engine.plan.planner import make_plan
 from engine.plan.steps import Step
-from engine.workload.schema import GemmList, Workload, with_dtype
+from engine.workload.schema import GemmList, Workload, own_quantisation, with_dtype
 
 _DTYPES = BACKENDS["hgemm"].dtypes
 
@@ -49,7 +50,13 @@ def bench_cases(workload: Workload, dtypes: Sequence[str], for_ladder: bool) -> 
 
 
 def _cases(workload: Workload) -> Iterator[Case]:
-    planned = make_plan(decompose(workload), "hgemm", "epilogues").steps
+    """A quantised checkpoint gives its GEMMs in its 16-bit dtype."""
+    own = own_quantisation(workload)
+    planned = make_plan(
+        decompose(with_dtype(workload, own.activations) if own else workload), "hgemm", "epilogues"
+    ).steps
+    if packed := next((step.anchor for step in planned if isinstance(step.anchor, Dequantise)), None):
+        raise InputError(f"{packed.name}: hgemm reads no weights in {packed.form.name}; use --dtype {_DTYPES[0]}")
     steps = [(step, step.gemm) for step in planned if step.gemm and not step.anchor.backend]
     if not steps:
         raise InputError(f"{workload.name}: has no GEMM that hgemm could run; `gemmscope run` measures the rest")

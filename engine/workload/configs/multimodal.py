@@ -6,10 +6,11 @@ from typing import Literal
 from engine.base.values import shown
 from engine.workload.configs.keys import Config
 from engine.workload.configs.task_heads import architecture_head
+from engine.workload.quantisation import SECTIONS
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _TIE = "tie_word_embeddings"
-_SHARED_KEYS = ("dtype", "torch_dtype", _TIE, "quantization_config", "auto_map")
+_SHARED_KEYS = ("dtype", "torch_dtype", _TIE, *SECTIONS, "auto_map")
 """The outer config gives these to a text section that lacks them."""
 _HEAD_KEYS = ("architectures", "id2label", "num_labels")
 

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from engine.base.errors import InputError
 from engine.base.fields import WHOLE_ROW
 from engine.base.values import shown
 from engine.workload.configs.family import Fields
 from engine.workload.configs.keys import Config
 from engine.workload.configs.quantised_modules import Exclusions
-from engine.workload.quantisation import UNKNOWN_FORMAT
+from engine.workload.quantisation import SECTIONS, UNKNOWN_FORMAT
 
 _CACHE = "The checkpoint asks for a quantised KV cache; here the cache is in 16 bits."
 _ACTIVATIONS = "The checkpoint quantises its GEMMs' inputs too; here they stay in 16 bits."
+_CACHE_KEYS, _MAY_LEAVE_WEIGHTS = ("kv_cache_quant_algo", "kv_cache_scheme"), ("modelopt", "compressed-tensors")
+_LONGEST_REASON = 190
 _SCALE, _FLOAT, _INDEX = 16, 32, 32
 _BNB_BLOCK, _BNB_SCALES_IN_A_BLOCK = 64, 256
 _MODELOPT = {
@@ -35,26 +38,33 @@ class _UnknownError(Exception):
 
 def quantisation_of(config: Config, fields: Fields) -> Fields | None:
     """Return the `quantisation` of a model that has these other fields, or None if it is not quantised."""
-    section, modelopt = config.section("quantization_config"), config.modelopt
+    notes: list[str] = []
+    try:
+        found = _read(config, fields, notes.append)
+    except (_UnknownError, InputError) as unknown:  # the model still runs, with a warning
+        return {"method": shown(str(unknown), _LONGEST_REASON), "dtype": UNKNOWN_FORMAT}
+    for note in notes:
+        config.note(note)
+    return found and {field: value for field, value in found.items() if value is not None}
+
+
+def _read(config: Config, fields: Fields, note: Callable[[str], None]) -> Fields | None:
+    section, modelopt = config.section(next(filter(config.has, SECTIONS), SECTIONS[0])), config.modelopt
     if modelopt and (not section.values or _method(section) == "modelopt"):
-        section = modelopt.section("quantization") if modelopt.has("quantization") else modelopt
-        method = "modelopt"
+        section, method = modelopt.section("quantization") if modelopt.has("quantization") else modelopt, "modelopt"
     elif section.values:
         method = _method(section)
     else:
         return None
-    notes: list[str] = []
-    try:
-        if method not in _METHODS:
-            raise _UnknownError(method)
-        scheme = _METHODS[method](section, notes.append)
-    except _UnknownError as unknown:
-        return {"method": shown(str(unknown)), "dtype": UNKNOWN_FORMAT}
-    found: dict[str, Any] = {"method": method, "activations": fields["dtype"], **scheme.fields}
-    found |= scheme.exclusions.fields(fields, notes.append)
-    for note in notes:
-        config.note(note)
-    return {field: value for field, value in found.items() if value is not None}
+    if any(map(section.get, _CACHE_KEYS)):
+        note(_CACHE)
+        if not (section.get("quant_algo") or section.get("config_groups")) and method in _MAY_LEAVE_WEIGHTS:
+            return None
+    if method not in _METHODS:
+        raise _UnknownError(method)
+    scheme = _METHODS[method](section, note)
+    left_out = scheme.exclusions.fields(config.text("model_type"), fields, note)
+    return {"method": method, "activations": fields["dtype"], **scheme.fields, **left_out}
 
 
 def _method(section: Config) -> str:
@@ -135,8 +145,6 @@ def _modelopt(section: Config, note: Callable[[str], None]) -> _Scheme:
     if fields["dtype"] == "nvfp4":
         fields["group_size"] = _group_size(section, "group_size", 16)
         note(_ACTIVATIONS)
-    if section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme"):
-        note(_CACHE)
     return _Scheme(fields, Exclusions.of(section, "exclude_modules", "ignore"))
 
 
@@ -158,8 +166,6 @@ def _compressed_tensors(section: Config, note: Callable[[str], None]) -> _Scheme
     schemes = [_compressed_weights(group, note) for group in found]
     if not schemes or any(each != schemes[0] for each in schemes):
         raise _UnknownError("compressed-tensors, with " + ("several formats" if schemes else "no format of weights"))
-    if section.get("kv_cache_scheme"):
-        note(_CACHE)
     if section.section("sparsity_config").get("format") not in (None, "dense"):
         note("Its sparsity is left out, so the weights here are larger than the checkpoint's.")
     targets = [target for group in found for target in group.texts("targets")]

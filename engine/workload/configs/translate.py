@@ -17,7 +17,7 @@ from engine.workload.configs.parameters import extra_parameters
 from engine.workload.configs.quantisation import quantisation_of
 from engine.workload.configs.task_heads import architecture_head, named_head
 from engine.workload.model_fields import UNKNOWN
-from engine.workload.quantisation import UNKNOWN_FORMAT
+from engine.workload.quantisation import NOT_APPLIED, SECTIONS, UNKNOWN_FORMAT
 from engine.workload.schema import Workload
 from engine.workload.transformer import Transformer
 
@@ -111,8 +111,8 @@ def translate(config: Config, task_head: str | None = None) -> Translation:
     if head in family.heads:
         fields |= family.heads[head](config)
     if fields["kind"] != "transformer":
-        if config.get("quantization_config") or config.modelopt:
-            config.note("The checkpoint is quantised; here its weights have the workload's dtype.")
+        if any(map(config.get, SECTIONS)) or config.modelopt:
+            config.note(NOT_APPLIED)
     elif quantisation := quantisation_of(config, fields):
         dtype = fields["dtype"] if quantisation["dtype"] == UNKNOWN_FORMAT else quantisation["dtype"]
         fields |= {"quantisation": quantisation, "dtype": dtype}

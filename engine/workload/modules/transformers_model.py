@@ -25,6 +25,7 @@ from engine.workload.programs.record import Recorded, described, module_pass, re
 from engine.workload.programs.schema import MAX_CALLS
 from engine.workload.programs.tape import TooManyCallsError, UnrecordableError
 from engine.workload.programs.training import recorded_step
+from engine.workload.quantisation import NOT_APPLIED, SECTIONS
 
 _BUILD = "build the model and its inputs in a function, and run model.py:build"
 _LEARNED_POSITIONS = re.compile(r"(?<!vision_model\.embeddings\.)(wpe|position_embeddings?|embed_positions)$")
@@ -32,7 +33,7 @@ _MOST_TOKENS = 1 << 24
 _CALLS_OF_A_LOOP, _SHORT = 4000, 64
 """A module that makes so many calls of its own loops over the positions, and gets this length by default."""
 _CAVEATS = {
-    "quantization_config": "The checkpoint is quantised; here its weights have the workload's dtype.",
+    **dict.fromkeys(SECTIONS, NOT_APPLIED),
     "auto_map": "The repository's own code is never run; this is transformers' model of the family.",
 }
 
@@ -60,7 +61,7 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
     if sizes.batch * max(sizes.seq_len or 2048, sizes.encoder_seq_len or 0) > _MOST_TOKENS:
         raise document.error(("batch",), f"and seq_len give over {_MOST_TOKENS:,} tokens, the limit; make one smaller")
     for key, note in _CAVEATS.items():
-        if config.get(key) or (key == "quantization_config" and config.modelopt):
+        if config.get(key) or (key in SECTIONS and config.modelopt):
             config.note(note)
     with _explained(config.source), _quiet(), no_downloads():
         kind, theirs = their_class(config, their_config(config), task_head)

@@ -23,7 +23,7 @@ from engine.base.dtypes import TENSOR_DTYPES
 from engine.base.fields import FieldError, Fields
 from engine.base.spellings import keyword
 from engine.base.training_fields import TRAIN, TRAINING_FIELDS, Lora, TrainableFields
-from engine.base.values import DTypeName, Note, choice, shown
+from engine.base.values import Note, choice, parse_gemm_dtype, shown
 from engine.graph.op import Phase
 from engine.workload.programs.program_file import write_program
 
@@ -171,7 +171,7 @@ class RecordedStep(Fields):
 
 class Program(TrainableFields):
     kind: Literal["program"]
-    recorded_dtype: DTypeName
+    recorded_dtype: Annotated[str, BeforeValidator(parse_gemm_dtype)]
     """The tensors that were recorded in this dtype run in the workload's."""
     recorded_with: Note | None = None
     parameters: _Count = 0
