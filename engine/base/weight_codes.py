@@ -13,7 +13,7 @@ from engine.base.dtypes import FP8, FP16
 from engine.base.weight_formats import WeightFormat
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# These quantiles of the normal distribution are from Dettmers et al., "QLoRA", appendix E.
+# NF4's levels are quantiles of the normal distribution, scaled to end at one.
 _NF4 = (
     -1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0.0,
     0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1.0,

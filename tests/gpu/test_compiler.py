@@ -87,7 +87,7 @@ def memory_launches(dtype, capability):
 def test_memory_kernels(capability):
     dtypes = [name for name in ("fp32", "fp16", "bf16") if DTYPES[name].min_capability <= capability]
     launches = [copy_launch(1), *(launch for dtype in dtypes for launch in memory_launches(dtype, capability))]
-    elsewhere = {KERNELS / f"{name}.cu" for name in ("quantise", "decode_attention", "tiled_attention")}
+    elsewhere = {KERNELS / f"{name}.cu" for name in ("quantise", "dequantise", "decode_attention", "tiled_attention")}
     elsewhere |= {launch.source.file for launch in training_launches("bf16", 90)}
     assert {launch.source.file for launch in launches[1:]} | elsewhere == set(KERNELS.glob("*.cu"))
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))

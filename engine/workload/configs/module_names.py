@@ -59,4 +59,6 @@ def module_names(family: str, model: Fields) -> ModuleNames | None:
     if not (model.get("causal") and model.get("gated")) or model.get("encoder"):
         return None
     more = (_LATENT if model.get("latent") else {}) | (_EXPERTS if model.get("experts") else {})
-    return _LLAMA._replace(modules={**_LLAMA.modules, **more})
+    has_mlp = not model.get("experts") or model["experts"].get("dense_layers")
+    usual = {role: names for role, names in _LLAMA.modules.items() if has_mlp or not role.startswith("mlp.")}
+    return _LLAMA._replace(modules=usual | more)

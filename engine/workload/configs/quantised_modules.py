@@ -51,7 +51,7 @@ class Exclusions(NamedTuple):
         for role in naming.modules:
             by_layer = [list(map(is_left, naming.of_parts(layer, role))) for layer in layers]
             if any(any(parts) and not all(parts) for parts in by_layer):
-                note(f"The checkpoint quantises only a part of {role}; here all of it stays in 16 bits.")
+                note(f"The checkpoint quantises only a part of {role}; here all of it is in 16 bits, so too large.")
             left = [f"layer{layer}.{role}" for layer, parts in enumerate(by_layer) if any(parts)]
             unquantised += [f"layer*.{role}"] if left and len(left) == len(layers) else left
         if self.targets and len(unquantised) == len(naming.modules):

@@ -127,7 +127,7 @@ def test_step_dtypes_name_gemms_and_dtype_beats_them():
         ({"step_dtypes": {"layer0.mlp.upp": "fp8"}}, "did you mean layer0.mlp.up?"),
         ({"step_dtypes": {"layer0.attn.scores": "fp8"}}, "names no linear layer's GEMM"),
         ({"step_dtypes": {"layer0.mlp.up": "fp32"}}, "cannot be mixed into a model in fp16; choose from fp16, fp8"),
-        ({"step_dtypes": {"layer0.mlp.up": "int4"}}, "(int4) is not known"),
+        ({"step_dtypes": {"layer0.mlp.up": "int3"}}, "(int3) is not known"),
         ({"step_dtypes": "fp8"}, "must map steps to dtypes"),
         ({"accumulate": "fastest"}, "did you mean fast?"),
     ],
