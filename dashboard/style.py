@@ -34,7 +34,7 @@ KIND_COLOURS = {
     "copy": "#C9A27E",
     "routing": "#882255",
     "quantise": "#EE8866",
-    "dequantise": "#99DDFF",
+    "dequantise": "#994400",
     "embedding": "#FFAABB",
     "reduction": "#BBCC33",
     "recurrent": "#7F3C8D",

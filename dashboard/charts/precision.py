@@ -13,6 +13,8 @@ from engine.base.units import size_text, time_unit
 _FAILURES = {"overflow": ("overflow", "triangle-up", 0.98), "wrong": ("wrong kernel", "x", 0.93)}
 _MAX_TICKS = 20
 _MARKER, _LARGEST_MARKER = 11, 24
+# The labels of errors that are within so many decades of each other take these places in turn.
+_LABEL_DECADES, _LABEL_PLACES = 0.15, ("middle left", "top left", "bottom left")
 
 
 def error_by_depth(
@@ -68,7 +70,7 @@ def speed_against_error(variants: pd.DataFrame, looks: dict[str, SeriesStyle], t
 
     Where the weights differ in size, a label has theirs, and a marker's area follows it.
     """
-    figure, named = go.Figure(), set()
+    figure, named = go.Figure(), dict[str, float]()
     unit, scale = time_unit(variants["time_us"].max())
     known = variants[variants["time_us"].notna() & (variants["error"] > 0)]
     sizes = known["weights_bytes"]
@@ -77,14 +79,15 @@ def speed_against_error(variants: pd.DataFrame, looks: dict[str, SeriesStyle], t
         size = f", {size_text(int(row['weights_bytes']))}" if shows_sizes else ""
         diameter = _LARGEST_MARKER * (row["weights_bytes"] / sizes.max()) ** 0.5 if shows_sizes else _MARKER
         look, label = looks[row["variant"]], "" if row["dtype"] in named else short(row["dtype"]) + size
-        named.add(row["dtype"])
+        crowd = sum(abs(log10(row["error"] / error)) < _LABEL_DECADES for error in named.values())
+        named.setdefault(row["dtype"], row["error"])
         figure.add_scatter(
             x=[row["time_us"] / scale],
             y=[row["error"]],
             name=short(row["variant"]),
             mode="markers+text",
             text=[label and f"{label} "],
-            textposition="middle left",
+            textposition=_LABEL_PLACES[crowd % len(_LABEL_PLACES)],
             marker={"color": look.colour, "symbol": look.symbol, "size": diameter, "line_width": 2},
             hovertext=f"{escaped(row['variant'])}<br>{duration(row['time_us'])}, error {row['error']:.2e}{size}",
             cliponaxis=False,

@@ -45,7 +45,8 @@ def draw_charts(opened: OpenResult, variant: Variant, errors: Largest) -> None:
     shown = shown[shown["depth"] <= reached.max()] if len(reached) else shown
     # The rows of a GEMM list are independent, so a line through them would show a trend that is not there.
     joined = not answers.is_list(result) and errors.shown == errors.total
-    widgets.chart(error_by_depth(shown, look, "accumulated_error", "Accumulated error", joined), "accumulated")
+    activations = shown[~shown["name"].str.endswith(".dequantise")]  # a weight's error builds on no earlier step's
+    widgets.chart(error_by_depth(activations, look, "accumulated_error", "Accumulated error", joined), "accumulated")
     title = "Speed against error" + answers.at_last_layer(variants)
     widgets.chart(speed_against_error(variants, look, title), "speed")
     widgets.chart(error_by_depth(shown, look, "error", "Each step's own error", joined=False), "own")
