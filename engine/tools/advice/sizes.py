@@ -95,8 +95,8 @@ def _padding(trials: Trials, values: dict[Size, int]) -> Iterator[Item]:
 
 def paddings(trials: Trials) -> tuple[list[Item], set[str]]:
     """Return the paddings and their fields. Where a GEMM has two misaligned sizes, only padding both helps."""
-    dtypes = {trials.workload.activation_dtype.name, *(step.dtype for step in trials.before.steps if step.dtype)}
-    vector = max(DTYPES[name].per_vector for name in dtypes)
+    dtypes = {trials.workload.dtype, *(step.dtype for step in trials.before.steps if step.dtype)}
+    vector = max(DTYPES[name].per_vector for name in dtypes & DTYPES.keys())  # weights are expanded before a GEMM
     odd = {
         size: padded_values(size, vector) for size in sizes_of(trials.workload) if size.value % (vector * size.ranks)
     }
