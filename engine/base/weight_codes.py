@@ -35,7 +35,7 @@ def levels(form: WeightFormat) -> NDArray[np.float32]:
     """Return the level of each code."""
     match form.levels:
         case "int":
-            return np.arange(1 << form.width, dtype=np.float32) - np.float32(0 if form.has_zero_points else _half(form))
+            return np.arange(1 << form.bits, dtype=np.float32) - np.float32(0 if form.has_zero_points else _half(form))
         case "e2m1":
             return np.array([*_E2M1, *(-each for each in _E2M1)], np.float32)
         case "nf4":
@@ -84,7 +84,7 @@ def usual_error(form: WeightFormat, cols: int) -> float:
 
 
 def _half(form: WeightFormat) -> int:
-    return 1 << form.width - 1
+    return 1 << form.bits - 1
 
 
 def _runs(

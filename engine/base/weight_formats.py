@@ -1,8 +1,8 @@
 """The formats in which only a GEMM's weights are stored. A weight is a level times the scale of its block."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass, field
+from typing import Literal
 
 from engine.base.dtypes import DTYPES, DType
 
@@ -13,9 +13,9 @@ Levels = Literal["int", "e2m1", "nf4", "e4m3"]
 class WeightFormat(DType):
     """A GEMM's matrix is [n, k], so a group of weights that share a scale lies along a row."""
 
+    bits: int = field(kw_only=False)
+    """Unlike a plain dtype's, it takes part in equality, since a checkpoint may have 3-bit weights under `int4`."""
     levels: Levels
-    width: int
-    """A weight takes this many bits. It is `bits`, but takes part in equality."""
     block: tuple[int | None, int | None]
     """So many rows and columns share a scale. None stands for all of them."""
     scale_type: Literal["half", "float", "power", "e4m3"]
@@ -26,13 +26,10 @@ class WeightFormat(DType):
     column_bits: int = 0
     """Each column has this many more, as for GPTQ's index of its group."""
 
-    def with_width(self, bits: int) -> Self:
-        return replace(self, bits=bits, width=bits)
-
     @property
     def code_bits(self) -> int:
         """Return the bits that a weight takes on the GPU, where the kernels have two widths."""
-        return 4 if self.width <= 4 else 8
+        return 4 if self.bits <= 4 else 8
 
     def block_in(self, rows: int, cols: int) -> tuple[int, int]:
         return min(self.block[0] or rows, rows), min(self.block[1] or cols, cols)
@@ -51,9 +48,9 @@ class WeightFormat(DType):
         """Return the size of matrices with their scales. A bare count of elements has its share of a block's."""
         if len(shape) == 1:
             elements = math.prod(side or math.inf for side in self.block)
-            return math.ceil(shape[0] * (self.width + self.block_bits / elements) / 8)
+            return math.ceil(shape[0] * (self.bits + self.block_bits / elements) / 8)
         *matrices, rows, cols = shape
-        bits = rows * cols * self.width + math.prod(self.blocks_in(rows, cols)) * self.block_bits
+        bits = rows * cols * self.bits + math.prod(self.blocks_in(rows, cols)) * self.block_bits
         return math.ceil(math.prod(matrices) * (bits + cols * self.column_bits) / 8)
 
 
@@ -63,7 +60,7 @@ def _format(
 ) -> WeightFormat:  # fmt: skip
     return WeightFormat(
         name, "packed", bits, operand_bits=bits // 2, min_capability=75, largest=math.inf, scales="block",
-        levels=levels, width=bits, block=block, scale_type=scale_type, block_bits=block_bits,
+        levels=levels, block=block, scale_type=scale_type, block_bits=block_bits,
     )  # fmt: skip
 
 

@@ -27,7 +27,7 @@ BACKWARD_OPS = 7
 _SPLIT_PLACE = 2
 
 
-def without_split(ops: Sequence[Op]) -> Sequence[Op]:
+def without_gradient_split(ops: Sequence[Op]) -> Sequence[Op]:
     """Return the ops without the copy that splits the output's gradient into heads."""
     has_split = len(ops) > _SPLIT_PLACE and isinstance(ops[_SPLIT_PLACE], Scatter)
     return (*ops[:_SPLIT_PLACE], *ops[_SPLIT_PLACE + 1 :]) if has_split else ops
@@ -96,7 +96,7 @@ class SoftmaxGrad(Op):
         if len(group.ops) == 1:
             return 0
         q, k, _, output = (math.prod(part.shape) for part in self.forward.parts)
-        return self.dtype.nbytes((max(0, q + k - output * (len(group.ops) - len(without_split(group.ops)))),))
+        return self.dtype.nbytes((max(0, q + k - output * (len(group.ops) - len(without_gradient_split(group.ops)))),))
 
     def output_blocks(
         self, lib: ArrayLibrary, group: FusionGroup, inputs: Sequence[Array], outputs: Sequence[Array]
@@ -152,7 +152,7 @@ class AttentionBackward:
 
     @classmethod
     def of(cls, with_copies: Sequence[Op]) -> Self:
-        ops = without_split(with_copies)
+        ops = without_gradient_split(with_copies)
         scores, _, dv, dp, _, dk, dq = cast("Sequence[Gemm]", ops[:BACKWARD_OPS])
         softmax, middle = ops[1], cast("SoftmaxGrad", ops[4])
         call = middle.forward

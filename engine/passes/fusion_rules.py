@@ -10,7 +10,7 @@ from engine.ops.accumulate import Accumulate
 from engine.ops.activation import Activation
 from engine.ops.activation_grad import ActivationGrad
 from engine.ops.attention import Attention, without_splits
-from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, SoftmaxGrad, without_split
+from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, SoftmaxGrad, without_gradient_split
 from engine.ops.bias import Bias
 from engine.ops.column_sum import ColumnSum
 from engine.ops.epilogue import EpilogueOp, epilogue_of
@@ -161,14 +161,17 @@ def _bias_grad(producers: Ops, op: Op) -> bool:
 
 
 def _attention_backward(producers: Ops, op: Op) -> bool:
-    ops, pattern = without_split((*producers, op)), (Gemm, RepeatedSoftmax, Gemm, Gemm, SoftmaxGrad, Gemm, Gemm)
+    ops, pattern = (
+        without_gradient_split((*producers, op)),
+        (Gemm, RepeatedSoftmax, Gemm, Gemm, SoftmaxGrad, Gemm, Gemm),
+    )
     if len(ops) > len(pattern) or not all(map(isinstance, ops, pattern)):
         return False
     return len(ops) < 6 or op.inputs[0].name == ops[4].output.name
 
 
 def _is_whole_backward(ops: Ops) -> bool:
-    return len(without_split(ops)) == BACKWARD_OPS
+    return len(without_gradient_split(ops)) == BACKWARD_OPS
 
 
 def _packed_gradient(producers: Ops, op: Op) -> bool:

@@ -50,7 +50,7 @@ def takes_head(workload: Workload) -> bool:
 
 
 def format_refusal(gemm: Gemm, dtype: DType) -> str | None:
-    """Say why the GEMM cannot have its weight in this dtype, if it cannot."""
+    """Say why the GEMM cannot have its weight in this quantised dtype, if it cannot."""
     if not isinstance(dtype, WeightFormat):
         return fp8_refusal(gemm, dtype)
     if gemm.trans_w:
@@ -59,9 +59,7 @@ def format_refusal(gemm: Gemm, dtype: DType) -> str | None:
 
 
 def fp8_refusal(gemm: Gemm, dtype: DType) -> str | None:
-    """Say why cuBLASLt cannot run the GEMM in this dtype, if that is FP8."""
-    if not dtype.scales:
-        return None
+    """Say why cuBLASLt cannot run the GEMM in this FP8 dtype, if it cannot."""
     if gemm.k % _FP8_K:
         return f"FP8 needs k ({gemm.k}) to be a multiple of {_FP8_K}"
     if gemm.n % _FP8_N:
@@ -80,7 +78,7 @@ def format_notes(workload: Workload, dtypes: Mapping[str, DType]) -> Iterator[st
     names = {form.name for form in forms}
     if forms:
         yield _EXPANDED
-    for width, code_bits in sorted({(form.width, form.code_bits) for form in forms if form.width != form.code_bits}):
+    for width, code_bits in sorted({(form.bits, form.code_bits) for form in forms if form.bits != form.code_bits}):
         yield f"The {width}-bit weights have their own size and error, but run and are timed as {code_bits}-bit ones."
     if workload.group_size and (fixed := sorted(names & WEIGHT_FORMATS.keys() - {*_GROUPED})):
         yield f"group_size is for int4 and int8, so {fixed[0]} keeps its own."

@@ -36,7 +36,7 @@ class Run:
 
 def timed(workload: Workload, graph: Graph, strategy: Strategy, device: Device, progress: Progress) -> Run | Skipped:
     backend, fusion = strategy
-    if cannot_run(backend, graph, device.capability) and (expanded := _with_weights_only(workload)):
+    if (expanded := _with_weights_only(workload)) and cannot_run(backend, graph, device.capability):
         workload, graph = expanded, decompose(expanded)
     try:
         if reason := cannot_run(backend, graph, device.capability):

@@ -52,9 +52,11 @@ class Quantisation(Fields):
         form = (WEIGHT_FORMATS | FP8_WEIGHTS)[self.dtype]
         if self.levels in ("nf4", "e2m1"):
             form = replace(form, levels="nf4" if self.levels == "nf4" else "e2m1", scale_type="float")
+        bits = self.bits or form.bits
         return replace(
-            in_groups(form.with_width(self.bits or form.width), self.group_size),
-            block_bits=self.group_bits or form.block_bits + (self.bits or form.width) * self.zero_points,
+            in_groups(form, self.group_size),
+            bits=bits,
+            block_bits=self.group_bits or form.block_bits + bits * self.zero_points,
             column_bits=self.column_bits,
             has_zero_points=self.zero_points,
         )

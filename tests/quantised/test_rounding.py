@@ -77,10 +77,10 @@ def test_nf4s_levels_are_quantiles_of_the_normal_distribution():
     assert np.allclose(levels(FORMATS["nf4"]), wanted / wanted[-1], atol=1e-6)
 
 
-@pytest.mark.parametrize("form", [INT4, INT8, INT4.with_width(3)], ids=["4", "8", "3"])
+@pytest.mark.parametrize("form", [INT4, INT8, replace(INT4, bits=3)], ids=["4", "8", "3"])
 def test_integers_use_all_their_levels_and_err_by_half_a_step(form):
     values = np.linspace([-1, -0.5], [1, 1.5], 128, axis=1, dtype=np.float32)
     for each, spans in ((form, [2, 3]), (replace(form, has_zero_points=True), [2, 2])):
-        steps = np.array(spans) / (2**form.width - 1)
+        steps = np.array(spans) / (2**form.bits - 1)
         missed = abs(stored_as(values, each) - values).max(axis=1)
         assert np.all(missed <= 0.5 * steps + 1e-3) and np.all(missed > 0.4 * steps)

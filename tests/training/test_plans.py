@@ -8,7 +8,7 @@ from engine.base.arrays import NUMPY
 from engine.base.errors import InputError, MachineError
 from engine.graph.check import check
 from engine.graph.op import evaluate
-from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, without_split
+from engine.ops.attention_backward import BACKWARD_OPS, AttentionBackward, without_gradient_split
 from engine.ops.softmax import RepeatedSoftmax
 from engine.passes.precision import decompose
 from engine.plan.memory import lay_out
@@ -211,7 +211,7 @@ def test_a_bare_rank_is_told_where_it_goes():
 )
 def test_attentions_gradients_go_straight_into_a_projection_that_they_fill(name, fusion, is_packed):
     steps = [step for step in plan_of(training(name), "cublas", fusion).steps if step.kind == "attention"]
-    steps = [step for step in steps if len(without_split(step.ops)) == BACKWARD_OPS + 1]
+    steps = [step for step in steps if len(without_gradient_split(step.ops)) == BACKWARD_OPS + 1]
     assert bool(steps) == is_packed
     for step in steps:
         heads = AttentionBackward.of(step.ops).heads

@@ -32,8 +32,8 @@ class _Scheme(NamedTuple):
     exclusions: Exclusions
 
 
-class _UnknownError(Exception):
-    """The message names the scheme."""
+def is_quantised(config: Config) -> bool:
+    return any(map(config.get, SECTIONS)) or config.modelopt is not None
 
 
 def quantisation_of(config: Config, fields: Fields) -> Fields | None:
@@ -41,7 +41,7 @@ def quantisation_of(config: Config, fields: Fields) -> Fields | None:
     notes: list[str] = []
     try:
         found = _read(config, fields, notes.append)
-    except (_UnknownError, InputError) as unknown:  # the model still runs, with a warning
+    except InputError as unknown:  # the model still runs, with a warning
         return {"method": shown(str(unknown), _LONGEST_REASON), "dtype": UNKNOWN_FORMAT}
     for note in notes:
         config.note(note)
@@ -61,7 +61,7 @@ def _read(config: Config, fields: Fields, note: Callable[[str], None]) -> Fields
         if not (section.get("quant_algo") or section.get("config_groups")) and method in _MAY_LEAVE_WEIGHTS:
             return None
     if method not in _METHODS:
-        raise _UnknownError(method)
+        raise InputError(method)
     scheme = _METHODS[method](section, note)
     left_out = scheme.exclusions.fields(config.text("model_type"), fields, note)
     return {"method": method, "activations": fields["dtype"], **scheme.fields, **left_out}
@@ -86,14 +86,14 @@ def _group_size(section: Config, key: str, default: int | str) -> int | str:
     if section.get(key) in (-1, "-1"):
         return WHOLE_ROW
     if (size := section.size(key)) % 8:
-        raise _UnknownError(f"groups of {size}")
+        raise InputError(f"groups of {size}")
     return size
 
 
 def _bits(section: Config, *keys: str) -> int:
     key = next(filter(section.has, keys), None)
     if (bits := section.number(key) if key else 4) not in range(2, 9):
-        raise _UnknownError(f"{bits:g} bit{'' if bits == 1 else 's'}")
+        raise InputError(f"{bits:g} bit{'' if bits == 1 else 's'}")
     return int(bits)
 
 
@@ -128,7 +128,7 @@ def _fp8(section: Config, note: Callable[[str], None]) -> _Scheme:
 def _blocks(section: Config, key: str, note: Callable[[str], None]) -> Fields:
     rows, cols = section.sides(key)
     if rows != cols or cols % 8:
-        raise _UnknownError(f"FP8 in blocks of {rows}x{cols}")
+        raise InputError(f"FP8 in blocks of {rows}x{cols}")
     note(_ACTIVATIONS)
     return {"dtype": "fp8_block", "group_size": cols}
 
@@ -140,7 +140,7 @@ def _named(dtype: str) -> Callable[[Config, Callable[[str], None]], _Scheme]:
 def _modelopt(section: Config, note: Callable[[str], None]) -> _Scheme:
     algorithm = section.text("quant_algo") if section.has("quant_algo") else "no quant_algo"
     if algorithm not in _MODELOPT:
-        raise _UnknownError(f"modelopt, {algorithm}")
+        raise InputError(f"modelopt, {algorithm}")
     fields: dict[str, Any] = {"dtype": _MODELOPT[algorithm]}
     if fields["dtype"] == "nvfp4":
         fields["group_size"] = _group_size(section, "group_size", 16)
@@ -165,7 +165,7 @@ def _compressed_tensors(section: Config, note: Callable[[str], None]) -> _Scheme
     found = [group for group in map(groups.section, groups.values) if group.has("weights")]
     schemes = [_compressed_weights(group, note) for group in found]
     if not schemes or any(each != schemes[0] for each in schemes):
-        raise _UnknownError("compressed-tensors, with " + ("several formats" if schemes else "no format of weights"))
+        raise InputError("compressed-tensors, with " + ("several formats" if schemes else "no format of weights"))
     if section.section("sparsity_config").get("format") not in (None, "dense"):
         note("Its sparsity is left out, so the weights here are larger than the checkpoint's.")
     targets = [target for group in found for target in group.texts("targets")]
@@ -188,7 +188,7 @@ def _compressed_weights(group: Config, note: Callable[[str], None]) -> Fields:
     if is_float and bits == 4 and size in (16, 32):
         return {"dtype": "nvfp4" if size == 16 else "mxfp4"}
     if is_float:
-        raise _UnknownError(f"compressed-tensors, with {bits}-bit floats by {strategy}")
+        raise InputError(f"compressed-tensors, with {bits}-bit floats by {strategy}")
     return _integers(
         bits, size, zero_points=weights.has("symmetric") and not weights.flag("symmetric"),
         column_bits=_INDEX if weights.get("actorder") in ("group", "dynamic", True) else 0,

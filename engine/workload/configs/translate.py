@@ -14,10 +14,10 @@ from engine.workload.configs.keys import Config, UnmodelledError
 from engine.workload.configs.mixtures import MIXTURES
 from engine.workload.configs.multimodal import text_model
 from engine.workload.configs.parameters import extra_parameters
-from engine.workload.configs.quantisation import quantisation_of
+from engine.workload.configs.quantisation import is_quantised, quantisation_of
 from engine.workload.configs.task_heads import architecture_head, named_head
 from engine.workload.model_fields import UNKNOWN
-from engine.workload.quantisation import NOT_APPLIED, SECTIONS, UNKNOWN_FORMAT
+from engine.workload.quantisation import NOT_APPLIED, UNKNOWN_FORMAT
 from engine.workload.schema import Workload
 from engine.workload.transformer import Transformer
 
@@ -111,7 +111,7 @@ def translate(config: Config, task_head: str | None = None) -> Translation:
     if head in family.heads:
         fields |= family.heads[head](config)
     if fields["kind"] != "transformer":
-        if any(map(config.get, SECTIONS)) or config.modelopt:
+        if is_quantised(config):
             config.note(NOT_APPLIED)
     elif quantisation := quantisation_of(config, fields):
         dtype = fields["dtype"] if quantisation["dtype"] == UNKNOWN_FORMAT else quantisation["dtype"]

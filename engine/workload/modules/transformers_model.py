@@ -16,6 +16,7 @@ from engine.base.spellings import DTYPE_ALIASES
 from engine.base.training_fields import TRAIN, TrainableFields
 from engine.base.values import MAX_LAYERS, choice, parse_dtype, shown, whole
 from engine.workload.configs.keys import Config
+from engine.workload.configs.quantisation import is_quantised
 from engine.workload.modules.no_downloads import no_downloads
 from engine.workload.modules.settings import Settings, parse_image, parse_size
 from engine.workload.modules.transformers_config import sections, set_layers, their_class, their_config
@@ -25,7 +26,7 @@ from engine.workload.programs.record import Recorded, described, module_pass, re
 from engine.workload.programs.schema import MAX_CALLS
 from engine.workload.programs.tape import TooManyCallsError, UnrecordableError
 from engine.workload.programs.training import recorded_step
-from engine.workload.quantisation import NOT_APPLIED, SECTIONS
+from engine.workload.quantisation import NOT_APPLIED
 
 _BUILD = "build the model and its inputs in a function, and run model.py:build"
 _LEARNED_POSITIONS = re.compile(r"(?<!vision_model\.embeddings\.)(wpe|position_embeddings?|embed_positions)$")
@@ -33,7 +34,6 @@ _MOST_TOKENS = 1 << 24
 _CALLS_OF_A_LOOP, _SHORT = 4000, 64
 """A module that makes so many calls of its own loops over the positions, and gets this length by default."""
 _CAVEATS = {
-    **dict.fromkeys(SECTIONS, NOT_APPLIED),
     "auto_map": "The repository's own code is never run; this is transformers' model of the family.",
 }
 
@@ -60,8 +60,10 @@ def record_transformers(config: Config, settings: Settings) -> dict[str, Any]:
         raise document.error(("logits",), "(last) leaves a training step's loss without the others; remove it")
     if sizes.batch * max(sizes.seq_len or 2048, sizes.encoder_seq_len or 0) > _MOST_TOKENS:
         raise document.error(("batch",), f"and seq_len give over {_MOST_TOKENS:,} tokens, the limit; make one smaller")
+    if is_quantised(config):
+        config.note(NOT_APPLIED)
     for key, note in _CAVEATS.items():
-        if config.get(key) or (key in SECTIONS and config.modelopt):
+        if config.get(key):
             config.note(note)
     with _explained(config.source), _quiet(), no_downloads():
         kind, theirs = their_class(config, their_config(config), task_head)
