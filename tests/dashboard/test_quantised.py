@@ -4,7 +4,7 @@ import pytest
 
 import gemmscope
 from engine.base.units import size_text
-from tests.helpers import small
+from tests.helpers import case, small
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,9 @@ def test_one_chart_has_each_formats_size_speed_and_error(dashboard, formats):
         assert share == pytest.approx(weights / formats.variants[0].memory.weights_bytes)
 
 
-@pytest.mark.parametrize("page", ["overview", "layers", "kernels", "fusion", "roofline"])
+@pytest.mark.parametrize(
+    "page", ["overview", *(case(each, slow=True) for each in ("layers", "kernels", "fusion", "roofline"))]
+)
 def test_every_page_draws_a_quantised_variant(dashboard, formats, page):
     quantised = formats.model_copy(update={"variants": formats.variants[2:]})
     assert dashboard.start(quantised).page(page).charts

@@ -135,7 +135,7 @@ def test_quantising_kernels(capability):
     assert all(" 0 bytes spill stores" in log for log in build(list(map(memory_launch, steps)), capability))
 
 
-@pytest.mark.parametrize("capability", [75, 90])
+@pytest.mark.parametrize("capability", [case(75, slow=True), 90])
 def test_dequantising_kernels(capability):
     steps = [dequantising_step(form, (8, 4096, 4096), FP16) for form in FORMATS.values()]
     assert all(" 0 bytes stack frame" in log for log in build(list(map(memory_launch, steps)), capability))

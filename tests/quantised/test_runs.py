@@ -6,7 +6,7 @@ import gemmscope
 from engine.base.errors import InputError, MachineError
 from engine.base.weight_formats import WEIGHT_FORMATS
 from engine.plan.memory import footprint
-from tests.helpers import SMALL, gemm_list, plan_of, small
+from tests.helpers import SMALL, case, gemm_list, plan_of, small
 
 ROW = {"m": 64, "n": 256, "k": 1024}
 BITS = {"int4": 4 + 16 / 128, "int8": 8 + 16 / 1024, "mxfp4": 4.25, "nvfp4": 4.5, "fp8_block": 8 + 32 / 128**2}
@@ -40,7 +40,10 @@ def test_smaller_groups_take_more_room_and_err_less():
         gemmscope.load("mlp", group_size=12)
 
 
-@pytest.mark.parametrize("name", sorted(SMALL.keys() - {"last_token"}))  # none of its k is a multiple of 8
+FAMILIES = sorted(SMALL.keys() - {"last_token"})  # none of its k is a multiple of 8
+
+
+@pytest.mark.parametrize("name", [case(name, slow=name not in ("experts", "latent_decode")) for name in FAMILIES])
 def test_every_family_errs_more_in_4_bits_than_in_8(name):
     plain, wide, narrow = predicted(small(name), backend="best", dtype="bf16,int8,int4").variants
     assert plain.memory.weights_bytes > wide.memory.weights_bytes > narrow.memory.weights_bytes
