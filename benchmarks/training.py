@@ -18,7 +18,8 @@ from engine.base.arrays import Array
 from engine.base.progress import silent
 from engine.gpu.forward import ForwardPass
 from engine.gpu.measurer import Measurer
-from engine.gpu.timer import CapturedGraph, Schedule, time_bursts, time_sustained
+from engine.gpu.sustained import time_sustained
+from engine.gpu.timer import CapturedGraph, Schedule, time_bursts
 from engine.graph.tensor import Tensor
 from engine.ops.update import Update
 from engine.passes.precision import decompose
@@ -89,7 +90,7 @@ def figures(measurer: Measurer, model: Transformer) -> dict[str, Any]:
         our_bytes = footprint(plan) + measurer.context.scratch.nbytes
     graphs = {plan.id: ours, "torch.compile": TorchGraph(measurer.context, step)}
     bursts = time_bursts(list(graphs.values()), _ROUNDS)
-    sustained = [time_sustained(each, is_warm=False) for each in graphs.values()]
+    sustained = [time_sustained(measurer.context, each) for each in graphs.values()]
     rows = zip(graphs, bursts, sustained, (our_bytes, their_bytes), strict=True)
     return {
         "workload": model.name,

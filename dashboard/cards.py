@@ -29,6 +29,7 @@ from engine.analysis.folded_savings import baselines
 from engine.analysis.layers import layer_table
 from engine.analysis.savings import baseline_us
 from engine.analysis.trace_summary import brief, judged_lines
+from engine.result.in_pass import shown_source
 from engine.result.programs import count_text, host_text
 from engine.result.schema import Result, Variant
 
@@ -62,7 +63,9 @@ def time_by_layer(opened: OpenResult, variant: Variant) -> Card:
         for time_us, share in zip(rows["time_us"], rows["share"], strict=True)
     ]
     names, marker = _by_dtype(rows, "layer", layers, KIND_COLOURS["gemm"])
-    chart = few_bars(names, rows["time_us"], labels, marker, f"Slowest layers of {short(variant.id)}", variant.source)
+    chart = few_bars(
+        names, rows["time_us"], labels, marker, f"Slowest layers of {short(variant.id)}", shown_source(variant)
+    )
     return Card(duration(variant.time_us), line, chart)
 
 

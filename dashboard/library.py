@@ -10,6 +10,7 @@ import pandas as pd
 import streamlit as st
 
 from dashboard import files, missing, url, widgets
+from engine.analysis.breakdown import with_shown_times
 from engine.analysis.context import headline
 from engine.base.errors import InputError, MachineError
 from engine.result.benchmark import Bench
@@ -30,7 +31,7 @@ class OpenResult:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return step_table(self.result.variants)
+        return with_shown_times(step_table(self.result.variants))
 
     def steps_of(self, variant: Variant) -> pd.DataFrame:
         return self.cached(_rows_of, self.steps, variant.id)

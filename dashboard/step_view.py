@@ -10,6 +10,7 @@ from dashboard.style import duration, number, with_dtypes
 from engine.analysis.layers import dtypes_by_name
 from engine.base.names import told_apart
 from engine.base.units import size_text, with_human_times
+from engine.result.in_pass import shown_source
 from engine.result.optimizer_steps import ops_text
 from engine.result.schema import StepResult, Variant
 
@@ -25,7 +26,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
         step = variant.steps[int(row["place"])]
         widgets.metrics(
             {
-                f"One call, {step.source}": duration(row["time_us"]),
+                f"One call, {shown_source(variant)}": duration(row["time_us"]),
                 "TFLOP/s": "none" if step.flops == 0 else number(row["tflops"], "{:,.1f}"),
                 "Traffic, computed": "unknown" if step.bytes is None else size_text(step.bytes),
                 "Kernels": number(step.kernels, "{:,}"),
@@ -33,7 +34,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
         )
         with st.expander("Its shape, kernels and notes"):
             kernels = [f"Kernel: {name}" for name in step.kernel_names or ()]
-            widgets.text("\n".join(_facts(step, int(row["calls"]))))
+            widgets.text("\n".join(_facts(step, int(row["calls"]), row["roofline_share"])))
             widgets.lines([*kernels, *map(with_human_times, step.notes)])
         if step.tuning and step.tuning.candidates[1:] and url.toggle("Autotuning candidates", "candidates"):
             rows = pd.DataFrame([each.model_dump() for each in step.tuning.candidates])
@@ -42,7 +43,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
             tables.table("candidates", rows, {**columns, "failure": "failure"}, step=step.name, source=step.source)
 
 
-def _facts(step: StepResult, calls: int) -> Iterator[str]:
+def _facts(step: StepResult, calls: int, roofline_share: float) -> Iterator[str]:
     yield f"Step: {step.name}, the first of {calls:,} calls" if calls > 1 else f"Step: {step.name}"
     how = [f"{word} {value}" for word, value in (("in", step.dtype), ("on", step.backend)) if value]
     yield " ".join(["Work:", ops_text(step) or step.kind, *how])
@@ -52,8 +53,10 @@ def _facts(step: StepResult, calls: int) -> Iterator[str]:
         orders = [text for field, text in _ORDERS.items() if getattr(gemm, field)]
         yield ", ".join([f"Shape: m {gemm.m:,}, n {gemm.n:,}, k {gemm.k:,}, batch {gemm.batch:,}", *orders])
     if step.bound:
-        share = f", at {step.roofline_share:.0%} of the roofline" if step.roofline_share else ""
+        share = f", at {roofline_share:.0%} of the roofline" if roofline_share > 0 else ""
         yield f"Bound: {step.bound}{share}"
+    if step.in_pass_us is not None:
+        yield f"Alone: {duration(step.time_us)}, which the spread and the prediction are of"
     if step.spread_us is not None:
         yield f"Spread: {duration(step.spread_us)}"
     if predicted := step.prediction:

@@ -7,6 +7,7 @@ from dashboard.charts.training import gradient_bars, memory_areas, phase_columns
 from dashboard.library import OpenResult
 from dashboard.tables import SHARED_TIME
 from engine.analysis.training_tables import HELD_PARTS, held_table, layer_phase_table, peak_table
+from engine.result.in_pass import shown_source
 from engine.result.schema import Result, Variant
 from engine.result.training import HELD_NAMES, gradients_text, peak_text, phases_text, room_text, speed_text
 
@@ -21,10 +22,10 @@ _MOST_STEPS = 600
 
 def draw_layers(opened: OpenResult, variant: Variant) -> None:
     method = "Click a heading to sort. Recomputation counts in the backward pass. The times sum the steps' own."
-    widgets.heading(f"Layers, {variant.source}", f"{method}\n\n{GRADIENTS_HELP}")
+    widgets.heading(f"Layers, {shown_source(variant)}", f"{method}\n\n{GRADIENTS_HELP}")
     draw_phases(variant)
     charted = opened.cached(layer_phase_table, variant, widgets.MAX_LAYERS, False)
-    widgets.chart(phase_columns(charted.table, variant.source), "phases")
+    widgets.chart(phase_columns(charted.table, shown_source(variant)), "phases")
     widgets.say_if_cut(charted, "layers")
     error_source = variant.error_coverage.source
     columns: tables.Columns = {
@@ -37,12 +38,12 @@ def draw_layers(opened: OpenResult, variant: Variant) -> None:
         "underflow_share": ("fp16 underflow", "%.2f%%"),
     }
     layers = opened.cached(layer_phase_table, variant, widgets.MAX_ROWS, False)
-    tables.table("layers", layers, columns, variant=variant.id, source=variant.source, error_source=error_source)
+    tables.table("layers", layers, columns, variant=variant.id, source=shown_source(variant), error_source=error_source)
 
 
 def draw_phases(variant: Variant) -> None:
     speed = f" {text}." if (text := speed_text(variant)) else ""
-    widgets.text(f"The step, {variant.source}: {phases_text(variant)}.{speed}")
+    widgets.text(f"The step, {shown_source(variant)}: {phases_text(variant)}.{speed}")
 
 
 def draw_memory(opened: OpenResult, variant: Variant) -> None:

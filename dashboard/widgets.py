@@ -24,8 +24,7 @@ MAX_LINE_LENGTH = 2000
 
 UNFORESEEN = "The rest of this page cannot be drawn. The file may have figures that gemmscope does not write."
 ROOFLINE_NOTE = (
-    "Roofline share is the time at a large GEMM's and a large copy's speed, over the time taken. "
-    "It can pass 100% when operands are in the L2 cache, which is faster than memory."
+    "Roofline share is the least time that the ceilings of arithmetic, memory and L2 allow, over the time taken."
 )
 
 _BADGES: dict[str, tuple[Literal["green", "violet", "blue"], str, str]] = {

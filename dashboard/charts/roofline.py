@@ -15,6 +15,7 @@ from engine.result.schema import Roofline
 _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "star", "triangle-down", "pentagon")
 _LEAST_SIZE, _MOST_SIZE = 7, 24
 _MOST_NAMED = 12
+_L2_LINE = GUIDE | {"dash": "dot"}
 _NEAR = 1.4  # peaks closer than this factor share a label, since two would overlap
 
 
@@ -25,6 +26,10 @@ def matrix_steps(steps: pd.DataFrame, roofline: Roofline, longest_us: float) -> 
     top = max(peaks.values(), default=steps["tflops"].max())
     left, right = min(steps["intensity"].min(), top / slope / 4) / 2, max(steps["intensity"].max(), top / slope * 2) * 2
     _ceiling(figure, [left, top / slope], [left * slope, top], f"memory, {roofline.bandwidth_gbs:,.0f} GB/s", 0)
+    if l2_gbs := roofline.l2_bandwidth_gbs:
+        ridge = 1e3 * top / l2_gbs
+        start = min(left, ridge / 2)
+        _ceiling(figure, [start, ridge], [start * l2_gbs / 1e3, top], f"L2, {l2_gbs:,.0f} GB/s", 1, _L2_LINE)
     near: list[tuple[str, float]] = []
     ranked = sorted(peaks.items(), key=lambda each: each[1])
     for (dtype, peak), (_, next_peak) in pairwise([*ranked, ("", inf)]):
@@ -42,13 +47,15 @@ def matrix_steps(steps: pd.DataFrame, roofline: Roofline, longest_us: float) -> 
 
 
 def other_steps(steps: pd.DataFrame, roofline: Roofline, longest_us: float) -> go.Figure:
-    """Chart the rows that only move data, whose one ceiling is the bandwidth."""
+    """Chart the rows that only move data, whose ceilings are the bandwidths."""
     steps = steps.assign(mib=steps["bytes"] / 2**20)
     figure, gbs = _points(steps, "mib", "gbs", longest_us), roofline.bandwidth_gbs
     ends = [steps["mib"].min() / 3, steps["mib"].max() * 3]
     _ceiling(figure, ends, [gbs, gbs], f"memory, {gbs:,.0f} GB/s", 1)
+    if l2_gbs := roofline.l2_bandwidth_gbs:
+        _ceiling(figure, ends, [l2_gbs, l2_gbs], f"L2, {l2_gbs:,.0f} GB/s", 1, _L2_LINE)
     figure.update_xaxes(log_axis("traffic of one call (MiB)", ends, 1))
-    figure.update_yaxes(log_axis("GB/s", [*steps["gbs"], gbs / 2, gbs]))
+    figure.update_yaxes(log_axis("GB/s", [*steps["gbs"], gbs / 2, l2_gbs or gbs]))
     _name_costliest(figure, steps, "mib", "gbs")
     return titled(figure, "Steps that only move data", steps["source"], 320)
 

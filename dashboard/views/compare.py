@@ -167,7 +167,7 @@ if not matches.empty:
         if not timed.empty:
             widgets.chart(b_against_a(timed.head(MAX_POINTS)), "calls")
     about = f"Repeated layers share a row, and steps that one side fuses are summed on the other. {NOISE}"
-    st.markdown("##### Each step, per call", anchors=False, help=about)
+    st.markdown(f"##### Each step, per call{pair.how_measured}", anchors=False, help=about)
     columns: tables.Columns = {
         "step": "step",
         "change": "B against A",

@@ -16,6 +16,7 @@ from engine.analysis.slices import description
 from engine.analysis.summary import borrows_backends
 from engine.analysis.timeline import timeline_table, window
 from engine.base.units import with_human_times
+from engine.result.in_pass import shown_source, shown_sum_us
 from engine.result.programs import kept_text, unknown_text
 from engine.result.schema import Variant
 from engine.result.training import is_planned_training, is_training, phases_text
@@ -32,17 +33,15 @@ def draw_table(opened: OpenResult, variant: Variant) -> None:
         "Click a heading to sort. **Error added** is the largest error of one of the layer's steps against float64, "
         "given the exact input. **Accumulated** is the error of the layer's output in the real pass."
     )
-    if variant.time_us and variant.steps_time_us and variant.time_us != variant.steps_time_us:
+    if variant.time_us and (summed_us := shown_sum_us(variant)) and variant.time_us != summed_us:
         whole = "its blocks, measured one at a time, to" if variant.summed_blocks else "the whole pass takes"
-        method += (
-            f"\n\nEach step is {'predicted' if variant.source == 'predicted' else 'timed'} alone. They sum to "
-            f"{duration(variant.steps_time_us)}, and {whole} {duration(variant.time_us)}."
-        )
-    widgets.heading(f"Layers, {variant.source}", method)
+        how = "predicted alone" if variant.source == "predicted" else shown_source(variant)
+        method += f"\n\nEach step is {how}. They sum to {duration(summed_us)}, and {whole} {duration(variant.time_us)}."
+    widgets.heading(f"Layers, {shown_source(variant)}", method)
     worst = answers.slowest_layer(layers.whole), answers.least_accurate_layer(layers.whole)
     widgets.text(" ".join(filter(None, [*worst, answers.where_error_stops(opened.result, variant)])))
     if is_training(variant):
-        widgets.text(f"All its kernels, {variant.source}: {phases_text(variant)}.")
+        widgets.text(f"All its kernels, {shown_source(variant)}: {phases_text(variant)}.")
     error_source = variant.error_coverage.source
     other = f", {error_source}" if error_source != variant.source else ""
     columns: tables.Columns = {
@@ -67,7 +66,7 @@ def draw_charts(opened: OpenResult, variant: Variant) -> None:
     with left:
         if view == "folded":
             tree = with_dtypes(opened.cached(layer_tree, variant, MAX_AREAS), "layer", dtypes)
-            widgets.chart(layer_map(tree, variant.steps_time_us, variant.source), "layers")
+            widgets.chart(layer_map(tree, shown_sum_us(variant), shown_source(variant)), "layers")
         else:
             if view == "all" and any(each.dtype != variant.dtype for each in opened.result.variants):
                 dtypes = {}  # the legend tells them apart
@@ -92,14 +91,14 @@ def draw_timeline(opened: OpenResult, variant: Variant) -> None:
     shown = window(slices, *ends_us, MAX_SLICES)
     named = with_dtypes(shown, "name", opened.cached(dtypes_by_name, variant))
     with chart:
-        widgets.chart(timeline(named, *ends_us, variant.source), "timeline")
+        widgets.chart(timeline(named, *ends_us, shown_source(variant)), "timeline")
     is_merged = bool((shown["merged"] > 1).any())
     widgets.text(f"{description(variant)}.{' Short ones are merged.' if is_merged else ''}")
 
 
 def draw_steps(opened: OpenResult, variant: Variant, folded: Largest) -> None:
     widgets.heading(
-        f"Steps, {variant.source}",
+        f"Steps, {shown_source(variant)}",
         "A step is one op, or several that are fused. Steps that do the same work in different layers share a row. "
         + ("" if variant.source == "traced" else widgets.ROOFLINE_NOTE),
     )
@@ -119,6 +118,7 @@ def draw_steps(opened: OpenResult, variant: Variant, folded: Largest) -> None:
             "shape": "m x n x k",
             "calls": ("calls", "%,d"),
             "time_us": ("one call", TIME),
+            "alone_us": ("alone", TIME),
             **tables.prediction_columns(variant),
             "tflops": ("TFLOP/s", "%,.1f"),
             "roofline_share": ("roofline", "%.0f%%"),

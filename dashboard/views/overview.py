@@ -198,6 +198,7 @@ def draw_variants(opened: OpenResult) -> None:
         **({"mfu": ("MFU", "%.1f%%")} if is_planned_training(result.variants[0]) else {}),
         "spread_us": ("spread", TIME),
         "sustained_time_us": ("sustained", TIME),
+        "energy_j": ("energy, J", "%.3g"),
         "tflops": ("TFLOP/s", "%,.1f"),
         "roofline_share": ("roofline", "%.0f%%"),
         "sm_mhz": ("SM MHz", "%d"),

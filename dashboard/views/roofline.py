@@ -7,6 +7,7 @@ from dashboard.charts.roofline import matrix_steps, other_steps
 from engine.analysis.breakdown import first_rows, folded_step_table
 from engine.analysis.origins import profile_name
 from engine.analysis.roofline import ceilings, roofline_table
+from engine.result.in_pass import shown_source
 from engine.tools.standing import subject
 
 MAX_POINTS = 1500
@@ -23,9 +24,9 @@ points = first_rows(known, MAX_POINTS)
 if not known.empty:
     widgets.heading(
         f"Ceilings, {roofline.source}",
-        "The ceilings are what a large GEMM and a large copy reach, which is less than the data sheet. A mark's size "
-        "grows with its step's total time. Traffic is the computed least, so a step whose operands are in the L2 "
-        "cache can lie above the memory's ceiling.",
+        "The ceilings are what a large GEMM, a large copy and a kernel that works in L2 reach, which is less than the "
+        "data sheet. A mark's size grows with its step's total time. Weights must come from memory, but activations "
+        "can stay in the L2 cache, so a step can lie between those two ceilings.",
     )
     shares = known.groupby("ceiling")["total_us"].sum() / folded["total_us"].sum()
     line = ", ".join(f"{share:.0%} under the {ceiling} ceiling" for ceiling, share in shares.items())
@@ -47,7 +48,7 @@ if lacking := len(folded) - len(known):
         why += " A trace gives sizes only for GEMMs, and only from `torch.profiler.profile(record_shapes=True)`."
     st.markdown(f"{lacking:,} of {len(folded):,} steps{with_share} are not drawn.", help=why)
 if not known.empty:
-    widgets.heading(f"Each step, {variant.source}")
+    widgets.heading(f"Each step, {shown_source(variant)}")
     columns: tables.Columns = {
         "step": "step",
         "shape": "m x n x k",
@@ -56,7 +57,7 @@ if not known.empty:
         "intensity": ("FLOP/byte", "%,.1f"),
         "tflops": ("TFLOP/s", "%,.1f"),
         "gbs": ("GB/s", "%,.0f"),
-        "ceiling": "lower ceiling",
+        "ceiling": "ceiling",
         "reached": ("of the ceiling", "%.0f%%"),
     }
     tables.table("roofline", first_rows(known, widgets.MAX_ROWS), columns, variant=variant.id)

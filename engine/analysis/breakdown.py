@@ -9,16 +9,17 @@ import pandas as pd
 from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused, ranked_shape
+from engine.result.in_pass import ALONE, IN_PASS, shown_source
 from engine.result.optimizer_steps import ops_text
 from engine.result.schema import PassPrediction, Prediction, Variant
 
 _VARIANT_LABELS = ("backend", "fusion", "dtype", "source", "status")
 _VARIANT_FIGURES = (
     "time_us", "spread_us", "steps_time_us", "sustained_time_us", "kernels", "tflops", "roofline_share", "error",
-    "tokens_per_s", "summed_blocks", "idle_us", "span_us", "host_time_us", "mfu",
+    "tokens_per_s", "summed_blocks", "idle_us", "span_us", "host_time_us", "mfu", "energy_j",
 )  # fmt: skip
 _STEP_LABELS = ("kind", "dtype", "backend", "bound", "source")
-_STEP_FIGURES = ("time_us", "spread_us", "kernels", "bytes", "intensity", "roofline_share")
+_STEP_FIGURES = ("time_us", "spread_us", "kernels", "bytes", "dram_bytes", "intensity", "roofline_share")
 _PREDICTED = ("predicted_us", "low_us", "high_us")
 _CONVOLUTION_LABELS = ("site", "kernel", "shape", "verdict")
 _CONVOLUTION_FIGURES = ("calls", "im2col_us", "gemm_us", "cudnn_us", "saved_us")
@@ -93,6 +94,13 @@ def memory_table(variants: Iterable[Variant]) -> pd.DataFrame:
     return table
 
 
+def with_shown_times(steps: pd.DataFrame) -> pd.DataFrame:
+    """Return a `step_table` whose `time_us` is within the pass where that is known, and whose `source` says so."""
+    is_in_pass = steps["in_pass_us"].notna().groupby(steps["variant"]).transform("any")
+    source = steps["source"].mask(steps["source"] == "measured", ALONE).mask(is_in_pass, IN_PASS)
+    return steps.assign(time_us=steps["in_pass_us"].fillna(steps["time_us"]), alone_us=steps["time_us"], source=source)
+
+
 def without_untimed_collectives(steps: pd.DataFrame) -> pd.DataFrame:
     return steps[~((steps["kind"] == "communication") & steps["time_us"].isna() & (steps["status"] == "ok"))]
 
@@ -119,7 +127,7 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     """Return the steps that take longest, with equal ones folded.
 
     `share` is of the sum of all the variant's timed steps. `place` is the index of a row's first step among the
-    variant's.
+    variant's. If `time_us` is within the pass, `alone_us` has the time alone.
     """
     places = {id(step): place for place, step in enumerate(variant.steps)}
     labels, figures = attrgetter(*_STEP_LABELS), attrgetter(*_STEP_FIGURES)
@@ -127,15 +135,16 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     rows = [
         (
             *(step.name, ops_text(first), shape_text(first.gemm), step.status, *labels(first)),
-            *(step.calls, step.total_us, first.tflops or None, *figures(first), *_predicted(first.prediction)),
+            *(step.calls, step.total_us, None if first.in_pass_us is None else step.steps[0].time_us),
+            *(first.tflops or None, *figures(first), *_predicted(first.prediction)),
             *(first.prediction and first.prediction.outside, places[id(step.steps[0])]),
         )
         for step in folded
         for first in [step.first]
     ]
-    numbers = ("calls", "total_us", "tflops", *_STEP_FIGURES, *_PREDICTED)
+    numbers = ("calls", "total_us", "alone_us", "tflops", *_STEP_FIGURES, *_PREDICTED)
     table = pd.DataFrame(rows, columns=["step", "ops", "shape", "status", *_STEP_LABELS, *numbers, "outside", "place"])
-    table = table.astype(dict.fromkeys(numbers, "float64"))
+    table = table.astype(dict.fromkeys(numbers, "float64")).assign(source=shown_source(variant))
     is_left_out = pd.Series([is_untimed_collective(step.steps[0]) for step in folded], dtype=bool)
     counted_us = table["total_us"].mask(is_left_out, 0)
     table["share"] = table["total_us"] / counted_us.sum(skipna=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.analysis.slices import Slice, description, slices
 from engine.analysis.summary import shape_text
+from engine.result.in_pass import shown_us
 from engine.result.optimizer_steps import ops_text
 from engine.result.schema import Result, Variant
 
@@ -39,4 +40,4 @@ def _details(each: Slice, variant: Variant) -> dict[str, Any]:
     known = {key: value for key, value in fields.items() if value}
     if each.kernel is not None:
         return known | {"kernel": each.kernel}
-    return known | {"calls": step.count, "us each": step.time_us, "kernels": step.kernels, "status": step.status}
+    return known | {"calls": step.count, "us each": shown_us(step), "kernels": step.kernels, "status": step.status}

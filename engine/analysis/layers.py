@@ -25,6 +25,8 @@ def layer_table(steps: pd.DataFrame, limit: int) -> Largest:
     table = totals(steps, "time_us", "layer").set_index("layer")[["source", "value"]]
     table = table.rename(columns={"value": "time_us"})
     table["share"] = table["time_us"] / table["time_us"].sum(skipna=False)
+    alone = "alone_us" if "alone_us" in steps else "time_us"
+    table["alone_us"] = totals(steps, alone, "layer").set_index("layer")["value"]
     table["kernels"] = totals(steps, "kernels", "layer").set_index("layer")["value"]
     table["error"] = steps["error"].groupby(layer).max(skipna=False)
     table["accumulated_error"] = steps["accumulated_error"].groupby(layer).last(skipna=False)
@@ -40,7 +42,7 @@ def layer_table(steps: pd.DataFrame, limit: int) -> Largest:
 def with_blocks_folded(layers: pd.DataFrame, limit: int) -> Largest:
     """Return a whole `layer_table` with a program's blocks of one kind and time in one row, which sums them."""
     kinds = layers["layer"].map(lambda name: starred(name) if is_block(name) else name)
-    groups = layers.groupby([kinds, "time_us", "kernels", "status"], sort=False, dropna=False).ngroup()
+    groups = layers.groupby([kinds, "alone_us", "kernels", "status"], sort=False, dropna=False).ngroup()
     grouped = layers.groupby(groups, sort=False)
     table = grouped.first().assign(
         layer=grouped["layer"].agg(lambda names: _layers_name(list(names))),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from engine.result.in_pass import shown_source, shown_us
 from engine.result.schema import StepResult, Variant
 from engine.result.traced_records import Timeline
 from engine.result.training import is_training, phase_of
@@ -31,7 +32,7 @@ def slices(variant: Variant) -> Iterator[Slice]:
 def description(variant: Variant) -> str:
     """Describe what the variant's time axis means."""
     if variant.timeline is None:
-        return f"{variant.id}: {variant.source} steps, laid end to end"
+        return f"{variant.id}: steps, {shown_source(variant)}, laid end to end"
     kept = len(variant.timeline.step)
     which = f"the first {kept:,} of {variant.kernels:,} kernels" if (variant.kernels or 0) > kept else "kernels"
     return f"{variant.id}: {which}, as {variant.source}"
@@ -59,7 +60,7 @@ def _end_to_end(variant: Variant) -> Iterator[Slice]:
     for (phase, layer), steps in groupby(variant.steps, key=lambda step: (phase_of(step), step.layer)):
         own, first = [], now
         for step in steps:
-            time = None if step.time_us is None else round(step.time_us * step.count * 1e3)
+            time = None if (each_us := shown_us(step)) is None else round(each_us * step.count * 1e3)
             own.append(Slice("steps", step.name, step.kind, now, time, step))
             now += time or 0
         yield Slice("layers", layer, LAYER, first, now - first)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from engine.analysis.folding import fold_key, fold_name
 from engine.result.gemm_shape import GemmShape
+from engine.result.in_pass import shown_us, with_time
 from engine.result.schema import Result, StepResult, Variant
 
 
@@ -17,8 +18,8 @@ def shape_text(gemm: GemmShape | None) -> str:
 
 
 def total_us(step: StepResult) -> float:
-    """Return the step's time over all its calls, or 0 if it has none."""
-    return (step.time_us or 0) * step.count
+    """Return the step's time over all its calls, within the pass if that is known, or 0 if it has none."""
+    return (shown_us(step) or 0) * step.count
 
 
 def is_untimed_collective(step: StepResult) -> bool:
@@ -53,13 +54,10 @@ class FoldedStep(NamedTuple):
 
     @property
     def first(self) -> StepResult:
-        """The step that stands for them all. Traced steps each have their own time, so it has their mean."""
+        """The step that stands for them all. If each has its own time, in a trace or a pass, it has their mean."""
         first, summed_us = self.steps[0], self.total_us
-        if first.source != "traced" or len(self.steps) == 1 or not summed_us:
-            return first
-        time_us = summed_us / self.calls
-        tflops = first.useful_flops and first.useful_flops / time_us / 1e6
-        return first.model_copy(update={"time_us": time_us, "tflops": tflops, "spread_us": None})
+        are_apart = first.in_pass_us is not None or (first.source == "traced" and len(self.steps) > 1)
+        return with_time(first, summed_us / self.calls) if are_apart and summed_us else first
 
     @property
     def calls(self) -> int:

@@ -71,9 +71,9 @@ def non_finite(lib: ArrayLibrary, arrays: Sequence[Array]) -> NonFinite:
     for array in arrays:
         for part in blocks(array.size):
             values = array.reshape(-1)[part].astype(xp.float32)
-            if not (is_finite := xp.isfinite(values)).all():
+            if not math.isfinite(abs(values).max()):  # CuPy takes seconds to compile `all`, and has `max` built in
                 nans, infs = nans + int(xp.isnan(values).sum()), infs + int(xp.isinf(values).sum())
-                first = first or _index(part.start + int(is_finite.argmin()), array.shape)
+                first = first or _index(part.start + int(xp.isfinite(values).argmin()), array.shape)
     return NonFinite(nans, infs, first)
 
 

@@ -40,3 +40,7 @@ def with_human_times(sentence: str) -> str:
         lambda found: time_text(float(found[0].removesuffix(" us").replace(",", ""))),
         sentence,
     )
+
+
+def energy_text(joules: float) -> str:
+    return f"{1e3 * joules:.3g} mJ" if joules < 0.9995 else f"{joules:.3g} J" if joules < 999.5 else f"{joules:,.0f} J"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from engine.base.units import size_text, time_text
+from engine.base.units import energy_text, size_text, time_text
 
 Row = Sequence[str]
 Value = TypeVar("Value")
@@ -24,6 +24,10 @@ def size(nbytes: int | None) -> str:
 
 def duration(time_us: float | None) -> str:
     return "-" if time_us is None else time_text(time_us)
+
+
+def energy(joules: float | None) -> str:
+    return "-" if joules is None else energy_text(joules)
 
 
 def signed_duration(time_us: float | None) -> str:

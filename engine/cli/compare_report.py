@@ -85,7 +85,7 @@ def _print_matches(pair: Pair, console: Console) -> None:
     times = (f"A\n{pair.a.source}", f"B\n{pair.b.source}", "B vs A", "in all")
     headers = ("step", "match", "verdict", "calls", *times, "kernels", "own error")
     rows = [_match_row(each) for each in folded[:MAX_ROWS]]
-    title = f"Steps of {pair.title}, for one call"
+    title = f"Steps of {pair.title}, for one call{pair.how_measured}"
     _print_filled(console, title, headers, rows, 3, ("own error", "kernels", "calls", "match"))
     if rest := Counter(each.matches[0].per_call.verdict for each in folded[MAX_ROWS:]):
         verdicts = ", ".join(f"{count:,} {verdict}" for verdict, count in rest.items())

@@ -171,7 +171,7 @@ def _steps(pair: Pair) -> Part:
 
     def draw(count: int, room: Room) -> list[Line]:
         headers = ("step", "verdict", "calls", "A each", "B each", "vs A in all")
-        title = f"The steps that change most in {pair.title}:"
+        title = f"The steps that change most in {pair.title}{pair.how_measured}:"
         return table(room, title, headers, [*map(row, changed[:count])], 2, ("calls",))
 
     return Part(draw, "changed step", len(changed), _LEAST_ROWS, _MOST_STEPS)

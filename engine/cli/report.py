@@ -21,10 +21,12 @@ from engine.analysis.folding import is_block, path_pattern, starred
 from engine.analysis.summary import borrows_backends, fold_steps, layer_order, shape_text, tuning_gain_us
 from engine.base.units import with_human_times
 from engine.cli.advice_screen import top_advice
-from engine.cli.cells import MAX_ROWS, Row, duration, interval, largest, number, path_lines, size
+from engine.cli.cells import MAX_ROWS, Row, duration, energy, interval, largest, number, path_lines, size
 from engine.cli.savings_report import print_rule_savings, print_site_savings
 from engine.cli.table import print_filled, print_side_by_side, print_table
 from engine.cli.training_report import print_layer_phases, print_peaks, print_phases
+from engine.result.figures import total
+from engine.result.in_pass import shown_source, shown_sources, shown_sum_us, shown_us
 from engine.result.optimizer_steps import shown_ops
 from engine.result.programs import program_lines
 from engine.result.schema import Figures, LayerResult, Prediction, Result, StepResult, Variant
@@ -33,7 +35,7 @@ from engine.result.training import is_planned_training
 _MAX_CONVOLUTIONS = 30  # ResNet-50 has 23 shapes
 _RATE_HEADERS = ("TFLOP/s", "FLOP/B", "roofline")
 _DISPENSABLE = ("FLOP/B", "MHz", "source", "roofline", "spread", "steps' sum", "predicted", "kernels", "TFLOP/s",
-                "share", "calls", "bound")  # fmt: skip
+                "energy", "share", "calls", "bound")  # fmt: skip
 """The columns that a narrow terminal loses, in order. Each table's title repeats the source."""
 _PREDICTION_HEADERS = ("90% within", "bound", "predicted", "off by")
 _WORST_STEPS = ("furthest above\nits expected error", "nearest to\nits format's end")
@@ -115,7 +117,7 @@ def _prediction_lines(variants: Sequence[Variant]) -> Iterator[str]:
 
 
 def _print_steps(variant: Variant, console: Console) -> None:
-    folded, names_backends = fold_steps(variant), borrows_backends(variant)
+    folded, names_backends, whole_us = fold_steps(variant), borrows_backends(variant), shown_sum_us(variant)
     rows = [
         (
             path_lines(step.name, console.width // 3),
@@ -124,8 +126,9 @@ def _print_steps(variant: Variant, console: Console) -> None:
             shape_text(step.first.gemm) or (size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),
             f"{step.calls:,}",
             _time(step.first.time_us, step.status),
-            *_prediction_cells(step.first),
-            number(step.total_us and variant.steps_time_us and step.total_us / variant.steps_time_us, ".0%"),
+            "" if step.first.in_pass_us is None else duration(step.steps[0].time_us),
+            *_prediction_cells(step.steps[0]),
+            number(step.total_us and whole_us and step.total_us / whole_us, ".0%"),
             number(step.first.kernels, "d"),
             *_rates(step.first),
             _error(step.worst_error, step.status),
@@ -133,8 +136,8 @@ def _print_steps(variant: Variant, console: Console) -> None:
         for step in (folded[index] for index in largest(step.total_us for step in folded))
     ]
     labels = ("step", "ops", "backend", "MxNxK or buffer")
-    headers = (*labels, "calls", "each", *_PREDICTION_HEADERS, "share", "kernels", *_RATE_HEADERS, "own error")
-    title = f"Steps of {variant.id}, {variant.source}"
+    headers = (*labels, "calls", "each", "alone", *_PREDICTION_HEADERS, "share", "kernels", *_RATE_HEADERS, "own error")
+    title = f"Steps of {variant.id}, {shown_source(variant)}"
     print_filled(console, title, headers, rows, len(labels), _DISPENSABLE, len(folded) - len(rows))
 
 
@@ -144,14 +147,15 @@ def _print_layers(variants: Sequence[Variant], console: Console) -> None:
         layer.accumulated_error is not None or layer.status == "overflow" for v in variants for layer in v.layers
     )
 
-    def cell(layer: LayerResult | None) -> str:
+    def cell(layer: LayerResult | None, time_us: float | None) -> str:
         if layer is None:
             return ""
         error = f" {_error(layer.accumulated_error, layer.status):>7}" if has_errors else ""
-        return f"{_time(layer.time_us, layer.status)} {number(layer.kernels, 'd'):>3}{error}"
+        return f"{_time(time_us, layer.status)} {number(layer.kernels, 'd'):>3}{error}"
 
     def cells(name: str) -> Row:
-        return [cell(layers.get(name)) for layers in by_name]
+        """Layers share a row if their times alone agree, since no two take quite the same within the pass."""
+        return [cell(layer, layer.time_us if layer else None) for layer in (layers.get(name) for layers in by_name)]
 
     def longest_us(run: list[str]) -> float:
         return len(run) * max([layers[run[0]].time_us or math.inf for layers in by_name if run[0] in layers])
@@ -170,9 +174,12 @@ def _print_layers(variants: Sequence[Variant], console: Console) -> None:
         runs = [list(run) for _, run in groupby(order, key=cells)]
     shown = [runs[index] for index in largest(map(longest_us, runs))]
     names = list(map(_layers_text, shown))
-    columns = {v.id: [cell(_last(run, layers)) for run in shown] for v, layers in zip(variants, by_name, strict=True)}
+    columns = {
+        variant.id: [cell(_last(run, layers), _mean_us(run, layers)) for run in shown]
+        for variant, layers in zip(variants, by_name, strict=True)
+    }
     figures = "time, kernels and accumulated error" if has_errors else "time and kernels"
-    title = f"Each layer: {figures}, {variants[0].source}"
+    title = f"Each layer: {figures}, {shown_sources(variants)}"
     print_side_by_side(console, title, "layer", names, columns, len(runs) - len(shown))
 
 
@@ -180,6 +187,11 @@ def _layers_text(run: Sequence[str]) -> str:
     if not run[1:]:
         return run[0]
     return f"{path_pattern(run)} ({len(run):,})" if is_block(run[0]) else f"{run[0]} to {run[-1]}"
+
+
+def _mean_us(run: Sequence[str], layers: Mapping[str, LayerResult]) -> float | None:
+    summed_us = total(shown_us(layers[name]) for name in run if name in layers)
+    return summed_us and summed_us / len(run)
 
 
 def _last(run: Sequence[str], layers: Mapping[str, LayerResult]) -> LayerResult | None:
@@ -248,8 +260,9 @@ def _print_variants(result: Result, console: Console) -> None:
             duration(variant.host_time_us),
             number(variant.tokens_per_s, ",.0f"),
             duration(variant.spread_us),
-            duration(variant.steps_time_us),
+            duration(shown_sum_us(variant)),
             duration(variant.sustained_time_us),
+            energy(variant.energy_j),
             number(variant.kernels, ",d"),
             *_rates(variant),
             _error(variant.error, variant.status),
@@ -270,6 +283,7 @@ def _print_variants(result: Result, console: Console) -> None:
         "spread",
         "steps' sum",
         "sustained",
+        "energy",
         "kernels",
         *_RATE_HEADERS,
         "error",
@@ -296,7 +310,9 @@ def _print_notes(result: Result, console: Console) -> None:
         if overflowed := next((step for step in variant.steps if step.status == "overflow"), None):
             lines.append(f"{variant.id}: {overflow_text(overflowed)}.")
     if any((step.roofline_share or 0) > 1 for variant in result.variants for step in variant.steps):
-        lines.append("The roofline is a large copy's and a large GEMM's speed. A step that works in L2 can pass 100%.")
+        lines.append("This result's roofline has no ceiling for L2, so a step that works there can pass 100%.")
+    if any(variant.in_pass_us is not None and variant.savings for variant in result.variants):
+        lines.append("Savings and predictions are of steps alone, since a pass runs only one form of each.")
     lines += _prediction_lines(result.variants)
     is_list, (coverage, *others) = result.workload.get("kind") == "gemm", coverages(result.variants)
     for variant in result.variants:

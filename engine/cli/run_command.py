@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.analysis.budget import budget_lines
 from engine.analysis.summary import has_wrong_kernel
+from engine.backends.cudnn.frontend import allow_hiding_pytorch
 from engine.base.errors import WrongOutputError
 from engine.base.files import check_writable
 from engine.cli.notes import notices
@@ -25,6 +26,7 @@ def run_workload(
     name: str, settings: Sequence[str], device: str, selection: Selection, error: bool, terminal: Terminal,
     out: Path | None,
 ) -> None:  # fmt: skip
+    allow_hiding_pytorch()
     reading = read(name, parse_settings(settings))
     workload = reading.workload
     out = out or new_path(workload.name)

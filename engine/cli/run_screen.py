@@ -13,13 +13,14 @@ from engine.analysis.trace_summary import brief
 from engine.base.training_fields import TRAINING_FIELDS, TrainableFields
 from engine.base.units import time_text, with_human_times
 from engine.cli.advice_screen import top_advice
-from engine.cli.cells import Row, counted, duration, interval, number, share, size
+from engine.cli.cells import Row, counted, duration, energy, interval, number, share, size
 from engine.cli.layout import Line
 from engine.cli.notes import FRAMEWORK, alarms, screen_notes
 from engine.cli.screen import Part, Room, Screen, sentences, table
 from engine.cli.step_summary import kinds_text, longest_steps
 from engine.cli.training_screen import layers_part, memory_part, percent
 from engine.result.figures import SAME_WITHIN
+from engine.result.in_pass import shown_source, shown_sum_us
 from engine.result.optimizer_steps import ops_text
 from engine.result.programs import EAGER_MEANING, count_text, is_eager, is_program, main_program_lines
 from engine.result.schema import Result, Saving, Variant
@@ -112,6 +113,7 @@ def _variants(result: Result, winner: Variant | None, baseline: Variant | None, 
             *((number(v.tokens_per_s, ",.0f"), percent(v.mfu)) if is_planned_training(v) else ("", "")),
             number(v.kernels, ",d"),
             size(v.memory_bytes),
+            energy(v.energy_j) if v.energy_j else "",
             f"*{covered.error:.1e}" if covered else number(v.error, ".1e"),
             _trouble(v),
         )
@@ -127,12 +129,13 @@ def _variants(result: Result, winner: Variant | None, baseline: Variant | None, 
             "MFU",
             "kernels",
             "memory",
+            "energy",
             "error",
             "",
         )
         spare = ["kernels"] if is_planned_training(usual) else []
         rows = [row(variant) for variant in by_time if variant.id in ranked[:count]]
-        return table(room, "", headers, rows, 1, (*spare, "spread", "90% within", "speed"))
+        return table(room, "", headers, rows, 1, (*spare, "spread", "energy", "90% within", "speed"))
 
     return Part(draw, "variant", len(ranked), _LEAST_VARIANTS, _MOST_VARIANTS)
 
@@ -159,7 +162,7 @@ def _legend(result: Result) -> Iterator[str]:
 def _steps(variant: Variant) -> Part:
     folded = [step for step in fold_steps(variant) if not is_untimed_collective(step.steps[0])]
     longest = longest_steps(folded)
-    whole_us = variant.steps_time_us or sum(step.total_us or 0 for step in folded)
+    whole_us = shown_sum_us(variant) or sum(step.total_us or 0 for step in folded)
     rows = [
         (
             *(step.name, ops_text(step.first), shape_text(step.first.gemm), step.first.bound or ""),
@@ -169,7 +172,8 @@ def _steps(variant: Variant) -> Part:
         for step in longest
     ]
 
-    title = f"Where the time of {variant.id} goes: {kinds_text(variant, whole_us) or 'unknown'}."
+    how = f", {shown_source(variant)}" if variant.source == "measured" else ""
+    title = f"Where the time of {variant.id} goes{how}: {kinds_text(variant, whole_us) or 'unknown'}."
 
     def draw(count: int, room: Room) -> list[Line]:
         headers = ("step", "ops", "MxNxK", "bound by", "calls", "time", "share", "")

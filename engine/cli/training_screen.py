@@ -6,6 +6,7 @@ from engine.analysis.training_layers import LayerPhases, layer_phases
 from engine.cli.cells import Row, duration, number, share
 from engine.cli.layout import Line
 from engine.cli.screen import Part, Room, sentences, table
+from engine.result.in_pass import shown_source, shown_sum_us
 from engine.result.schema import Variant
 from engine.result.training import percent_text, phases_text, training_lines
 
@@ -34,10 +35,10 @@ def layers_part(variant: Variant) -> Part:
     """Return the table of layers under the time of each phase. A long one keeps the slowest, in the model's order."""
     layers = layer_phases(variant, folds=True)
     ranked = sorted(range(len(layers)), key=lambda place: -(layers[place].time_us or math.inf))
-    title = f"The step of {variant.id}, {variant.source}: {phases_text(variant)}."
+    title = f"The step of {variant.id}, {shown_source(variant)}: {phases_text(variant)}."
 
     def draw(count: int, room: Room) -> list[Line]:
-        rows = [layer_row(layers[place], variant.steps_time_us) for place in sorted(ranked[:count])]
+        rows = [layer_row(layers[place], shown_sum_us(variant)) for place in sorted(ranked[:count])]
         return table(room, title, LAYER_HEADERS, rows, 1, ("share", "total"))
 
     return Part(draw, "layer", len(layers), _LEAST_LAYERS, _MOST_LAYERS)

@@ -1,10 +1,10 @@
-"""These are the driver calls that CuPy lacks: loading a cubin, launching it, and reading a captured graph."""
+"""These are the driver calls that CuPy lacks: loading a cubin, and launching it."""
 
 import ctypes
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -13,7 +13,7 @@ from engine.base.errors import MachineError
 from engine.cuda.launch import Addresses, Argument, Launch, Operand, Pointers, TensorMap, address
 
 
-def _call(function: Any, *arguments: Any) -> Any:
+def call(function: Any, *arguments: Any) -> Any:
     status, *values = function(*arguments)
     if status != cuda.CUresult.CUDA_SUCCESS:
         raise MachineError(f"{function.__name__} failed with {status.name}")
@@ -23,23 +23,23 @@ def _call(function: Any, *arguments: Any) -> Any:
 @contextmanager
 def allocation_allowed() -> Iterator[None]:
     """Under a strict capture, such as PyTorch's, allocating memory would otherwise end the capture with an error."""
-    mode = _call(cuda.cuThreadExchangeStreamCaptureMode, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    mode = call(cuda.cuThreadExchangeStreamCaptureMode, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     try:
         yield
     finally:
-        _call(cuda.cuThreadExchangeStreamCaptureMode, mode)
+        call(cuda.cuThreadExchangeStreamCaptureMode, mode)
 
 
 class Module:
     """A module is one of our kernels, loaded on the current device."""
 
     def __init__(self, cubin: bytes, name: str, max_shared_bytes: int) -> None:
-        self._module = _call(cuda.cuModuleLoadData, cubin)
-        self._function = _call(cuda.cuModuleGetFunction, self._module, f"gemmscope_{name}".encode())
+        self._module = call(cuda.cuModuleLoadData, cubin)
+        self.function = call(cuda.cuModuleGetFunction, self._module, f"gemmscope_{name}".encode())
         attribute = cuda.CUfunction_attribute
-        static = _call(cuda.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self._function)
+        static = call(cuda.cuFuncGetAttribute, attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, self.function)
         limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _call(cuda.cuFuncSetAttribute, self._function, limit, max_shared_bytes - static)
+        call(cuda.cuFuncSetAttribute, self.function, limit, max_shared_bytes - static)
 
     def launcher(self, launch: Launch) -> Callable[[int, Pointers], None]:
         """Return a function that launches on a stream with given pointers. The rest is worked out once, here."""
@@ -49,7 +49,7 @@ class Module:
             values = [_value(argument, pointers) for argument in launch.arguments]
             parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             config.hStream = stream
-            _call(cuda.cuLaunchKernelEx, config, self._function, ctypes.addressof(parameters), 0)
+            call(cuda.cuLaunchKernelEx, config, self.function, ctypes.addressof(parameters), 0)
 
         return enqueue
 
@@ -68,7 +68,7 @@ class Module:
         if launch.grid != "whole":
             config.attrs, config.numAttrs = [cluster], 1
             clusters = launch.blocks // launch.cluster
-            resident = min(clusters, _call(cuda.cuOccupancyMaxActiveClusters, self._function, config))
+            resident = min(clusters, call(cuda.cuOccupancyMaxActiveClusters, self.function, config))
             even = math.ceil(clusters / math.ceil(clusters / resident))
             config.gridDimX = launch.cluster * (even if launch.grid == "even waves" else resident)
         attributes = [each for each, is_used in ((cluster, launch.cluster > 1), (pdl, launch.uses_pdl)) if is_used]
@@ -95,7 +95,7 @@ def _encoded(tensor: TensorMap, start: int) -> Any:
     opaque = (ctypes.c_char * 128)()
     if tensor.operand is not None:
         strides = (tensor.layout.ld, tensor.layout.batch_stride or tensor.layout.ld)
-        encoded = _call(
+        encoded = call(
             cuda.cuTensorMapEncodeTiled, cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 3, start,
             [cuda.cuuint64_t(size) for size in tensor.shape[::-1]], [cuda.cuuint64_t(2 * each) for each in strides],
             [cuda.cuuint32_t(size) for size in (*tensor.box[::-1], 1)], [cuda.cuuint32_t(1)] * 3,
@@ -106,30 +106,3 @@ def _encoded(tensor: TensorMap, start: int) -> Any:
         )  # fmt: skip
         ctypes.memmove(opaque, encoded.getPtr(), len(opaque))
     return opaque
-
-
-def graph_contents(graph: int) -> tuple[tuple[str, ...], int]:
-    """Return the names of a captured graph's kernels, and the number of its other nodes, such as memsets."""
-    _, count = _call(cuda.cuGraphGetNodes, graph, 0)
-    nodes, _ = _call(cuda.cuGraphGetNodes, graph, count)
-    kernel_type = cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
-    names = tuple(_kernel_name(node) for node in nodes if _call(cuda.cuGraphNodeGetType, node) == kernel_type)
-    return names, count - len(names)
-
-
-def _kernel_name(node: Any) -> str:
-    parameters = _call(cuda.cuGraphKernelNodeGetParams, node)
-    if int(parameters.func):
-        return _demangled(_call(cuda.cuFuncGetName, parameters.func))
-    return _demangled(_call(cuda.cuKernelGetName, parameters.kern))
-
-
-@cache
-def _demangled(name: bytes) -> str:
-    """Return the name as Nsight Systems shows it, or unchanged if there is no C++ runtime."""
-    try:
-        demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    except OSError:
-        return name.decode()
-    demangle.restype = ctypes.c_char_p
-    return bytes((name.startswith(b"_Z") and demangle(name, None, None, None)) or name).decode()

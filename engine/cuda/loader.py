@@ -1,15 +1,17 @@
 """The loader compiles `.cu` files on demand, and keeps them loaded on one GPU."""
 
+import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from engine.base.progress import Progress, silent
 from engine.cuda.compiler import cached_cubin
 from engine.cuda.driver import Module
 from engine.cuda.launch import Kernel, KernelSource, Pointers, Recipe
+
+_SPARE_CORES = 2
 
 
 @dataclass
@@ -19,6 +21,8 @@ class KernelLoader:
     current_stream: Callable[[], int]
     scratch: Callable[[str, int], Any]
     _modules: dict[KernelSource, Module] = field(default_factory=dict)
+    _ahead: dict[KernelSource, Future[bytes]] = field(default_factory=dict)
+    _background: ThreadPoolExecutor | None = None
 
     def kernels(self, recipes: dict[str, Recipe]) -> list[Kernel]:
         self.load(recipes.values())
@@ -36,16 +40,37 @@ class KernelLoader:
 
         return Kernel(name, launch)
 
+    def module(self, source: KernelSource) -> Module:
+        if source not in self._modules:
+            self._modules[source] = Module(self._cubin(source), source.name, self.max_shared_bytes)
+        return self._modules[source]
+
+    def compile_ahead(self, recipes: Iterable[Recipe]) -> None:
+        """Start to compile in the background, on all but the cores that launching needs."""
+        self._background = self._background or ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - _SPARE_CORES))
+        for source in self._missing(recipes):
+            if source not in self._ahead:
+                self._ahead[source] = self._background.submit(cached_cubin, source, self.capability)
+
     def load(self, recipes: Iterable[Recipe], progress: Progress = silent) -> None:
         """Compile what is not yet loaded, on every core."""
-        sources = (launch.source for recipe in recipes for launch in recipe.launches)
-        missing = [source for source in dict.fromkeys(sources) if source not in self._modules]
+        missing = self._missing(recipes)
         with ThreadPoolExecutor() as pool:
-            cubins = pool.map(partial(cached_cubin, capability=self.capability), missing)
+            cubins = pool.map(self._cubin, missing)
             for done, (source, cubin) in enumerate(zip(missing, cubins, strict=True)):
                 progress("Compiling kernels", done, len(missing))
                 self._modules[source] = Module(cubin, source.name, self.max_shared_bytes)
 
+    def _missing(self, recipes: Iterable[Recipe]) -> list[KernelSource]:
+        sources = (launch.source for recipe in recipes for launch in recipe.launches)
+        return [source for source in dict.fromkeys(sources) if source not in self._modules]
+
+    def _cubin(self, source: KernelSource) -> bytes:
+        started = self._ahead.pop(source, None)
+        return started.result() if started and not started.cancel() else cached_cubin(source, self.capability)
+
     def close(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].cancel()
         while self._modules:
             self._modules.popitem()[1].unload()

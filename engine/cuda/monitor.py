@@ -54,6 +54,12 @@ class Monitor:
             return float(pynvml.nvmlDeviceGetEnforcedPowerLimit(self._handle)) / 1000
         return None
 
+    def energy_j(self) -> float:
+        """Return the energy that the board has used since its driver was loaded, or 0 if NVML does not count it."""
+        with suppress(pynvml.NVMLError):
+            return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle)) / 1000
+        return 0.0
+
     def _count_processes(self) -> None:
         self._counted_at = time.monotonic()
         try:

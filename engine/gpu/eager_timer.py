@@ -27,6 +27,7 @@ _PASSES = 5
 
 class EagerTimes(NamedTuple):
     steps: dict[Step, Timing]
+    in_pass_us: dict[str, float]
     whole: Timing
     host_us: float
     non_finite: dict[str, NonFinite]
@@ -60,7 +61,9 @@ def time_eager(plan: Plan, sources: Mapping[str, Array]) -> EagerTimes:
     steps = {step: _timing(times_us[:, own].mean(axis=1), passes[-1][own[0]]) for step, own in places.items()}
     whole = _timing(times_us @ counts, [each for call in passes[-1] for each in call])
     kernels = int(counts @ [len(call) for call in passes[-1]])
-    return EagerTimes(steps, replace(whole, kernels=kernels), host_us, found, tuple(_relaid_notes(forward.relaid)))
+    in_pass_us = {step.name: float(each) for step, each in zip(plan.steps, np.median(times_us, axis=0), strict=True)}
+    notes = tuple(_relaid_notes(forward.relaid))
+    return EagerTimes(steps, in_pass_us, replace(whole, kernels=kernels), host_us, found, notes)
 
 
 def _rested(forward: EagerPass) -> list[list[Activity]]:

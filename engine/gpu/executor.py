@@ -93,6 +93,9 @@ class GpuExecutor:
     def compile(self, steps: Iterable[Step], progress: Progress) -> None:
         self.context.loader.load([recipe for step in steps for recipe in self.recipes(step).values()], progress)
 
+    def compile_ahead(self, steps: Iterable[Step]) -> None:
+        self.context.loader.compile_ahead(recipe for step in steps for recipe in self.recipes(step).values())
+
     def candidates(self, step: Step) -> list[Kernel]:
         if step not in self._candidates:
             self.require_sizes(step)

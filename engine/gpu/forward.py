@@ -1,6 +1,6 @@
 """A forward pass runs a whole model at fixed addresses, so it can be captured or run under NVTX ranges."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby, zip_longest
 
 import cupy as cp
@@ -43,10 +43,11 @@ class ForwardPass:
             for step in plan.steps
         ]
 
-    def enqueue(self) -> None:
+    def enqueue(self, after_each: Callable[[], None] = lambda: None) -> None:
         self._moved.clear()
         for call in self._calls:
             self._launch(*call)
+            after_each()
 
     def _launch(self, step: Step, kernel: Kernel, pointers: list[int]) -> None:
         moved = self._moved

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,10 +24,13 @@ from engine.cuda.libraries import compiler_warnings
 from engine.gpu.ceilings import Ceilings
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.forward import ForwardPass
+from engine.gpu.in_pass import InPassTimer
+from engine.gpu.list_load import sustain_list
 from engine.gpu.step_timer import SCRATCH_BYTES, StepTimer
-from engine.gpu.timer import RIVAL_MODELS, WHOLE_MODEL, CapturedGraph, time_bursts, time_sustained
+from engine.gpu.sustained import ContinuousLoad
+from engine.gpu.timer import RIVAL_MODELS, WHOLE_MODEL, CapturedGraph, time_bursts
 from engine.graph.graph import OPTIMIZER_LAYER, Graph
-from engine.plan.blocks import Block, distinct_blocks
+from engine.plan.blocks import Block, block_plans, distinct_blocks
 from engine.plan.memory import lay_out, measuring_footprint, peak_bytes
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, Step
@@ -37,7 +39,6 @@ from engine.result.programs import EAGER
 from engine.result.schema import Roofline
 from engine.result.specs import short_name
 
-_STAYS_WARM_S = 0.25
 _VENDOR_HANDICAP = 1.12  # a vendor's kernel can win by a tenth alone, and still lose within a model
 _SLOW_TO_DRAW = 1 << 28  # elements; the host takes about a second for each billion, with many cores
 _ONE_MICRO_BATCH = (
@@ -62,7 +63,8 @@ class Measurer:
         self.target = Target(self.capability, self._veto)
         self.ceilings = Ceilings(self.context, self.executor)
         self._step_timer = StepTimer(self.context, self.executor)
-        self._load_ended = -math.inf
+        self._in_pass_timer = InPassTimer(self.context)
+        self._load = ContinuousLoad(self.context)
         self._resident: tuple[Graph, dict[str, Array]] | None = None
 
     def environment(self) -> dict[str, Any]:
@@ -71,6 +73,11 @@ class Measurer:
     def warnings(self) -> list[str]:
         warnings = self.context.monitor.warnings()
         return warnings + compiler_warnings() if self.capability == HOPPER else warnings
+
+    def prepare(self, graph: Graph, backend: str, fusion: str) -> None:
+        with self.context.active():
+            steps = make_plan(graph, backend, fusion, Target(self.capability)).distinct_steps
+            self.executor.compile_ahead(filter(_is_ours, steps))
 
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         if fusion == EAGER:
@@ -150,20 +157,36 @@ class Measurer:
             memory_bytes=self.context.memory_bytes,
             roofline=roofline,
             steps=found.steps,
+            in_pass_us=found.in_pass_us,
             whole=found.whole,
             host_time_us=found.host_us,
             non_finite=found.non_finite,
             notes=found.notes,
         )
 
-    def sustain(self, plan: Plan) -> Timing:
+    def in_pass(self, plan: Plan, timing: PlanTiming) -> dict[str, float]:
+        """A model that was summed from its blocks has each step's time within its block."""
+        assert timing.whole and timing.whole.time_us
+        with self.context.active(), nvtx.annotate(f"steps in the pass: {plan.id}"):
+            found: dict[tuple[Step, ...], list[float]] = {}
+            times_us: list[float] = []
+            for part in block_plans(plan) if timing.summed_blocks else [plan]:
+                if part.steps not in found:
+                    pass_us = sum(timing.steps[step].time_us or 0 for step in part.steps)
+                    found[part.steps] = self._in_pass_timer.time(self.forward_pass(part), pass_us)
+                times_us += found[part.steps]
+        return {step.name: time_us for step, time_us in zip(plan.steps, times_us, strict=True)}
+
+    def sustain(self, plan: Plan, with_energy: bool = False) -> Timing:
         with self.context.active(), nvtx.annotate(f"sustained load: {plan.id}"):
+            if not plan.graph.is_model:
+                return sustain_list(self.context, self.executor, self._load, plan, self._step_timer.timings)
             forward = self.forward_pass(plan)
             graph = CapturedGraph(self.context, forward.enqueue)
-            sampled = time_sustained(graph, is_warm=time.monotonic() - self._load_ended < _STAYS_WARM_S)
-            self._load_ended = time.monotonic()
+            (sampled,), power_w = self._load.time([(graph, 1.0)], with_energy)
             once = Timing(sampled.median_us, len(graph.contents()[0]), sampled.spread_us, sampled.clocks)
-            return self._with_micro_batches(plan, once)
+        whole = self._with_micro_batches(plan, once)
+        return replace(whole, energy_j=power_w and whole.time_us and power_w * whole.time_us / 1e6)
 
     def close(self) -> None:
         self._resident = None

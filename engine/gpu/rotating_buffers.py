@@ -75,6 +75,10 @@ class RotatingBuffers:
         self._calls: list[list[int]] = []
         self._copies: list[Array] = []
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (*self.inputs, *self._outputs, *self._copies) if array is not None)
+
     def fresh_outputs(self, kernel: Kernel) -> list[Array]:
         """Return the outputs of one call. They start as NaN, or as a copy of the input that they overwrite."""
         for array in self._outputs:

@@ -1,5 +1,6 @@
 """A model that the GPU cannot hold is measured by its distinct blocks, each as a plan of its own."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -14,9 +15,8 @@ class Block:
     count: int
 
 
-def distinct_blocks(plan: Plan) -> list[Block]:
+def block_plans(plan: Plan) -> Iterator[Plan]:
     """A block is the partitions that start in one layer, so it may end with the next layer's first norm."""
-    found: dict[tuple[Step, ...], Block] = {}
     for _, group in groupby(plan.partitions, key=lambda partition: partition.ops[0].layer):
         partitions = tuple(group)
         graph = Graph(
@@ -24,6 +24,11 @@ def distinct_blocks(plan: Plan) -> list[Block]:
             plan.graph.seed,
             real_values=plan.graph.real_values,
         )
-        block_plan = replace(plan, graph=graph, partitions=partitions)
+        yield replace(plan, graph=graph, partitions=partitions)
+
+
+def distinct_blocks(plan: Plan) -> list[Block]:
+    found: dict[tuple[Step, ...], Block] = {}
+    for block_plan in block_plans(plan):
         found.setdefault(block_plan.steps, Block(block_plan, 0)).count += 1
     return list(found.values())

@@ -25,6 +25,7 @@ class Timing:
     """The way in which the kernel's output was wrong. It then has no time."""
     untimed: str | None = None
     """The reason why a step that the plan is only compared with could not run."""
+    energy_j: float | None = None
 
     @classmethod
     def sum(cls, passes: Sequence[tuple["Timing", int]]) -> Self:
@@ -52,6 +53,8 @@ class PlanTiming:
     """The number of distinct blocks that `whole` was summed from, if the model could not run in one piece."""
     convolutions: Mapping[str, Timing] = field(default_factory=dict)
     """The timings of cuDNN's convolutions, by name. They are never predicted."""
+    in_pass_us: Mapping[str, float] = field(default_factory=dict)
+    """The time of each planned step within the real pass, by step name."""
     sustained: Timing | None = None
     host_time_us: float | None = None
     """The time that the host takes to launch an eager pass."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from engine.base.names import first_of
 from engine.base.units import time_text
+from engine.result.in_pass import shown_sum_us, shown_us
 from engine.result.schema import Result, StepResult, Variant
 
 TORCH, EAGER = "torch", "eager"
@@ -83,9 +84,9 @@ def main_program_lines(result: Result) -> list[str]:
 
 
 def _share(steps: Sequence[StepResult], variant: Variant) -> str:
-    if not variant.steps_time_us:
+    if not (whole_us := shown_sum_us(variant)):
         return "an unknown share"
-    share = sum((step.time_us or 0) * step.count for step in steps) / variant.steps_time_us
+    share = sum((shown_us(step) or 0) * step.count for step in steps) / whole_us
     return f"{share:.0%}" if share >= 0.01 else "under 1%"
 
 

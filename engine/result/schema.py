@@ -67,6 +67,8 @@ class Roofline(Record):
     peak_tflops: dict[str, Rate]
     bandwidth_gbs: Rate
     source: Source
+    l2_bandwidth_gbs: Rate | None = None
+    l2_bytes: Count | None = None
 
 
 class Prediction(Record):
@@ -119,6 +121,7 @@ class Figures(Record):
     """The figures that are reported alike for a step, a layer and a model."""
 
     time_us: Amount | None = None
+    in_pass_us: Amount | None = None
     spread_us: Amount | None = None
     clocks: Clocks | None = None
     kernels: Count | None = None
@@ -156,6 +159,8 @@ class StepResult(Figures, _Named):
     launched_by: str | None = None
     overlap_us: Amount | None = None
     bound: str | None = None
+    dram_bytes: Count | None = None
+    """At least this many of its `bytes` cannot come from L2 or stay in it."""
     buffer_bytes: Count | None = None
     accumulated_error: float | None = None
     max_error: float | None = None
@@ -277,6 +282,7 @@ class Variant(Figures, _Identity):
     passes: Size | None = None
     sustained_time_us: Amount | None = None
     sustained_clocks: Clocks | None = None
+    energy_j: Amount | None = None
     summed_blocks: Count | None = None
     host_time_us: Amount | None = None
     tokens_per_s: Amount | None = None

@@ -35,6 +35,7 @@ COLUMNS = (
     "step_backend",
     *_PREDICTION_COLUMNS,
     "weight_format",
+    "in_pass_us",
 )
 
 
@@ -69,7 +70,8 @@ def step_rows(variants: Sequence[Variant]) -> Iterator[list[Any]]:
             joined = ["; ".join(items or ()) for items in (shown_ops(step), *lists(step))]
             sizes = shape(step.gemm) if step.gemm else no_shape
             prediction = predicted(step.prediction) if step.prediction else no_prediction
-            yield [*labels, *own(step), *sizes, *joined, step.backend, *prediction, step.weight_format, *more]
+            later = step.weight_format, step.in_pass_us
+            yield [*labels, *own(step), *sizes, *joined, step.backend, *prediction, *later, *more]
 
 
 def inert(cells: Iterable[Any]) -> list[Any]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from engine.base.display import Row, Summary, figure_text
-from engine.base.units import size_text, time_text
+from engine.base.units import energy_text, size_text, time_text
 from engine.result.advice import OVERFLOW, Advice, Item, memory_change_text
 from engine.result.programs import count_text, main_program_lines
 from engine.result.schema import Result, Variant
@@ -57,6 +57,7 @@ def _variant_row(variant: Variant) -> Row:
         "span": None if variant.span_us is None or variant.passes else time_text(variant.span_us),
         "kernels": figure_text(variant.kernels, ","),
         "memory": None if variant.memory_bytes is None else size_text(variant.memory_bytes),
+        "energy": None if variant.energy_j is None else energy_text(variant.energy_j),
         "error": figure_text(variant.error, ".1e"),
         "note": ", ".join(_faults(variant)),
     }

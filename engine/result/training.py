@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from engine.base.units import size_text, time_text
 from engine.result.figures import total
+from engine.result.in_pass import shown_us
 from engine.result.schema import LayerResult, Memory, StepResult, Variant
 
 PHASES = ("forward", "backward", "optimizer")
@@ -37,7 +38,7 @@ def phase_times(steps: Iterable[StepResult]) -> dict[str, float | None]:
     """Return the time of each phase that has steps, over all their calls. It is None if a step has no time."""
     times = defaultdict(list)
     for step in steps:
-        times[phase_of(step)].append(step.time_us and step.time_us * step.count)
+        times[phase_of(step)].append((time_us := shown_us(step)) and time_us * step.count)
     return {phase: total(times[phase]) for phase in (*PHASES, NO_PHASE) if phase in times}
 
 

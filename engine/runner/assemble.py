@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from engine.base.dtypes import FULL_SUMS
 from engine.graph.graph import Graph
@@ -15,6 +16,7 @@ from engine.plan.memory import memory_use, reserved_bytes
 from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
 from engine.plan.training_memory import TrainingMemory
+from engine.result.floors import floors_us, least_dram_bytes
 from engine.result.gemm_shape import GemmShape
 from engine.result.schema import (
     AllReduce,
@@ -23,21 +25,26 @@ from engine.result.schema import (
     LayerResult,
     Memory,
     MemoryTimeline,
+    Roofline,
     StepResult,
     Variant,
 )
 from engine.runner.expansions import expansion_notes
 from engine.runner.savings import savings, unknown_baselines
-from engine.runner.totals import NO_TOTALS, Totals, floors_us, rates
+from engine.runner.totals import NO_TOTALS, Totals, rates
 
 _NO_ERROR = StepError()
 
 
 def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savings: bool = True) -> Variant:
     step_errors = errors.steps if errors else {}
-    steps = [_step(plan, step, timing, step_errors.get(step.name, _NO_ERROR)) for step in plan.listed_steps]
+    is_resident = _fits_l2(plan.graph, timing.roofline)
+    steps = [
+        _step(plan, step, timing, step_errors.get(step.name, _NO_ERROR), is_resident) for step in plan.listed_steps
+    ]
+    nothing = NO_TOTALS if timing.in_pass_us else NO_TOTALS._replace(in_pass_us=None)
     parts = [
-        NO_TOTALS if step.untimed else Totals.of(found, timing.roofline)
+        nothing if step.untimed else Totals.of(found, timing.roofline)
         for step, found in zip(plan.listed_steps, steps, strict=True)
     ]
     summed = Totals.sum(parts)
@@ -66,6 +73,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         steps_time_us=steps_time_us,
         sustained_time_us=timing.sustained.time_us if timing.sustained else None,
         sustained_clocks=timing.sustained.clocks if timing.sustained else None,
+        energy_j=timing.sustained.energy_j if timing.sustained else None,
         summed_blocks=timing.summed_blocks,
         tokens_per_s=1e6 * deployment.tokens / totals["time_us"] if deployment.tokens and totals["time_us"] else None,
         mfu=_mfu(plan.graph, timing, totals["time_us"]),
@@ -98,7 +106,13 @@ def _options(graph: Graph) -> dict[str, str]:
     return {} if graph.accumulate == FULL_SUMS else {"accumulate": graph.accumulate}
 
 
-def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepResult:
+def _fits_l2(graph: Graph, roofline: Roofline) -> bool:
+    """Tell whether L2 can keep a model's weights from one pass to the next."""
+    held = accumulate(tensor.nbytes for tensor in graph.sources.values())
+    return graph.is_model and all(nbytes <= (roofline.l2_bytes or 0) for nbytes in held)
+
+
+def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError, is_resident: bool) -> StepResult:
     name, layer, dtype, useful_flops = step.name, step.layer, step.dtype.name, step.useful_flops
     if name in timing.non_finite and not (error.nan_count or error.inf_count):
         error = replace(error, **timing.non_finite[name]._asdict())
@@ -114,8 +128,9 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
     elif timed.tuning:
         notes += [f"{c.name} was passed over: {c.failure}." for c in timed.tuning.candidates if c.failure]
     nbytes = step.bytes
-    compute_us, memory_us = floors_us(useful_flops, nbytes, dtype, timing.roofline)
-    prediction, bound = timing.predictions.get(step), "compute" if compute_us > memory_us else "memory"
+    dram_bytes = least_dram_bytes(nbytes, 0 if is_resident else step.traffic.cold_bytes, timing.roofline)
+    floors = floors_us(useful_flops, nbytes, dram_bytes, dtype, timing.roofline)
+    prediction, bound = timing.predictions.get(step), "compute" if floors.compute == max(floors) else "memory"
     work = {
         "name": name,
         "layer": layer,
@@ -131,6 +146,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         "flops": step.flops,
         "useful_flops": useful_flops,
         "bytes": nbytes,
+        "dram_bytes": dram_bytes,
         "intensity": useful_flops / nbytes,
         "buffer_bytes": step.outputs[0].nbytes if step.kind == "im2col" else None,
     }
@@ -140,6 +156,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         "kernels": timed.kernels,
         "kernel_names": None if timed.kernel_names is None else list(timed.kernel_names),
         "other_nodes": timed.other_nodes,
+        "in_pass_us": timing.in_pass_us.get(name),
         "spread_us": timed.spread_us,
         "clocks": timed.clocks,
         "tuning": timed.tuning,
@@ -147,7 +164,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError) -> StepR
         "prediction": prediction,
         "notes": notes,
     }
-    return StepResult.computed(work, found, rates(useful_flops, max(compute_us, memory_us), timed.time_us), vars(error))
+    return StepResult.computed(work, found, rates(useful_flops, max(floors), timed.time_us), vars(error))
 
 
 def _covers(graph: Graph, step: Step) -> list[str]:

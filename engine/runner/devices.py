@@ -37,14 +37,20 @@ class Device(Protocol):
     def warnings(self) -> list[str]:
         """Return what has disturbed the device's times so far."""
 
+    def prepare(self, graph: Graph, backend: str, fusion: str) -> None:
+        """Begin whatever a later variant needs that can be done while others are timed."""
+
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress) -> Plan:
         """Plan the graph. For `best`, that takes the times of every backend's steps."""
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
         """Time the plan in short bursts."""
 
-    def sustain(self, plan: Plan) -> Timing:
-        """Time a model's forward pass under continuous load."""
+    def in_pass(self, plan: Plan, timing: PlanTiming) -> dict[str, float]:
+        """Return the time of each of a model's steps within its pass, by name, if the device measures."""
+
+    def sustain(self, plan: Plan, with_energy: bool = False) -> Timing:
+        """Time a model's pass, or a list's rows, under continuous load. Only a measured pass has an energy."""
 
     def errors(
         self, runs: Sequence[tuple[Workload, Plan]], progress: Progress, has_steps: bool = True

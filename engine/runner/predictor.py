@@ -36,6 +36,9 @@ class Predictor:
     def warnings(self) -> list[str]:
         return []
 
+    def prepare(self, graph: Graph, backend: str, fusion: str) -> None:
+        """A predictor compiles nothing."""
+
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         self._simulator.require_dtypes(graph)
         cost = partial(self._simulator.times_us, graph=graph)
@@ -59,7 +62,10 @@ class Predictor:
             notes=(*self._notes, *beyond_calibration(plan, predictions, whole, profile)),
         )
 
-    def sustain(self, plan: Plan) -> Timing:
+    def in_pass(self, plan: Plan, timing: PlanTiming) -> dict[str, float]:
+        return {}
+
+    def sustain(self, plan: Plan, with_energy: bool = False) -> Timing:
         whole = self._passes.get(plan) or self._simulator.plan(plan)[1]
         return Timing(self._simulator.sustained_us(plan, whole.time_us), whole.kernels)
 

@@ -20,7 +20,7 @@ from engine.plan.planner import TORCH_EAGER, USUAL
 from engine.result.schema import Result, Skipped
 from engine.runner.devices import Device, open_device
 from engine.runner.result_builder import ResultBuilder
-from engine.runner.runs import Run, Strategy, timed, with_errors
+from engine.runner.runs import Run, Strategy, prepare, timed, with_errors
 from engine.workload.loading import load
 from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList, Workload, with_dtype
@@ -150,6 +150,8 @@ def time_variants(
         graph = decompose(typed)
         if not done:  # FP8's few more steps must not end a run that is under way
             _require_few_steps(workload, len(graph.ops), variants)
+        for strategy in selection.strategies(workload)[1:]:
+            prepare(graph, strategy, device)
         for strategy in selection.strategies(workload):
             yield timed(typed, graph, strategy, device, progress)
 

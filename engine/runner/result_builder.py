@@ -1,15 +1,14 @@
 """The result builder collects a run's variants as they finish, so that an interrupted run still has a result."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from engine.base.errors import MachineError
 from engine.base.progress import Keep, Progress
-from engine.plan.timing import PlanTiming
 from engine.result.schema import Result, Skipped
 from engine.runner.assemble import assemble
 from engine.runner.devices import Device
 from engine.runner.eager_savings import with_eager_savings
+from engine.runner.last_timings import load_order, with_in_pass, with_sustained
 from engine.runner.runs import Run, separated, software, stored_workload
 from engine.workload.quantisation import UNKNOWN_FORMAT
 from engine.workload.schema import Workload
@@ -38,10 +37,13 @@ class ResultBuilder:
         self.keep(self._unfinished, sum(len(run.plan.steps) for run in self.runs))
 
     def finish(self, progress: Progress) -> Result:
-        """Add the sustained times. They come last, since the load heats the GPU and would slow later bursts."""
+        """Add the times within the pass, and last the sustained ones, whose load would slow any later bursts."""
         for done, run in enumerate(self.runs):
+            progress("Steps in the pass", done, len(self.runs))
+            self.runs[done] = with_in_pass(run, self.device)
+        for done, (place, with_energy) in enumerate(load_order(self.runs)):
             progress("Sustained load", done, len(self.runs))
-            self.runs[done] = replace(run, timing=_sustained(run, self.device))
+            self.runs[place] = with_sustained(self.runs[place], self.device, with_energy)
         return self._result()
 
     def _unfinished(self) -> Result:
@@ -60,13 +62,3 @@ class ResultBuilder:
 def _size_warnings(workload: Workload) -> Iterator[str]:
     if isinstance(workload, Transformer) and (stored := workload.quantisation) and stored.dtype == UNKNOWN_FORMAT:
         yield f"The checkpoint's format is not known, so the sizes here are wrong: {stored.method or 'no method'}."
-
-
-def _sustained(run: Run, device: Device) -> PlanTiming:
-    is_whole = run.plan.graph.is_model and not (run.timing.summed_blocks or run.plan.is_eager)
-    if not is_whole or any(run.timing.steps[step].failure for step in run.plan.steps):
-        return run.timing
-    try:
-        return replace(run.timing, sustained=device.sustain(run.plan))
-    except MachineError as error:
-        return replace(run.timing, notes=(*run.timing.notes, f"No sustained time: {error}."))

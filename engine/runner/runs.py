@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -16,6 +17,7 @@ from engine.graph.graph import Graph
 from engine.numerics.findings import PlanErrors
 from engine.plan.steps import Plan, variant_id
 from engine.plan.timing import PlanTiming
+from engine.result.programs import EAGER
 from engine.result.schema import ErrorCoverage, Skipped
 from engine.runner.devices import Device
 from engine.runner.formats import as_runnable
@@ -31,6 +33,14 @@ class Run:
     plan: Plan
     timing: PlanTiming
     errors: PlanErrors | None = None
+
+
+def prepare(graph: Graph, strategy: Strategy, device: Device) -> None:
+    """Let the device compile ahead for a variant. If that cannot run, `timed` will say why."""
+    backend, fusion = strategy
+    if fusion != EAGER and not cannot_run(backend, graph, device.capability):
+        with suppress(MachineError):
+            device.prepare(graph, backend, fusion)
 
 
 def timed(workload: Workload, graph: Graph, strategy: Strategy, device: Device, progress: Progress) -> Run | Skipped:

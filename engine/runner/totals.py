@@ -1,28 +1,25 @@
 """This adds up the figures of several steps, for a layer or a whole variant."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from engine.result.figures import total
+from engine.result.floors import floors_us
 from engine.result.schema import Clocks, Roofline, Status, StepResult
 
 
-def floors_us(flops: int, nbytes: int, dtype: str, roofline: Roofline) -> tuple[float, float]:
-    """Return the least time that the arithmetic takes, and the least that the memory traffic does."""
-    return flops / roofline.peak_tflops.get(dtype, math.inf) / 1e6, nbytes / roofline.bandwidth_gbs / 1e3
-
-
 def rates(flops: int, floor_us: float, time_us: float | None) -> dict[str, Any]:
+    """The ceilings are rates that other kernels reached, so a step that beats one counts as at it."""
     if not time_us:
         return {"time_us": None, "tflops": None, "roofline_share": None}
-    return {"time_us": time_us, "tflops": flops / time_us / 1e6, "roofline_share": floor_us / time_us}
+    return {"time_us": time_us, "tflops": flops / time_us / 1e6, "roofline_share": min(1.0, floor_us / time_us)}
 
 
 class Totals(NamedTuple):
     """Totals cover all calls. Several steps' share of the roofline is the sum of their floors over their time."""
 
     time_us: float | None
+    in_pass_us: float | None
     spread_us: float | None
     floor_us: float
     kernels: int
@@ -37,12 +34,13 @@ class Totals(NamedTuple):
 
     @classmethod
     def of(cls, step: StepResult, roofline: Roofline) -> Self:
-        """A step that beats its floor, by working in L2, counts as at it: it must not hide what the others waste."""
+        """A step that beats its floor must not hide what the others waste."""
         count, time_us, spread_us = step.count, step.time_us, step.spread_us
         useful_flops, nbytes = step.useful_flops or 0, step.bytes or 0
-        floor_us = min(max(floors_us(useful_flops, nbytes, step.dtype or "", roofline)), time_us or 0)
+        floor_us = min(max(floors_us(useful_flops, nbytes, step.dram_bytes, step.dtype, roofline)), time_us or 0)
         return cls(
             None if time_us is None else time_us * count,
+            None if step.in_pass_us is None else step.in_pass_us * count,
             None if spread_us is None else spread_us * count,
             floor_us * count,
             (step.kernels or 0) * count,
@@ -70,6 +68,7 @@ class Totals(NamedTuple):
     def figures(self) -> dict[str, Any]:
         """Return the fields of `Figures`."""
         return {
+            "in_pass_us": self.in_pass_us,
             "spread_us": self.spread_us,
             "clocks": self.clocks,
             "kernels": self.kernels,
@@ -85,5 +84,5 @@ class Totals(NamedTuple):
         }
 
 
-NO_TOTALS = Totals(0.0, 0.0, 0.0, 0, 0, 0, 0, 0, 0, 0.0, None, "ok")
+NO_TOTALS = Totals(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0, 0, 0, 0.0, None, "ok")
 """An untimed step adds these to its layer and its variant."""

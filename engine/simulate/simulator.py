@@ -22,6 +22,7 @@ from engine.simulate.work import Table, plain_gemm, work_of, works_of
 _RESIDENT_SHARE = 0.6  # of L2: a model this small keeps its weights there
 _LARGE_GEMMS = ((8192, 8192, 4096), (4096, 4096, 4096), (4096, 4096, 2048))
 _COPY_BYTES = 512 << 20
+_L2_BYTES_PER_CLOCK = 33  # for each SM, as measured on an H100
 _IN_A_REAL_PASS = Interval(low=0.97, high=1.03)
 """A pass's kernels sum to within this much of what they take alone, since L2 and the clocks are otherwise."""
 
@@ -110,12 +111,13 @@ class Simulator:
 
     def sustained_us(self, plan: Plan, burst_us: float) -> float:
         peaks = self.roofline.peak_tflops
-        at_peak_ps = sum(step.useful_flops / peaks[step.dtype.name] for step in plan.steps if step.useful_flops)
-        return sustained_us(burst_us, plan.graph.passes * at_peak_ps / burst_us / 1e6, sustained_share(self.profile))
+        busy = ((step, plan.graph.counts.get(step.layer, 1)) for step in plan.steps if step.useful_flops)
+        at_peak_ps = sum(count * step.useful_flops / peaks[step.dtype.name] for step, count in busy)
+        return sustained_us(burst_us, at_peak_ps / burst_us / 1e6, sustained_share(self.profile))
 
     @cached_property
     def roofline(self) -> Roofline:
-        """The bandwidth that a large copy reaches, and the best rate of some large GEMMs."""
+        """The bandwidth that a large copy reaches, that of L2, and the best rate of some large GEMMs."""
         dtypes = list(self.profile.specs.gemm_tflops)
         gemms = [plain_gemm(dtype, *shape) for dtype in dtypes for shape in _LARGE_GEMMS]
         copy = Work("pointwise", "own", "fp16", 0, _COPY_BYTES, _COPY_BYTES, 1 << 14, 1 << 14, in_place=1)
@@ -123,7 +125,12 @@ class Simulator:
         peaks = dict.fromkeys(dtypes, 0.0)
         for gemm, each in zip(gemms, found, strict=True):
             peaks[gemm.dtype] = max(peaks[gemm.dtype], 2 * gemm.m * gemm.n * gemm.k / each.time_us / 1e6)
-        return Roofline(peak_tflops=peaks, bandwidth_gbs=2 * _COPY_BYTES / copied.time_us / 1e3, source="predicted")
+        gpu, bandwidth_gbs = self.profile.specs, 2 * _COPY_BYTES / copied.time_us / 1e3
+        return Roofline(
+            peak_tflops=peaks, bandwidth_gbs=bandwidth_gbs, source="predicted",
+            l2_bandwidth_gbs=max(bandwidth_gbs, _L2_BYTES_PER_CLOCK * gpu.sms * gpu.clock_mhz / 1e3),
+            l2_bytes=int(gpu.l2_mib * 2**20),
+        )  # fmt: skip
 
     def _of_steps(self, steps: Sequence[Step], graph: Graph) -> list[_Estimate]:
         """Return each step's estimate. Those that the graph has not needed before are predicted together."""

@@ -73,7 +73,8 @@ def test_ctrl_c_in_the_sustained_load_keeps_the_errors(run_cli, monkeypatch, tmp
     assert run_cli(*SMALL, "--out", "r.json")[0] == 130
     variants = kept(tmp_path).variants
     assert all(variant.error > 0 for variant in variants)
-    assert [variant.sustained_time_us is not None for variant in variants] == [True] + 4 * [False]
+    by_time = sorted(variants, key=lambda variant: variant.time_us)
+    assert [variant.sustained_time_us is not None for variant in by_time] == [True] + 4 * [False]
 
 
 def test_ctrl_c_in_a_search_keeps_the_single_dtypes(run_cli, monkeypatch, tmp_path):

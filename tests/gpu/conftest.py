@@ -19,8 +19,10 @@ def own_tile_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def short_sustained_load(monkeypatch):
-    monkeypatch.setattr("engine.gpu.timer._SUSTAINED_WARM_UP_S", 0.0)
-    monkeypatch.setattr("engine.gpu.timer._SUSTAINED_WINDOW_S", 0.01)
+    for name in ("sustained._COLD_START_S", "sustained._WARM_START_S", "sustained._WINDOW_S"):
+        monkeypatch.setattr(f"engine.gpu.{name}", 0.0)
+    monkeypatch.setattr("engine.gpu.sustained._ROUND_US", 5000)
+    monkeypatch.setattr("engine.cuda.power.LEAST_WINDOW_S", 0.0)
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -11,11 +12,12 @@ from engine.backends.hgemm.ladder import RUNGS
 from engine.backends.hgemm.launches import KERNELS as HGEMM_KERNELS
 from engine.backends.hgemm.launches import hgemm_recipe, mma_launch
 from engine.backends.hgemm.mma_tiles import MMA_TILES
-from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, WGMMA_TILES
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, SHARING_SPLIT_TILES, WGMMA_TILES
 from engine.base.dtypes import DTYPES, FP16
 from engine.base.weight_formats import FP8_BLOCK
 from engine.cuda import compiler
-from engine.gpu.copy import copy_launch
+from engine.cuda.graphs import FILL
+from engine.gpu.copy import copy_launch, l2_launch
 from engine.ops import KERNELS
 from engine.ops.attention import Attention
 from engine.ops.window import Window
@@ -98,6 +100,7 @@ def test_memory_kernels(capability):
     elsewhere |= {KERNELS / f"{name}.cu" for name in ("choose", "sort_choices", "move_rows") if capability < 80}
     elsewhere |= {launch.source.file for launch in training_launches("bf16", 90)}
     assert {launch.source.file for launch in launches[1:]} | elsewhere == set(KERNELS.glob("*.cu"))
+    launches += [l2_launch(132, 50 << 20), replace(launches[0], source=FILL)]
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
 
 
@@ -225,7 +228,8 @@ def test_training_epilogues_never_spill(epilogue, are_all):
     step = training_step(
         "gemm", "fp16", 4096, 4096, 4096, epilogue, trans_x=epilogue == "bias_grad", trans_w=is_backward
     )
-    tiles = [tile for tile in (*BACKWARD_TILES, *RANK_TILES, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
+    sharing = SHARING_SPLIT_TILES if epilogue in ("", "accumulate", "accumulate_fp32", "bias_grad") else ()
+    tiles = [tile for tile in (*BACKWARD_TILES, *RANK_TILES, *sharing, *WGMMA_TILES) if tile.can_run(step, step.gemm)]
     assert len(tiles) > 20
     largest = sorted(tiles, key=lambda tile: tile.sums_per_lane)[-2:]
     assert_no_spills(step, tiles if are_all else largest if epilogue else tiles[: len(BACKWARD_TILES) : 3])

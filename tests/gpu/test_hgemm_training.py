@@ -7,7 +7,7 @@ import pytest
 
 from engine.backends.hgemm.launches import hgemm_recipe
 from engine.backends.hgemm.tile_choice import GpuLimits, shortlist
-from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, WGMMA_TILES
+from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, SHARING_SPLIT_TILES, WGMMA_TILES
 from engine.base.arrays import NUMPY
 from engine.graph.check import check
 from engine.graph.data import draw
@@ -147,6 +147,14 @@ def test_bias_gradients_have_the_same_bits_on_a_full_gpu(executor, hopper, epilo
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_backward_tile(executor, hopper, launch, layout, share):
     assert_right(executor, launch, ragged_steps("", "fp16", layout), (*BACKWARD_TILES, *RANK_TILES)[share::SHARES])
+
+
+@pytest.mark.parametrize("epilogue", ["", "accumulate", "accumulate_fp32", "bias_grad"])
+def test_every_tile_that_splits_k_and_shares_its_loads(executor, hopper, launch, epilogue):
+    steps = ragged_steps(epilogue, "bf16", WGRAD)
+    tiles = [tile for tile in SHARING_SPLIT_TILES if tile.can_run(steps[0], steps[0].gemm)]
+    assert len(tiles) > 5
+    assert_right(executor, launch, steps, tiles)
 
 
 @pytest.mark.parametrize("share", range(SHARES))

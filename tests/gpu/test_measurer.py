@@ -12,6 +12,7 @@ from engine.base.progress import silent
 from engine.graph.data import draw
 from engine.passes.precision import decompose
 from engine.plan.ranges import parse_range
+from engine.result.floors import floors_us
 from tests.helpers import HARD_SHAPES, SMALL, distance, float64_values, gemm_list, gemm_step, small
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("short_sustained_load")]
@@ -92,7 +93,7 @@ def bert_twice(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiles")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("engine.backends.hgemm.tile_cache.cache_folder", lambda: folder)
-        patch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
+        patch.setattr("engine.gpu.measurer.Measurer.sustain", lambda *_: None)
         return [engine.profile("bert", device="cuda", error=False).variants for _ in range(2)]
 
 
@@ -101,6 +102,22 @@ def test_berts_steps_sum_to_the_whole(bert_twice):
     for variant in bert_twice[0]:
         assert variant.steps_time_us == pytest.approx(variant.time_us, rel=0.08), variant.id
         assert variant.kernels == sum(step.kernels for step in variant.steps)
+
+
+@pytest.mark.alone
+def test_berts_steps_in_the_pass_sum_to_the_whole_within_two_percent(bert_twice):
+    for variant in bert_twice[0]:
+        assert variant.in_pass_us == pytest.approx(variant.time_us, rel=0.02), (variant.id, variant.notes)
+        assert variant.in_pass_us == pytest.approx(sum(step.in_pass_us for step in variant.steps))
+        assert all(0.6 < step.in_pass_us / step.time_us < 2 for step in variant.steps), variant.id
+
+
+@pytest.mark.alone
+def test_no_step_of_bert_is_clearly_faster_than_its_ceilings_allow(bert_twice):
+    for variant in bert_twice[0]:
+        for step in variant.steps:
+            floors = floors_us(step.useful_flops, step.bytes, step.dram_bytes, step.dtype, variant.roofline)
+            assert max(floors) < 1.03 * step.time_us, (variant.id, step.name)
 
 
 @pytest.mark.alone
@@ -240,6 +257,7 @@ def test_a_model_too_large_is_summed_from_its_blocks(monkeypatch):
     (summed,) = engine.profile(model, **options).variants
     assert whole.summed_blocks is None and summed.summed_blocks == 3  # the first and last layers' norms differ
     assert summed.sustained_time_us is None and any("one distinct block at a time" in note for note in summed.notes)
+    assert summed.in_pass_us == pytest.approx(summed.time_us, rel=0.03), summed.notes
     assert summed.kernels == whole.kernels and summed.time_us == pytest.approx(whole.time_us, rel=0.05)
 
 

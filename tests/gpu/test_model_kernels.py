@@ -136,7 +136,7 @@ def test_cudnns_convolutions(executor, launch, dtype):
 @pytest.mark.parametrize("name", ["experts", "latent", "latent_decode", "translator", "vision", "grouped_decode"])
 def test_a_whole_run_passes_its_checks_and_errs_as_emulated(supported, monkeypatch, name):
     supported("bf16")
-    monkeypatch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
+    monkeypatch.setattr("engine.gpu.measurer.Measurer.sustain", lambda *_: None)
     options = {"backend": "cublas", "fusion": "none,full", "dtype": "bf16"}
     measured, emulated = (engine.profile(small(name), device=device, **options) for device in ("cuda", "h100"))
     assert not measured.skipped
@@ -146,7 +146,7 @@ def test_a_whole_run_passes_its_checks_and_errs_as_emulated(supported, monkeypat
 
 def test_without_cudnn_attention_is_batched_gemms_with_a_note(monkeypatch):
     monkeypatch.setitem(sys.modules, "cudnn", None)
-    monkeypatch.setattr("engine.gpu.measurer.Measurer.sustain", lambda self, plan: None)
+    monkeypatch.setattr("engine.gpu.measurer.Measurer.sustain", lambda *_: None)
     (variant,) = engine.profile(small("vision"), device="cuda", backend="cublas", fusion="framework").variants
     scores = next(step for step in variant.steps if step.name == "layer0.attn.scores")
     assert variant.status == "ok" and variant.error < 3e-3

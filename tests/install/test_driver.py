@@ -127,12 +127,13 @@ def test_every_driver_call_is_in_the_oldest_driver_that_is_accepted():
         (2, 0): "cuModuleGetFunction cuModuleLoadData cuModuleUnload",
         (2, 2): "cuFuncGetAttribute",
         (9, 0): "cuFuncSetAttribute",
-        (10, 0): "cuGraphGetNodes cuGraphNodeGetType",
+        (10, 0): "cuGraphClone cuGraphDestroy cuGraphDestroyNode cuGraphExecDestroy cuGraphGetNodes cuGraphLaunch "
+        "cuGraphMemsetNodeGetParams cuGraphNodeGetType",
         (10, 1): "cuThreadExchangeStreamCaptureMode",
         (11, 6): "cuLaunchKernelEx",
         (11, 7): "cuOccupancyMaxActiveClusters",
-        (12, 0): "cuGraphKernelNodeGetParams cuTensorMapEncodeTiled",
-        (12, 3): "cuFuncGetName cuKernelGetName",
+        (12, 0): "cuGraphAddKernelNode cuGraphInstantiate cuGraphKernelNodeGetParams cuTensorMapEncodeTiled",
+        (12, 3): "cuFuncGetName cuKernelGetName cuStreamGetCaptureInfo",
     }
     oldest = min(driver.cuda for driver in OLDEST_DRIVERS.values())
     available = {name for version, names in introduced.items() if version <= oldest for name in names.split()}

@@ -7,7 +7,14 @@ from hypothesis import strategies as st
 from engine.backends.hgemm import BACKEND
 from engine.backends.hgemm.launches import hgemm_recipe
 from engine.backends.hgemm.tile_choice import shortlist
-from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, SHALLOW_TILES, WGMMA_TILES, WgmmaTile
+from engine.backends.hgemm.wgmma_tiles import (
+    BACKWARD_TILES,
+    RANK_TILES,
+    SHALLOW_TILES,
+    SHARING_SPLIT_TILES,
+    WGMMA_TILES,
+    WgmmaTile,
+)
 from engine.cuda.launch import SCRATCH, TensorMap
 from engine.ops.training_epilogue import ABILITIES, TrainingEpilogue
 from engine.tools.bench.training_steps import training_step
@@ -88,7 +95,7 @@ def test_a_training_step_is_fused_and_every_gemm_has_a_launch(family, abilities)
 
 
 def test_backward_tiles_have_names_of_their_own():
-    names = [tile.name for tile in (*WGMMA_TILES, *BACKWARD_TILES, *RANK_TILES)]
+    names = [tile.name for tile in (*WGMMA_TILES, *BACKWARD_TILES, *RANK_TILES, *SHARING_SPLIT_TILES)]
     assert len(set(names)) == len(names) and set(SHALLOW_TILES) < set(WGMMA_TILES)
 
 
@@ -97,6 +104,14 @@ def test_a_weights_gradient_fills_one_wave():
     assert {first.a, first.b} == {128, 144}  # 6 x 22 tiles, on 132 SMs
     assert (192, 96) in {(tile.a, tile.b) for tile in listed(m=3072, n=768, k=8192, trans_x=True, trans_w=True)}
     assert WgmmaTile(128, 128, "pair", splits=2) in listed(m=1024, n=1024, k=8192, trans_x=True, trans_w=True)
+
+
+def test_only_a_small_weights_gradient_lists_tiles_that_split_k_and_share_loads():
+    def sharing(**row):
+        return [tile for tile in listed(k=8192, **row) if tile in SHARING_SPLIT_TILES]
+
+    assert WgmmaTile(128, 96, "pair", (2, 2), splits=2) in sharing(m=960, n=576, trans_x=True, trans_w=True)
+    assert not sharing(m=3072, n=1024, trans_x=True, trans_w=True) and not sharing(m=960, n=576)
 
 
 @pytest.mark.parametrize(("m", "n"), [(16, 1024), (1024, 16)])

@@ -14,13 +14,13 @@ ROW = {"name": "up", "m": 1000, "n": 1000, "k": 1000, "bias": True, "activation"
 TIMES = {"gemm": 40, "bias": 5, "relu": 4, "residual": 6, "gemm+bias": 41, "gemm+bias+relu": 50}
 
 
-def variant_of(plan, times, whole=None):
+def variant_of(plan, times, whole=None, roofline=ROOFLINE, **more):
     def timing(step):
         time_us = times["+".join(op.label for op in step.ops)]
         return Timing(time_us, kernels=2 if step.gemm else 1, spread_us=0.1, failure=None if time_us else "it is off")
 
     steps = {step: timing(step) for partition in plan.partitions for stage in partition.stages for step in stage}
-    return assemble(plan, PlanTiming("measured", "test", 1 << 30, ROOFLINE, steps, whole), None)
+    return assemble(plan, PlanTiming("measured", "test", 1 << 30, roofline, steps, whole, **more), None)
 
 
 def test_savings_go_rule_by_rule_with_losses_and_refusals():
@@ -62,3 +62,22 @@ def test_a_wrong_baseline_is_reported_too():
     variant = variant_of(plan_of(gemm_list(ROW), "cublaslt", "epilogues"), TIMES | {"gemm": None})
     assert variant.status == "ok" and has_wrong_kernel(Result(variants=[variant]))
     assert any("wrong" in note for note in variant.notes)
+
+
+def test_times_in_the_pass_add_up_by_layer_and_leave_the_times_alone_as_they_are():
+    plan = plan_of(small("mlp", activation="relu"), "cublas", "none")
+    in_pass_us = {step.name: 10.0 + place for place, step in enumerate(plan.steps)}
+    variant = variant_of(plan, TIMES, Timing(160, kernels=7), in_pass_us=in_pass_us)
+    assert [layer.in_pass_us for layer in variant.layers] == [10 + 11 + 12, 13 + 14 + 15, 16 + 17]
+    assert [layer.time_us for layer in variant.layers] == [49, 49, 45]
+    assert (variant.in_pass_us, variant.steps_time_us, variant.time_us) == (108, 143, 160)
+    assert variant_of(plan, TIMES, Timing(160, kernels=7)).in_pass_us is None
+
+
+@pytest.mark.parametrize(("l2_bytes", "dram_bytes", "floor_us"), [(8e6, 0, 6e6 / 4e6), (2e6, 4e6, 4e6 / 1e6)])
+def test_activations_that_fit_l2_are_judged_by_its_ceiling(l2_bytes, dram_bytes, floor_us):
+    roofline = ROOFLINE.model_copy(update={"l2_bandwidth_gbs": 4000, "l2_bytes": int(l2_bytes)})
+    gemm, *_, residual = variant_of(plan_of(gemm_list(ROW), "cublas", "none"), TIMES, roofline=roofline).steps
+    assert (residual.bytes, residual.dram_bytes) == (6e6, dram_bytes)
+    assert residual.roofline_share == pytest.approx(floor_us / TIMES["residual"])
+    assert gemm.dram_bytes == 2e6 + max(0, 4e6 - l2_bytes), "its weights come from memory"

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from engine.backends.backend import Library
+from engine.backends.cudnn.frontend import import_frontend
 from engine.backends.cudnn.sinks import sinks_launch
 from engine.base.dtypes import FP32, TF32
 from engine.base.errors import MachineError, first_line
@@ -102,8 +103,7 @@ class Cudnn(Library):
 
     def _open(self) -> None:
         if self._handle is None:
-            import cudnn
-
+            cudnn = import_frontend()
             expose_runtime()
             self._library, self._handle = cudnn, cudnn.create_handle()
 

@@ -13,6 +13,7 @@ from engine.backends.hgemm.wgmma_tiles import (
     LARGE_CLUSTER_SMS,
     RANK_TILES,
     SHALLOW_TILES,
+    SHARING_SPLIT_TILES,
     WGMMA_TILES,
     WgmmaTile,
 )
@@ -64,6 +65,7 @@ def shortlist(group: FusionGroup, gemm: Gemm, gpu: GpuLimits) -> list[Tile]:
         by_tma = _with_backward_tiles(group, gemm, by_tma, gpu.sms)
     if by_tma and gemm.batch == 1:
         by_tma = list(dict.fromkeys([*by_tma, *_adapter_tiles(group, gemm, gpu.sms)]))
+        by_tma += _small_gradient_tiles(group, gemm, gpu.sms)
     in_rows = [replace(tile, in_rows=True) for tile in by_tma if _order_is_open(group, gemm, tile, gpu.sms)]
     fed = [tile for tile in wgmma if tile.fed and tile.oriented(*unaligned)[0] and not tile.has_ragged_b(gemm)]
     others: list[Sequence[Tile]] = [in_rows, fed, mma if any(unaligned) or not by_tma else []]
@@ -99,6 +101,14 @@ def _adapter_tiles(group: FusionGroup, gemm: Gemm, sms: int) -> Iterator[WgmmaTi
     for tile in tiles:
         blocks = math.prod(tile.clusters(group, gemm)) * tile.cluster_size
         if tile.can_run(group, gemm) and blocks >= sms / 3 and (tile.splits == 1 or blocks <= 2 * sms):
+            yield tile
+
+
+def _small_gradient_tiles(group: FusionGroup, gemm: Gemm, sms: int) -> Iterator[WgmmaTile]:
+    """Yield the tiles that cover a weight's gradient in most of one wave. Only timing can rank them."""
+    for tile in SHARING_SPLIT_TILES if gemm.trans_x and min(gemm.m, gemm.n) > _THIN else ():
+        blocks = math.prod(tile.clusters(group, gemm)) * tile.cluster_size
+        if sms / 2 < blocks <= sms and tile.can_run(group, gemm):
             yield tile
 
 

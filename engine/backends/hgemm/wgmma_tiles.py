@@ -250,6 +250,15 @@ WGMMA_TILES = (
     WgmmaTile(64, 16, "solo", swapped=True, splits=8, blocks_per_sm=2, fed=True),
 )
 
+SHARING_SPLIT_TILES = (
+    *(WgmmaTile(128, b, "pair", cluster, splits=2) for b, cluster in ((96, (2, 2)), (160, (4, 1)))),
+    *(WgmmaTile(128, 128, "pair", (4, 1), swapped, splits=2) for swapped in (False, True)),
+    WgmmaTile(128, 64, "pair", _ALONG_B, splits=3),
+    *(WgmmaTile(64, b, "solo", _ALONG_A, splits=splits) for b, splits in ((128, 2), (128, 3), (192, 4))),
+)
+"""These compete for a small weight's gradient. Splitting k fills the SMs, and L2 is then the limit unless the blocks
+also share their loads."""
+
 BACKWARD_TILES = (
     # A weight's gradient has a long k, and often too few large tiles for the SMs.
     *(WgmmaTile(128, b, "pair", splits=2) for b in (96, 128, 192)),

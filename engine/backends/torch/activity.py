@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.base.errors import MachineError
 from engine.ops.aten.invoke import torch
@@ -28,15 +28,8 @@ def activities(work: Callable[[Mark], None]) -> list[list[Activity]]:
         marks += 1
         torch.cuda._sleep(1)  # an empty kernel on the stream, so that the GPU's own order tells the groups apart
 
-    torch.cuda.synchronize()
-    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    with warnings.catch_warnings(action="ignore"), profile:  # it warns about schedules, which are not used
-        work(mark)
-        torch.cuda.synchronize()
-    events = profile.profiler.kineto_results.events()  # the profile's own list is slow to make
-    on_gpu = [each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA]
     groups: list[list[Activity]] = [[]]
-    for event in sorted(on_gpu, key=lambda each: each.start_ns()):
+    for event in _gpu_events(lambda: work(mark)):
         if _MARKER in (name := event.name()):
             groups.append([])
         else:
@@ -46,3 +39,21 @@ def activities(work: Callable[[Mark], None]) -> list[list[Activity]]:
             f"PyTorch's profiler saw {len(groups) - 1:,} of {marks:,} calls; it needs CUPTI, and no other profiler"
         )
     return groups[:-1]
+
+
+def gpu_spans(work: Callable[[], None]) -> list[tuple[int, int]]:
+    """Do the work, and return the start and the end of each of the GPU's activities, in nanoseconds."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        raise MachineError("another profiler holds CUPTI: PyTorch's is running")
+    return [(each.start_ns(), each.start_ns() + each.duration_ns()) for each in _gpu_events(work)]
+
+
+def _gpu_events(work: Callable[[], None]) -> list[Any]:
+    torch.cuda.synchronize()
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    with warnings.catch_warnings(action="ignore"), profile:  # it warns about schedules, which are not used
+        work()
+        torch.cuda.synchronize()
+    events = profile.profiler.kineto_results.events()  # the profile's own list is slow to make
+    on_gpu = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)
+    return sorted(on_gpu, key=lambda each: each.start_ns())

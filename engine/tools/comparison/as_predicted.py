@@ -3,7 +3,7 @@
 from engine.result.schema import PassPrediction, Prediction, Variant
 from engine.tools.comparison.matching import timed_steps
 
-_MEASURED_ONLY = dict.fromkeys(("spread_us", "clocks", "tflops", "roofline_share", "error"))
+_MEASURED_ONLY = dict.fromkeys(("in_pass_us", "spread_us", "clocks", "tflops", "roofline_share", "error"))
 
 
 def has_prediction(variant: Variant) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from engine.analysis.context import headline
 from engine.result.figures import total
+from engine.result.in_pass import shown_source, without_in_pass
 from engine.result.schema import Result, Variant
 from engine.result.training import is_training
 from engine.tools.comparison.differences import result_differences, variant_differences
@@ -42,9 +43,17 @@ def _extent(result: Result, variant: Variant) -> Extent:
     return "list" if result.workload.get("kind") == "gemm" else "pass"
 
 
+def _timed_alike(a: Variant, b: Variant) -> tuple[Variant, Variant]:
+    """Times within a pass compare only with their like, or with a trace's. Otherwise both sides give theirs alone."""
+    if all(each.in_pass_us is not None or each.source == "traced" for each in (a, b)):
+        return a, b
+    return without_in_pass(a), without_in_pass(b)
+
+
 def _pair(side_a: tuple[Result, Variant], side_b: tuple[Result, Variant]) -> Pair:
-    training = as_training_steps(side_a[1], side_b[1])
-    one, other = training or (side_a[1], side_b[1])
+    alike = _timed_alike(side_a[1], side_b[1])
+    training = as_training_steps(*alike)
+    one, other = training or alike
     extent_a, extent_b = _extent(side_a[0], one), _extent(side_b[0], other)
     matches, sources = matches_of(one, other), (one.source, other.source)
     matched = [match for match in matches if match.a and match.b]
@@ -86,6 +95,7 @@ def _totals(variant: Variant, extent: Extent, sides: Sequence[Side], matched: Se
         source=variant.source,
         extent=extent,
         status=variant.status,
+        steps_source=shown_source(variant),
         steps_time_us=steps_us,
         matched_share=matched_us / steps_us if steps_us and matched_us is not None else None,
         sustained_time_us=variant.sustained_time_us,

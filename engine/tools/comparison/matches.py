@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from engine.analysis.summary import shape_text
 from engine.result.figures import total
+from engine.result.in_pass import shown_us
 from engine.result.schema import Status, StepResult, Variant
 from engine.tools.comparison.matching import Group, Part, match_steps
 from engine.tools.comparison.noise import change, noise
@@ -11,6 +12,7 @@ from engine.tools.comparison.records import Match, Side
 from engine.traces.kernel_names import function_name
 
 _WORST_FIRST: tuple[Status, ...] = ("wrong", "overflow", "ok")
+_IN_PASS_NOISE_US = 0.5  # where one kernel ends and the next begins moves by up to this much between runs
 
 
 def matches_of(a: Variant, b: Variant) -> list[Match]:
@@ -22,6 +24,8 @@ def matches_of(a: Variant, b: Variant) -> list[Match]:
             noise_us = noise(left, right, (a.source, b.source))
             if noise_us is not None:
                 noise_us += _second_stream_us(left, a, right, b) + _second_stream_us(right, b, left, a)
+                if a.in_pass_us is not None:
+                    noise_us = max(noise_us, _IN_PASS_NOISE_US)
             per_call = change(left.time_us, right.time_us, noise_us)
             impact_us = per_call.change_us and per_call.change_us * left.calls
             notes = list(_notes(group, left, right))
@@ -54,7 +58,7 @@ def _side(part: Part, variant: Variant) -> Side:
             summed += value * (step.count / part.calls)
         return summed
 
-    time_us, calls = per_call(lambda step: step.time_us), part.calls / (variant.passes or 1)
+    time_us, calls = per_call(shown_us), part.calls / (variant.passes or 1)
     is_predicted = variant.source == "predicted"
     statuses = {step.status for step in steps}
     return Side(

@@ -86,6 +86,8 @@ class VariantTotals(Timed):
     source: Source
     extent: Extent
     status: Status
+    steps_source: str
+    """This says how its steps' times were found: a measured one's are within the pass, or alone."""
     steps_time_us: float | None
     matched_share: float | None
     sustained_time_us: float | None
@@ -115,6 +117,11 @@ class Pair:
     matches: list[Match] = field(repr=False)
     phases: dict[str, Change] = field(default_factory=dict)
     """If both sides train, this has the change of each phase's time in one training step."""
+
+    @property
+    def how_measured(self) -> str:
+        """These words end a title with the way in which any measured steps were timed."""
+        return next((f", {side.steps_source}" for side in (self.a, self.b) if side.source == "measured"), "")
 
     @property
     def title(self) -> str:

@@ -1,0 +1,83 @@
+"""CUPTI records when each kernel, memset and copy ran on the GPU, within the replay of a graph too."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from contextlib import ExitStack
+from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_size_t, c_uint32, c_void_p
+from functools import cache
+from typing import Any
+
+from engine.base.errors import MachineError
+
+Span = tuple[int, int]
+"""A span is the start and the end of an activity, in nanoseconds."""
+
+_MEMCPY, _MEMSET, _CONCURRENT_KERNEL = 1, 2, 10  # of CUpti_ActivityKind
+_RECORD = struct.Struct("=I12xQQ")  # all three start with their kind, and have their start and end at byte 16
+_MULTIPLE_SUBSCRIBERS = 39
+_FORCED_FLUSH = 1
+_BUFFER_BYTES = 8 << 20
+
+
+class CuptiInUseError(MachineError):
+    """A process can have only one profiler."""
+
+
+class _Cupti:
+    """CUPTI keeps the addresses of the callbacks, so one of these lives as long as the process."""
+
+    def __init__(self) -> None:
+        from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+        try:
+            self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cupti").abs_path)
+        except (DynamicLibNotFoundError, OSError, RuntimeError):
+            raise MachineError("CUPTI was not found; install the CUDA extra again, which brings it") from None
+        self._buffers: dict[int, Any] = {}
+        self._spans: list[Span] = []
+        self._on_request = CFUNCTYPE(None, POINTER(c_void_p), POINTER(c_size_t), POINTER(c_size_t))(self._lend)
+        self._on_complete = CFUNCTYPE(None, c_void_p, c_uint32, c_void_p, c_size_t, c_size_t)(self._read)
+
+    def record(self, work: Callable[[], None]) -> list[Span]:
+        self._spans, subscriber = [], c_void_p()
+        with ExitStack() as cleanup:
+            self._call("cuptiSubscribe", byref(subscriber), None, None)
+            # Detaching leaves CUPTI as a later profiler expects to find it, and keeps it out of later timings.
+            cleanup.callback(self._library.cuptiFinalize)
+            cleanup.callback(self._library.cuptiUnsubscribe, subscriber)
+            self._call("cuptiActivityRegisterCallbacks", self._on_request, self._on_complete)
+            cleanup.callback(self._library.cuptiActivityFlushAll, _FORCED_FLUSH)
+            for kind in (_MEMCPY, _MEMSET, _CONCURRENT_KERNEL):
+                self._call("cuptiActivityEnable", kind)
+                cleanup.callback(self._library.cuptiActivityDisable, kind)
+            work()
+        return sorted(self._spans)
+
+    def _lend(self, address: Any, size: Any, most_records: Any) -> None:
+        buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()
+        self._buffers[ctypes.addressof(buffer)] = buffer
+        address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
+
+    def _read(self, _context: int, _stream: int, address: int, _size: int, filled: int) -> None:
+        buffer, record = self._buffers.pop(address), c_void_p()
+        while not self._library.cuptiActivityGetNextRecord(buffer, c_size_t(filled), byref(record)):
+            kind, start, end = _RECORD.unpack_from(buffer, (record.value or 0) - address)
+            if kind in (_MEMCPY, _MEMSET, _CONCURRENT_KERNEL) and end:  # a record without times has zeros
+                self._spans.append((start, end))
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        if (status := getattr(self._library, function)(*arguments)) == _MULTIPLE_SUBSCRIBERS:
+            raise CuptiInUseError("another profiler holds CUPTI, such as Nsight Systems, or PyTorch's once it has run")
+        if status:
+            name = c_char_p()
+            self._library.cuptiGetResultString(status, byref(name))
+            raise MachineError(f"{function} failed with {name.value.decode() if name.value else status}")
+
+
+_cupti = cache(_Cupti)
+
+
+def gpu_spans(work: Callable[[], None]) -> list[Span]:
+    """Do the work, which must wait for the GPU, and return the spans of its activities by their start."""
+    return _cupti().record(work)

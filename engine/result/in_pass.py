@@ -1,0 +1,40 @@
+"""A view of where the time goes shows each step's time within the pass, or its time alone if it has no other."""
+
+from collections.abc import Iterable
+
+from engine.result.schema import Figures, StepResult, Variant
+
+IN_PASS, ALONE = "measured in the pass", "measured alone"
+
+
+def shown_us(figures: Figures) -> float | None:
+    """Return the time to show for a step or a layer."""
+    return figures.time_us if figures.in_pass_us is None else figures.in_pass_us
+
+
+def shown_sum_us(variant: Variant) -> float | None:
+    """Return the sum of the times that are shown for the variant's steps."""
+    return variant.steps_time_us if variant.in_pass_us is None else variant.in_pass_us
+
+
+def shown_source(variant: Variant) -> str:
+    """Say how the times that are shown for the variant's steps were found."""
+    return variant.source if variant.source != "measured" else ALONE if variant.in_pass_us is None else IN_PASS
+
+
+def shown_sources(variants: Iterable[Variant]) -> str:
+    return " or ".join(dict.fromkeys(map(shown_source, variants)))
+
+
+def with_time(step: StepResult, time_us: float) -> StepResult:
+    """Return the step with another time, and the rates that follow from it."""
+    share = step.roofline_share and step.time_us and min(1.0, step.roofline_share * step.time_us / time_us)
+    tflops = step.useful_flops and step.useful_flops / time_us / 1e6
+    return step.model_copy(update={"time_us": time_us, "tflops": tflops, "roofline_share": share, "spread_us": None})
+
+
+def without_in_pass(variant: Variant) -> Variant:
+    if variant.in_pass_us is None:
+        return variant
+    steps = [step.model_copy(update={"in_pass_us": None}) for step in variant.steps]
+    return variant.model_copy(update={"in_pass_us": None, "steps": steps})
