@@ -24,8 +24,8 @@ from engine.backends.registry import BACKENDS
 from engine.base.errors import InputError
 from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.passes.fusion_rules import FUSIONS
-from engine.result.programs import EAGER, TORCH
-from engine.result.schema import Result
+from engine.result.programs import TORCH
+from engine.result.schema import EAGER, Result
 from engine.simulate.catalogue import profile_names
 from engine.tools.standing import subject
 from engine.workload.schema import without_real_values

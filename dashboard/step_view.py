@@ -10,7 +10,7 @@ from dashboard.style import duration, number, with_dtypes
 from engine.analysis.layers import dtypes_by_name
 from engine.base.names import told_apart
 from engine.base.units import size_text, with_human_times
-from engine.result.in_pass import shown_source
+from engine.result.in_pass import alone_us, shown_source
 from engine.result.optimizer_steps import ops_text
 from engine.result.schema import StepResult, Variant
 
@@ -34,7 +34,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
         )
         with st.expander("Its shape, kernels and notes"):
             kernels = [f"Kernel: {name}" for name in step.kernel_names or ()]
-            widgets.text("\n".join(_facts(step, int(row["calls"]), row["roofline_share"])))
+            widgets.text("\n".join(_facts(variant, step, int(row["calls"]), row["roofline_share"])))
             widgets.lines([*kernels, *map(with_human_times, step.notes)])
         if step.tuning and step.tuning.candidates[1:] and url.toggle("Autotuning candidates", "candidates"):
             rows = pd.DataFrame([each.model_dump() for each in step.tuning.candidates])
@@ -43,7 +43,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
             tables.table("candidates", rows, {**columns, "failure": "failure"}, step=step.name, source=step.source)
 
 
-def _facts(step: StepResult, calls: int, roofline_share: float) -> Iterator[str]:
+def _facts(variant: Variant, step: StepResult, calls: int, roofline_share: float) -> Iterator[str]:
     yield f"Step: {step.name}, the first of {calls:,} calls" if calls > 1 else f"Step: {step.name}"
     how = [f"{word} {value}" for word, value in (("in", step.dtype), ("on", step.backend)) if value]
     yield " ".join(["Work:", ops_text(step) or step.kind, *how])
@@ -55,8 +55,8 @@ def _facts(step: StepResult, calls: int, roofline_share: float) -> Iterator[str]
     if step.bound:
         share = f", at {roofline_share:.0%} of the roofline" if roofline_share > 0 else ""
         yield f"Bound: {step.bound}{share}"
-    if step.in_pass_us is not None:
-        yield f"Alone: {duration(step.time_us)}, which the spread and the prediction are of"
+    if time_us := alone_us(variant, step):
+        yield f"Alone: {duration(time_us)}, which the spread and the prediction are of"
     if step.spread_us is not None:
         yield f"Spread: {duration(step.spread_us)}"
     if predicted := step.prediction:

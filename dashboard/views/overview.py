@@ -56,11 +56,11 @@ CARDS = {
         "layers",
         "The time that each shape would save over all its calls, if it ran as predicted or were padded.",
     ),
-    "time": ("Time by layer", "layers", "The figure is one whole pass. The bars sum steps, which are timed alone."),
+    "time": ("Time by layer", "layers", "The figure is one whole pass. The bars are sums of its steps."),
     "step": (
         "Step",
         "layers",
-        "The figure is one whole training step, and the phases sum steps that are timed alone. MFU is the model's "
+        "The figure is one whole training step, and the phases are sums of its steps. MFU is the model's "
         "FLOPs, without recomputation, over that time and the dtype's quoted peak.",
     ),
     "memory": ("Memory", "layers", "The tensors' peak, computed. Dotted lines divide the phases."),

@@ -9,9 +9,9 @@ import pandas as pd
 from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused, ranked_shape
-from engine.result.in_pass import ALONE, IN_PASS, shown_source
+from engine.result.in_pass import ALONE, IN_PASS, alone_us, shown_source
 from engine.result.optimizer_steps import ops_text
-from engine.result.schema import PassPrediction, Prediction, Variant
+from engine.result.schema import EAGER, PassPrediction, Prediction, Variant
 
 _VARIANT_LABELS = ("backend", "fusion", "dtype", "source", "status")
 _VARIANT_FIGURES = (
@@ -97,6 +97,7 @@ def memory_table(variants: Iterable[Variant]) -> pd.DataFrame:
 def with_shown_times(steps: pd.DataFrame) -> pd.DataFrame:
     """Return a `step_table` whose `time_us` is within the pass where that is known, and whose `source` says so."""
     is_in_pass = steps["in_pass_us"].notna().groupby(steps["variant"]).transform("any")
+    is_in_pass |= (steps["fusion"] == EAGER) & (steps["source"] == "measured")
     source = steps["source"].mask(steps["source"] == "measured", ALONE).mask(is_in_pass, IN_PASS)
     return steps.assign(time_us=steps["in_pass_us"].fillna(steps["time_us"]), alone_us=steps["time_us"], source=source)
 
@@ -135,7 +136,7 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     rows = [
         (
             *(step.name, ops_text(first), shape_text(first.gemm), step.status, *labels(first)),
-            *(step.calls, step.total_us, None if first.in_pass_us is None else step.steps[0].time_us),
+            *(step.calls, step.total_us, alone_us(variant, step.steps[0])),
             *(first.tflops or None, *figures(first), *_predicted(first.prediction)),
             *(first.prediction and first.prediction.outside, places[id(step.steps[0])]),
         )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from engine.analysis.summary import shape_text, total_us
+from engine.analysis.summary import shape_text
 from engine.result.figures import SAME_WITHIN, total
 from engine.result.schema import ConvolutionResult, Variant
 
@@ -74,7 +74,7 @@ def fold_convolutions(variant: Variant) -> list[FoldedConvolution]:
 
 
 def im2col_us(variant: Variant) -> float:
-    return sum(total_us(step) for step in variant.steps if step.kind == "im2col")
+    return sum((step.time_us or 0) * step.count for step in variant.steps if step.kind == "im2col")
 
 
 def saved_by_cudnn_us(variant: Variant) -> float | None:

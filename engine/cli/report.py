@@ -26,7 +26,7 @@ from engine.cli.savings_report import print_rule_savings, print_site_savings
 from engine.cli.table import print_filled, print_side_by_side, print_table
 from engine.cli.training_report import print_layer_phases, print_peaks, print_phases
 from engine.result.figures import total
-from engine.result.in_pass import shown_source, shown_sources, shown_sum_us, shown_us
+from engine.result.in_pass import alone_us, shown_source, shown_sources, shown_sum_us, shown_us
 from engine.result.optimizer_steps import shown_ops
 from engine.result.programs import program_lines
 from engine.result.schema import Figures, LayerResult, Prediction, Result, StepResult, Variant
@@ -126,7 +126,7 @@ def _print_steps(variant: Variant, console: Console) -> None:
             shape_text(step.first.gemm) or (size(step.first.buffer_bytes) if step.first.buffer_bytes else ""),
             f"{step.calls:,}",
             _time(step.first.time_us, step.status),
-            "" if step.first.in_pass_us is None else duration(step.steps[0].time_us),
+            duration(alone_us(variant, step.steps[0])),
             *_prediction_cells(step.steps[0]),
             number(step.total_us and whole_us and step.total_us / whole_us, ".0%"),
             number(step.first.kernels, "d"),
@@ -311,8 +311,8 @@ def _print_notes(result: Result, console: Console) -> None:
             lines.append(f"{variant.id}: {overflow_text(overflowed)}.")
     if any((step.roofline_share or 0) > 1 for variant in result.variants for step in variant.steps):
         lines.append("This result's roofline has no ceiling for L2, so a step that works there can pass 100%.")
-    if any(variant.in_pass_us is not None and variant.savings for variant in result.variants):
-        lines.append("Savings and predictions are of steps alone, since a pass runs only one form of each.")
+    if any(variant.in_pass_us is not None for variant in result.variants):
+        lines.append("The steps' sum is of their times in the pass. Savings and predictions are of steps alone.")
     lines += _prediction_lines(result.variants)
     is_list, (coverage, *others) = result.workload.get("kind") == "gemm", coverages(result.variants)
     for variant in result.variants:

@@ -1,11 +1,11 @@
 """The loader compiles `.cu` files on demand, and keeps them loaded on one GPU."""
 
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
+from engine.base.cores import usable_cores
 from engine.base.progress import Progress, silent
 from engine.cuda.compiler import cached_cubin
 from engine.cuda.driver import Module
@@ -47,7 +47,7 @@ class KernelLoader:
 
     def compile_ahead(self, recipes: Iterable[Recipe]) -> None:
         """Start to compile in the background, on all but the cores that launching needs."""
-        self._background = self._background or ThreadPoolExecutor(max(1, (os.cpu_count() or 1) - _SPARE_CORES))
+        self._background = self._background or ThreadPoolExecutor(max(1, usable_cores() - _SPARE_CORES))
         for source in self._missing(recipes):
             if source not in self._ahead:
                 self._ahead[source] = self._background.submit(cached_cubin, source, self.capability)

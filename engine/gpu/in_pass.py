@@ -15,7 +15,7 @@ from engine.cuda.cupti import CuptiInUseError, Span, gpu_spans
 from engine.cuda.graphs import FILL, activity_flags, captured_nodes, small_memset_flags, with_memsets_as_kernels
 from engine.cuda.launch import Launch, Operand, Recipe
 from engine.gpu.forward import ForwardPass
-from engine.gpu.pass_shares import step_times_us
+from engine.gpu.shares import step_times_us
 from engine.gpu.timer import TUNING, CapturedGraph, Replayable, rested, time_bursts
 
 _BURST_US, _MOST_REPLAYS, _LEAST_REPLAYS = 30_000, 24, 4
@@ -60,7 +60,7 @@ class InPassTimer:
                     rested(partial(burst, copy))
 
         stream.synchronize()
-        times_us = step_times_us(_recorded(work), activities, bursts * replays)
+        times_us = step_times_us(_recorded(work, stream.synchronize), activities, bursts * replays)
         return [time_us + count * extra_us for time_us, count in zip(times_us, memsets, strict=True)]
 
     @cached_property
@@ -86,9 +86,9 @@ class InPassTimer:
             yield _Copy(context, launch, graph.calls)
 
 
-def _recorded(work: Callable[[], None]) -> list[Span]:
+def _recorded(work: Callable[[], None], synchronize: Callable[[], None]) -> list[Span]:
     try:
-        return gpu_spans(work)
+        return gpu_spans(work, synchronize)
     except CuptiInUseError:
         # PyTorch's profiler never lets go of CUPTI, so after it has timed torch/eager it records our passes too.
         if activity := sys.modules.get("engine.backends.torch.activity"):

@@ -35,8 +35,7 @@ from engine.plan.memory import lay_out, measuring_footprint, peak_bytes
 from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan, Step
 from engine.plan.timing import PlanTiming, Timing
-from engine.result.programs import EAGER
-from engine.result.schema import Roofline
+from engine.result.schema import EAGER, Roofline
 from engine.result.specs import short_name
 
 _VENDOR_HANDICAP = 1.12  # a vendor's kernel can win by a tenth alone, and still lose within a model

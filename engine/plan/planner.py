@@ -18,7 +18,7 @@ from engine.passes.fuse import Grouping, Offer, apply_rule
 from engine.passes.fusion_rules import ATTENTION_RULES, FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
 from engine.passes.partition import Partition, partitions
 from engine.plan.steps import Plan, PlannedPartition, Rewrite, Stage, Step
-from engine.result.programs import EAGER
+from engine.result.schema import EAGER
 
 USUAL = ("cublaslt", "framework")
 """PyTorch runs this backend and this fusion set."""

@@ -12,7 +12,7 @@ from engine.graph.op import Op
 from engine.ops.aten.matmul import Matmul
 from engine.ops.epilogue import Epilogue, epilogue_of
 from engine.ops.gemm import Gemm, gemm_of
-from engine.result.programs import EAGER
+from engine.result.schema import EAGER
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from engine.result.schema import Figures, StepResult, Variant
+from engine.result.schema import EAGER, Figures, StepResult, Variant
 
 IN_PASS, ALONE = "measured in the pass", "measured alone"
 
@@ -19,7 +19,14 @@ def shown_sum_us(variant: Variant) -> float | None:
 
 def shown_source(variant: Variant) -> str:
     """Say how the times that are shown for the variant's steps were found."""
-    return variant.source if variant.source != "measured" else ALONE if variant.in_pass_us is None else IN_PASS
+    if variant.source != "measured":
+        return variant.source
+    return ALONE if variant.in_pass_us is None and variant.fusion != EAGER else IN_PASS
+
+
+def alone_us(variant: Variant, step: StepResult) -> float | None:
+    """Return the step's time alone, if another is shown. `torch/eager` is only ever timed within its pass."""
+    return None if step.in_pass_us is None or variant.fusion == EAGER else step.time_us
 
 
 def shown_sources(variants: Iterable[Variant]) -> str:

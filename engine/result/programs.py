@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from engine.base.names import first_of
 from engine.base.units import time_text
 from engine.result.in_pass import shown_sum_us, shown_us
-from engine.result.schema import Result, StepResult, Variant
+from engine.result.schema import EAGER, Result, StepResult, Variant
 
-TORCH, EAGER = "torch", "eager"
+TORCH = "torch"
 """Under this backend and fusion a recorded program runs as PyTorch runs it. The fusion has no rules."""
 
 EAGER_MEANING = "PyTorch itself, with a step for each call that the module makes"

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
+EAGER = "eager"
 
 
 Source = Literal["measured", "predicted", "traced"]

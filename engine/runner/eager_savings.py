@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from engine.result.figures import total
-from engine.result.programs import EAGER, TORCH, is_eager
-from engine.result.schema import Saving, SiteCost, StepResult, Variant
+from engine.result.programs import TORCH, is_eager
+from engine.result.schema import EAGER, Saving, SiteCost, StepResult, Variant
 from engine.runner.savings import outcome
 
 PACKING, EPILOGUE, ATTENTION, OTHER_KERNEL = "packing", "epilogue", "attention", "other kernel"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from engine.base.errors import MachineError
+from engine.base.errors import MachineError, first_line
 from engine.runner.devices import Device
 from engine.runner.runs import Run
 
@@ -15,27 +15,29 @@ def with_in_pass(run: Run, device: Device) -> Run:
         return run
     try:
         return replace(run, timing=replace(run.timing, in_pass_us=device.in_pass(run.plan, run.timing)))
-    except MachineError as error:
-        return _noted(run, f"Its steps were timed only alone, and not in the pass: {error}.")
+    except (MachineError, MemoryError) as error:
+        return _noted(run, f"Its steps were timed only alone, and not in the pass: {first_line(error)}.")
 
 
 def load_order(runs: Sequence[Run]) -> Iterator[tuple[int, bool]]:
     """Yield the place of each run that can be loaded, and whether its energy is wanted.
 
-    An energy takes two seconds, so only each dtype's fastest pass has one. The fastest goes first, to heat the GPU.
+    An energy takes two seconds, so only each dtype's fastest pass has one. That goes first, to heat the GPU, and the
+    dtype's others follow it, since they share its weights.
     """
-    dtypes: set[str] = set()
+    by_dtype: dict[str, list[int]] = {}
     for place, run in sorted(enumerate(runs), key=lambda pair: _pass_us(pair[1])):
         if not (run.timing.summed_blocks or run.plan.is_eager or _has_failed(run)):
-            yield place, run.plan.graph.is_model and run.plan.graph.dtype_label not in dtypes
-            dtypes.add(run.plan.graph.dtype_label)
+            by_dtype.setdefault(run.plan.graph.dtype_label, []).append(place)
+    for places in by_dtype.values():
+        yield from ((place, place == places[0] and runs[place].plan.graph.is_model) for place in places)
 
 
 def with_sustained(run: Run, device: Device, with_energy: bool) -> Run:
     try:
         sustained = device.sustain(run.plan, with_energy)
-    except MachineError as error:
-        return _noted(run, f"No sustained time: {error}.")
+    except (MachineError, MemoryError) as error:
+        return _noted(run, f"No sustained time: {first_line(error)}.")
     run = replace(run, timing=replace(run.timing, sustained=sustained))
     if with_energy and run.timing.source == "measured" and sustained and sustained.energy_j is None:
         return _noted(run, "No energy: NVML does not count it on this GPU.")

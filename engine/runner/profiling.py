@@ -150,8 +150,7 @@ def time_variants(
         graph = decompose(typed)
         if not done:  # FP8's few more steps must not end a run that is under way
             _require_few_steps(workload, len(graph.ops), variants)
-        for strategy in selection.strategies(workload)[1:]:
-            prepare(graph, strategy, device)
+        prepare(graph, selection.strategies(workload), device)
         for strategy in selection.strategies(workload):
             yield timed(typed, graph, strategy, device, progress)
 

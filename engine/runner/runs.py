@@ -17,11 +17,12 @@ from engine.graph.graph import Graph
 from engine.numerics.findings import PlanErrors
 from engine.plan.steps import Plan, variant_id
 from engine.plan.timing import PlanTiming
-from engine.result.programs import EAGER
-from engine.result.schema import ErrorCoverage, Skipped
+from engine.result.schema import EAGER, ErrorCoverage, Skipped
 from engine.runner.devices import Device
 from engine.runner.formats import as_runnable
 from engine.workload.schema import Workload
+
+_MOST_OPS_AHEAD = 100
 
 Strategy = tuple[str, str]
 """A strategy is a backend and a fusion set."""
@@ -35,12 +36,17 @@ class Run:
     errors: PlanErrors | None = None
 
 
-def prepare(graph: Graph, strategy: Strategy, device: Device) -> None:
-    """Let the device compile ahead for a variant. If that cannot run, `timed` will say why."""
-    backend, fusion = strategy
-    if fusion != EAGER and not cannot_run(backend, graph, device.capability):
-        with suppress(MachineError):
-            device.prepare(graph, backend, fusion)
+def prepare(graph: Graph, strategies: Sequence[Strategy], device: Device) -> None:
+    """Let the device compile for the later variants while it times the first. `timed` says why one cannot run.
+
+    That would disturb the host's time under `torch/eager`, and a long list takes too long to plan twice.
+    """
+    if graph.recording or (not graph.is_model and len(graph.ops) > _MOST_OPS_AHEAD):
+        return
+    for backend, fusion in strategies[1:]:
+        if fusion != EAGER and not cannot_run(backend, graph, device.capability):
+            with suppress(MachineError):
+                device.prepare(graph, backend, fusion)
 
 
 def timed(workload: Workload, graph: Graph, strategy: Strategy, device: Device, progress: Progress) -> Run | Skipped:

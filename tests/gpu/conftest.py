@@ -25,6 +25,13 @@ def short_sustained_load(monkeypatch):
     monkeypatch.setattr("engine.cuda.power.LEAST_WINDOW_S", 0.0)
 
 
+@pytest.fixture(autouse=True)
+def short_load_on_a_shared_gpu(request):
+    """Only a test that has the GPU to itself can learn anything from a full load."""
+    if request.node.get_closest_marker("gpu") and not request.node.get_closest_marker("alone"):
+        request.getfixturevalue("short_sustained_load")
+
+
 @pytest.fixture(scope="module")
 def measurer():
     device = open_gpu(0)

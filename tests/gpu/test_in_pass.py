@@ -108,19 +108,17 @@ def test_a_list_slows_down_under_load_only_if_it_is_bound_by_arithmetic():
     assert slowdown({"m": 16, "n": 4096, "k": 4096, "count": 3}) == pytest.approx(1, abs=0.04)
 
 
-@pytest.mark.usefixtures("short_sustained_load")
 def test_a_list_that_does_not_fit_at_once_is_loaded_in_groups(monkeypatch):
     from engine.gpu.sustained import ContinuousLoad
 
     groups, time = [], ContinuousLoad.time
     monkeypatch.setattr(ContinuousLoad, "time", lambda self, parts: groups.append(len(parts)) or time(self, parts))
     monkeypatch.setattr("engine.cuda.context.GpuContext.free_bytes", lambda self: 3 << 30)
-    rows = [{"m": 8, "n": 4096, "k": 4096 + 64 * more} for more in range(3)]
+    rows = [{"m": 8, "n": 4096, "k": 4096 + 64 * more, "bias": not more} for more in range(3)]
     (variant,) = engine.profile(gemm_list(*rows), device="cuda", backend="cublas", error=False).variants
-    assert len(groups) > 1 and sum(groups) == 3 and variant.sustained_time_us > 0
+    assert len(groups) > 1 and sum(groups) == 4 and variant.sustained_time_us > 0
 
 
-@pytest.mark.usefixtures("short_sustained_load")
 def test_a_micro_batchs_steps_count_for_each_of_them():
     workload = small("decoder", mode="train", dtype="bf16", micro_batches=3)
     (variant,) = engine.profile(workload, device="cuda", backend="cublas", error=False).variants

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from engine.backends.backend import Backend, Library
 from engine.ops.aten.call import TorchCall
-from engine.result.programs import EAGER
+from engine.result.schema import EAGER
 
 if TYPE_CHECKING:
     from engine.cuda.context import GpuContext

@@ -1,7 +1,6 @@
 """The calibrator times as many cases as fit in a given time."""
 
 import math
-import os
 import statistics
 import time
 from collections import Counter
@@ -11,6 +10,7 @@ from typing import Any
 
 import cupy as cp
 
+from engine.base.cores import usable_cores
 from engine.base.dtypes import FP16
 from engine.base.errors import MachineError, first_line
 from engine.base.progress import Progress
@@ -74,7 +74,7 @@ class Calibrator:
             raise MachineError(f"calibrating needs {needed} of GPU memory, and {size_text(free_bytes)} is free")
         self._buffers = PooledBuffers(context, executor, max_bytes)
         self._queues = list(map(_Queue, case_sources(context.capability, context.l2_bytes, max_bytes, seed)))
-        self._compilers = ThreadPoolExecutor(max(1, _cores() - 2))
+        self._compilers = ThreadPoolExecutor(max(1, usable_cores() - 2))
         self._compiled: dict[KernelSource, Future[bytes]] = {}
         self._rested_at = 0.0
         self._notes = Counter[str]()
@@ -216,11 +216,6 @@ class Calibrator:
         kernel, pointers = self._executor.kernel(step), self._buffers.place(step)
         kernel.launch(pointers)
         return self._burst(self._buffers.graph(kernel, [pointers] * _STREAM_CALLS), samples=7)
-
-
-def _cores() -> int:
-    """Count the cores that this process may use, which in a container can be few of the host's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _launches(kernel: Kernel, pointers: Pointers) -> bool:

@@ -59,4 +59,4 @@ def folded_match_table(pair: Pair) -> "pd.DataFrame":
     table = table.astype(dict.fromkeys(numbers, "float64"))
     relative = table["b_time_us"] / table["a_time_us"].where(table["a_time_us"] > 0) - 1
     verdict = table["verdict"].mask(table["by"] == "only_a", "only in A").mask(table["by"] == "only_b", "only in B")
-    return table.assign(verdict=verdict, relative=relative, a_source=pair.a.source, b_source=pair.b.source)
+    return table.assign(verdict=verdict, relative=relative, a_source=pair.a.steps_source, b_source=pair.b.steps_source)

@@ -14,7 +14,8 @@ from engine.base.errors import InputError
 from engine.base.values import choice, parse_accumulation, parse_dtype, shown
 from engine.passes.fusion_rules import FUSIONS
 from engine.plan.planner import TORCH_EAGER, USUAL
-from engine.result.programs import EAGER, TORCH
+from engine.result.programs import TORCH
+from engine.result.schema import EAGER
 from engine.result.sweep import Point
 from engine.runner.profiling import parse_names
 from engine.tools.sweep.axes import MAX_POINTS, Axis, field_key, parse_axis, typed

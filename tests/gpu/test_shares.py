@@ -6,7 +6,7 @@ import pytest
 
 from engine.base.errors import MachineError
 from engine.cuda.power import power_during
-from engine.gpu.pass_shares import step_times_us
+from engine.gpu.shares import sampled_shares, step_times_us
 
 # The second kernel starts before the first ends, the third step launches nothing, and a memset opens the fourth.
 REPLAY = [(0, 4000), (1000, 9000), (10_000, 10_500), (11_000, 15_000)]
@@ -32,6 +32,12 @@ def test_a_disturbed_replay_is_left_out():
 def test_lost_records_give_no_times():
     with pytest.raises(MachineError, match="recorded 7 activities, where the replays have 8"):
         step_times_us(replays(1, 1)[1:], ACTIVITIES, 2)
+
+
+def test_a_long_list_is_sampled_by_its_time():
+    assert sampled_shares({"a": 1, "b": 3}, 4) == {"a": 0.25, "b": 0.75}
+    shares = sampled_shares({"large": 1000} | dict.fromkeys(range(1000), 1), 10)
+    assert shares == {"large": 0.5} | dict.fromkeys((99, 299, 499, 699, 899), 0.1)
 
 
 def test_power_is_taken_between_two_ticks_of_a_coarse_counter(monkeypatch):
