@@ -170,3 +170,17 @@ def float64_values(graph):
 def distance(actual, expected):
     """Relative L2. It is NaN, which passes no comparison, if any element is."""
     return float(np.linalg.norm(actual.astype(np.float64).ravel() - expected.ravel()) / np.linalg.norm(expected))
+
+
+def bert_with_times_in_the_pass(slowdown=1.5):
+    """Return the example, in whose pass each residual add is slower than alone, by a little more in each layer."""
+    result = engine.Result.load(ROOT / "traces" / "bert.json")
+    for variant in result.variants:
+        for place, step in enumerate(variant.steps):
+            step.in_pass_us = step.time_us * (slowdown + place / 1e4 if step.ops == ["residual"] else 1)
+        for layer in variant.layers:
+            layer.in_pass_us = sum(step.in_pass_us for step in variant.steps if step.layer == layer.name)
+        variant.in_pass_us = sum(layer.in_pass_us for layer in variant.layers)
+        variant.roofline.l2_bandwidth_gbs, variant.roofline.l2_bytes = 8000, 50 << 20
+    result.variants[4].energy_j = 1.25
+    return result

@@ -133,7 +133,7 @@ def test_a_run_exports_its_steps_end_to_end(cli):
     path = bundled("traces") / "bert.json"
     variant = engine.Result.load(path).variants[-1]
     processes, lanes = exported(cli, f"{path}#{variant.id}")
-    assert processes == ["best/full/bf16: measured steps, laid end to end"]
+    assert processes == ["best/full/bf16: steps, measured alone, laid end to end"]
     assert [event["name"] for event in lanes["steps"]] == [step.name for step in variant.steps]
     assert [event["name"] for event in lanes["layers"]] == [layer.name for layer in variant.layers]
     assert sum(event["dur"] for event in lanes["steps"]) == pytest.approx(variant.steps_time_us, rel=1e-4)

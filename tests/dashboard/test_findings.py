@@ -24,7 +24,7 @@ def test_the_first_page_says_where_berts_time_goes_what_fusion_saves_and_what_bf
     assert says(bf16.id, "fastest", f"{speedup:.2f}", "cublaslt/framework/bf16")
     up_us = sum(step.time_us for step in usual.steps if step.name.endswith("mlp.up"))
     assert says("mlp.up", f"{up_us / usual.steps_time_us:.0%}")
-    bars = dashboard.charts[f"Layers of {usual.id}, measured"]
+    bars = dashboard.charts[f"Layers of {usual.id}, measured alone"]
     assert stack_heights(bars) == pytest.approx({layer.name: layer.time_us for layer in usual.layers})
     beyond_us, saved_us = (
         sum(s.before.time_us - s.after.time_us for s in fp16.savings if s.baseline == name)
@@ -132,7 +132,7 @@ def test_the_top_advice_for_gpt2_is_to_pad_its_vocabulary(dashboard):
 
 def test_repeated_layers_fold_and_one_step_opens(dashboard):
     variant = variant_of(example("gpt2"), "cublaslt/framework/fp16")
-    areas = dashboard.example("gpt2").page("layers").charts["Time by layer and step, measured"]["data"][0]
+    areas = dashboard.example("gpt2").page("layers").charts["Time by layer and step, measured alone"]["data"][0]
     layers = [
         label.partition(":")[0] for label, parent in zip(areas["labels"], areas["parents"], strict=True) if not parent
     ]
@@ -161,7 +161,7 @@ def test_a_measurement_stands_against_its_own_prediction(dashboard):
     assert list(rows.loc["mlp.up", ["a_time_us", "b_time_us"]]) == pytest.approx(
         [step.time_us, step.prediction.time_us]
     )
-    assert dashboard.charts["One call, measured and predicted"]["layout"]["yaxis"]["title"]["text"].startswith(
+    assert dashboard.charts["One call, measured alone and predicted"]["layout"]["yaxis"]["title"]["text"].startswith(
         "B, predicted"
     )
 
@@ -175,7 +175,7 @@ def test_two_results_are_compared_by_the_same_variant(dashboard):
     dashboard.start(slower).choose(result="mlp (example)").page("compare").choose(other="result.json")
     assert dashboard.metrics["B against A"] == "1.50x slower"
     assert list(dashboard.tables["comparison"].iloc[0][["step", "change"]]) == ["layer0.linear", "3.00x slower"]
-    bars = dashboard.charts["B against A, measured"]["data"][0]
+    bars = dashboard.charts["B against A, measured alone"]["data"][0]
     assert bars["x"][0] < 0 and bars["marker"]["color"][0] == SLOWER_COLOUR
     memory = next(metric for metric in dashboard.app.metric if "memory" in metric.label)
     a_bytes = variant_of(example("mlp"), dashboard.field("Variant A").value).memory_bytes

@@ -26,8 +26,13 @@ from tests.traces.made import RECORDED, TorchTrace
 
 EXAMPLES = sorted(path.stem for path in bundled("traces").glob("*.json") if not path.stem.endswith("-train"))
 """A training step has other cards and charts, so test_training.py opens its example."""
-SOURCES = ("measured", "predicted", "traced", "computed")
+SOURCES = ("measured", "measured alone", "measured in the pass", "predicted", "traced", "computed")
 BARE_STEP = {"name": "a", "layer": "a", "kind": "new", "source": "traced"}
+
+
+def of_steps(source):
+    """The examples have no times in the pass. test_in_pass.py has those."""
+    return "measured alone" if source == "measured" else source
 
 
 def check_overview(dashboard, result, source):
@@ -46,11 +51,12 @@ def check_overview(dashboard, result, source):
     assert bars["marker"]["color"] == [BACKEND_COLOURS[v.backend] for v in variants]
     sample = " on a sample" * variants[0].error_coverage.sampled
     assert dashboard.charts[f"Error against float64{sample}, {source}"]["data"][0]["x"] == [v.error for v in variants]
-    widths = stack_heights(dashboard.charts[f"Time by kind of step, {source}"], "y", "x")
+    widths = stack_heights(dashboard.charts[f"Time by kind of step, {of_steps(source)}"], "y", "x")
     assert widths == pytest.approx({v.id: v.steps_time_us for v in variants})
 
 
 def check_layers(dashboard, result, variant, source):
+    source = of_steps(source)
     assert sum(dashboard.charts[f"Time by layer and step, {source}"]["data"][0]["values"]) == pytest.approx(
         variant.steps_time_us
     )
@@ -136,8 +142,8 @@ def check_precision(dashboard, result, variant, source):
 def check_roofline(dashboard, variant, source):
     steps = dashboard.csv("roofline")
     assert steps["total_us"].sum() == pytest.approx(variant.steps_time_us)
-    assert set(steps["reached"].round(6)) == {round(step.roofline_share, 6) for step in variant.steps}
-    traces, roofline = dashboard.traces(f"Steps that multiply matrices, {source}"), variant.roofline
+    assert set(steps["reached"].round(6)) == {round(min(1, step.roofline_share), 6) for step in variant.steps}
+    traces, roofline = dashboard.traces(f"Steps that multiply matrices, {of_steps(source)}"), variant.roofline
     points = set(zip(traces["gemm"]["x"], traces["gemm"]["y"], strict=True))
     assert points == {(step.intensity, step.tflops) for step in variant.steps if step.kind == "gemm"}
     peak, slope = roofline.peak_tflops[variant.dtype], traces[f"memory, {roofline.bandwidth_gbs:,.0f} GB/s"]
