@@ -30,12 +30,13 @@ def matrix_steps(steps: pd.DataFrame, roofline: Roofline, longest_us: float) -> 
         ridge = 1e3 * top / l2_gbs
         start = min(left, ridge / 2)
         _ceiling(figure, [start, ridge], [start * l2_gbs / 1e3, top], f"L2, {l2_gbs:,.0f} GB/s", 1, _L2_LINE)
+    steepest = (l2_gbs or roofline.bandwidth_gbs) / 1e3
     near: list[tuple[str, float]] = []
     ranked = sorted(peaks.items(), key=lambda each: each[1])
     for (dtype, peak), (_, next_peak) in pairwise([*ranked, ("", inf)]):
         near.append((dtype, peak))
         line = GUIDE | {"color": dtype_colour(dtype)} if len(peaks) > 1 else GUIDE
-        _ceiling(figure, [peak / slope, right], [peak, peak], f"{short(dtype)}, {peak:,.0f} TFLOP/s", None, line)
+        _ceiling(figure, [peak / steepest, right], [peak, peak], f"{short(dtype)}, {peak:,.0f} TFLOP/s", None, line)
         if next_peak > _NEAR * peak:
             label = "; ".join(f"{short(name)}, {rate:,.0f}" for name, rate in near)
             figure.data[-1].update(text=["", f"{label} TFLOP/s "])
