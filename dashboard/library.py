@@ -10,11 +10,10 @@ import pandas as pd
 import streamlit as st
 
 from dashboard import files, missing, url, widgets
-from engine.analysis.breakdown import with_shown_times
+from engine.analysis.breakdown import shown_step_table
 from engine.analysis.context import headline
 from engine.base.errors import InputError, MachineError
 from engine.result.benchmark import Bench
-from engine.result.frame import step_table
 from engine.result.schema import Result, Variant
 from engine.result.sweep import Sweep
 
@@ -31,7 +30,7 @@ class OpenResult:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return with_shown_times(step_table(self.result.variants))
+        return shown_step_table(self.result.variants)
 
     def steps_of(self, variant: Variant) -> pd.DataFrame:
         return self.cached(_rows_of, self.steps, variant.id)

@@ -56,7 +56,7 @@ def _facts(variant: Variant, step: StepResult, calls: int, roofline_share: float
         share = f", at {roofline_share:.0%} of the roofline" if roofline_share > 0 else ""
         yield f"Bound: {step.bound}{share}"
     if time_us := alone_us(variant, step):
-        yield f"Alone: {duration(time_us)}, which the spread and the prediction are of"
+        yield f"Timed alone: {duration(time_us)}. The spread and the prediction below are for that time."
     if step.spread_us is not None:
         yield f"Spread: {duration(step.spread_us)}"
     if predicted := step.prediction:

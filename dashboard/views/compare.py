@@ -85,7 +85,7 @@ def draw_totals(pair: Pair) -> None:
     for cell, name, side in zip(cells, "AB", sides, strict=False):
         cell.metric(f"{name}, {side.source}", duration(side.time_us))
     sums = " and B's to ".join(duration(side.steps_time_us) for side in sides)
-    about = f"Totals are of whole passes. As below{pair.how_measured}, A's steps sum to {sums}. {NOISE}"
+    about = f"Totals are of whole passes. In the table below{pair.how_measured}, A's steps sum to {sums}. {NOISE}"
     cells[2].metric("B against A", verdict, help=about)
 
 

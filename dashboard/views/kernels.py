@@ -21,11 +21,6 @@ def share(part_us: float, whole_us: float | None) -> str:
     return duration(part_us) + (f" ({part_us / whole_us:.0%})" if whole_us and part_us >= 0 else "")
 
 
-def counted_steps(steps: pd.DataFrame, source: str) -> pd.DataFrame:
-    """A count of kernels is the same in the pass and alone."""
-    return steps.assign(source=source)
-
-
 def draw_overhead(variants: list[Variant], variant: Variant, costs: pd.DataFrame) -> None:
     own, is_traced = costs[costs["variant"] == variant.id].iloc[0], variant.source == "traced"
     mean_us = variant.time_us / variant.kernels if variant.time_us and variant.kernels else None
@@ -77,7 +72,7 @@ def idle_help(variant: Variant) -> str:
 opened = library.chosen_result()
 variants = opened.result.variants
 variant = widgets.choose_variant(variants, subject(opened.result))
-steps = opened.cached(counted_steps, opened.steps_of(variant), variant.source)
+steps = opened.steps_of(variant)
 draw_overhead(variants, variant, opened.cached(launch_table, opened.result))
 
 left, right = st.columns(2, gap="medium")

@@ -100,6 +100,7 @@ def draw_steps(opened: OpenResult, variant: Variant, folded: Largest) -> None:
     widgets.heading(
         f"Steps, {shown_source(variant)}",
         "A step is one op, or several that are fused. Steps that do the same work in different layers share a row. "
+        + ("" if variant.in_pass_us is None else "A prediction is for the step alone, whose time the panel below has. ")
         + ("" if variant.source == "traced" else widgets.ROOFLINE_NOTE),
     )
     if lines := list(filter(None, (kept_text(variant), unknown_text(variant)))):
@@ -118,7 +119,6 @@ def draw_steps(opened: OpenResult, variant: Variant, folded: Largest) -> None:
             "shape": "m x n x k",
             "calls": ("calls", "%,d"),
             "time_us": ("one call", TIME),
-            "alone_us": ("alone", TIME),
             **tables.prediction_columns(variant),
             "tflops": ("TFLOP/s", "%,.1f"),
             "roofline_share": ("roofline", "%.0f%%"),

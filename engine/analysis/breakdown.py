@@ -9,9 +9,10 @@ import pandas as pd
 from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused, ranked_shape
-from engine.result.in_pass import ALONE, IN_PASS, alone_us, shown_source
+from engine.result.frame import step_table
+from engine.result.in_pass import alone_us, shown_source
 from engine.result.optimizer_steps import ops_text
-from engine.result.schema import EAGER, PassPrediction, Prediction, Variant
+from engine.result.schema import PassPrediction, Prediction, Variant
 
 _VARIANT_LABELS = ("backend", "fusion", "dtype", "source", "status")
 _VARIANT_FIGURES = (
@@ -94,12 +95,14 @@ def memory_table(variants: Iterable[Variant]) -> pd.DataFrame:
     return table
 
 
-def with_shown_times(steps: pd.DataFrame) -> pd.DataFrame:
-    """Return a `step_table` whose `time_us` is within the pass where that is known, and whose `source` says so."""
-    is_in_pass = steps["in_pass_us"].notna().groupby(steps["variant"]).transform("any")
-    is_in_pass |= (steps["fusion"] == EAGER) & (steps["source"] == "measured")
-    source = steps["source"].mask(steps["source"] == "measured", ALONE).mask(is_in_pass, IN_PASS)
-    return steps.assign(time_us=steps["in_pass_us"].fillna(steps["time_us"]), alone_us=steps["time_us"], source=source)
+def shown_step_table(variants: Sequence[Variant]) -> pd.DataFrame:
+    """Return a `step_table` whose `time_us` is within the pass where that is known, as its `time_source` says."""
+    steps = step_table(variants)
+    return steps.assign(
+        time_us=steps["in_pass_us"].fillna(steps["time_us"]),
+        alone_us=steps["time_us"],
+        time_source=steps["variant"].map({variant.id: shown_source(variant) for variant in variants}),
+    )
 
 
 def without_untimed_collectives(steps: pd.DataFrame) -> pd.DataFrame:
@@ -107,12 +110,13 @@ def without_untimed_collectives(steps: pd.DataFrame) -> pd.DataFrame:
 
 
 def totals(steps: pd.DataFrame, field: str, *by: str) -> pd.DataFrame:
-    """Sum a field of a `step_table` over all calls, as `value`, for each variant and each group of `by`.
+    """Sum a field of a `shown_step_table` over all calls, as `value`, for each variant and each group of `by`.
 
     Untimed collectives are left out, as they are from a result's own totals.
     """
     steps = without_untimed_collectives(steps)
-    weighted = steps.assign(value=steps[field].astype("float64") * steps["count"])
+    source = steps["time_source" if field == "time_us" else "source"]
+    weighted = steps.assign(value=steps[field].astype("float64") * steps["count"], source=source)
     return sum_by(weighted, ["variant", "backend", "source", *by], ["value"])
 
 

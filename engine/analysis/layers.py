@@ -15,7 +15,7 @@ from engine.result.schema import StepResult, Variant
 
 
 def layer_table(steps: pd.DataFrame, limit: int) -> Largest:
-    """Return the `limit` slowest layers of one variant's `step_table`, in the model's order.
+    """Return the `limit` slowest layers of one variant's `shown_step_table`, in the model's order.
 
     `error` is the largest own error among a layer's steps, and `accumulated_error` is that of its output. `dtype` lists
     those of its GEMMs, or of all its steps if it has no GEMM. A step that reads quantised weights has their format.
@@ -25,8 +25,7 @@ def layer_table(steps: pd.DataFrame, limit: int) -> Largest:
     table = totals(steps, "time_us", "layer").set_index("layer")[["source", "value"]]
     table = table.rename(columns={"value": "time_us"})
     table["share"] = table["time_us"] / table["time_us"].sum(skipna=False)
-    alone = "alone_us" if "alone_us" in steps else "time_us"
-    table["alone_us"] = totals(steps, alone, "layer").set_index("layer")["value"]
+    table["alone_us"] = totals(steps, "alone_us", "layer").set_index("layer")["value"]
     table["kernels"] = totals(steps, "kernels", "layer").set_index("layer")["value"]
     table["error"] = steps["error"].groupby(layer).max(skipna=False)
     table["accumulated_error"] = steps["accumulated_error"].groupby(layer).last(skipna=False)

@@ -309,8 +309,6 @@ def _print_notes(result: Result, console: Console) -> None:
             lines.append(f"{variant.id}: timing the candidates saved {duration(gain_us)} over taking each first one.")
         if overflowed := next((step for step in variant.steps if step.status == "overflow"), None):
             lines.append(f"{variant.id}: {overflow_text(overflowed)}.")
-    if any((step.roofline_share or 0) > 1 for variant in result.variants for step in variant.steps):
-        lines.append("This result's roofline has no ceiling for L2, so a step that works there can pass 100%.")
     if any(variant.in_pass_us is not None for variant in result.variants):
         lines.append("The steps' sum is of their times in the pass. Savings and predictions are of steps alone.")
     lines += _prediction_lines(result.variants)

@@ -1,5 +1,6 @@
 """A plan and its parts are what measuring, predicting and the error pass all read."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -127,6 +128,14 @@ class Plan:
     def steps(self) -> tuple[Step, ...]:
         """Return the steps that a pass launches."""
         return tuple(step for step in self.listed_steps if not step.untimed)
+
+    @cached_property
+    def calls(self) -> Counter[Step]:
+        """Return how often each launched step is called, with equal steps counted together."""
+        calls = Counter[Step]()
+        for step in self.steps:
+            calls[step] += self.graph.counts.get(step.layer, 1)
+        return calls
 
     @cached_property
     def distinct_steps(self) -> tuple[Step, ...]:

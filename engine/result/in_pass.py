@@ -4,8 +4,6 @@ from collections.abc import Iterable
 
 from engine.result.schema import EAGER, Figures, StepResult, Variant
 
-IN_PASS, ALONE = "measured in the pass", "measured alone"
-
 
 def shown_us(figures: Figures) -> float | None:
     """Return the time to show for a step or a layer."""
@@ -21,7 +19,7 @@ def shown_source(variant: Variant) -> str:
     """Say how the times that are shown for the variant's steps were found."""
     if variant.source != "measured":
         return variant.source
-    return ALONE if variant.in_pass_us is None and variant.fusion != EAGER else IN_PASS
+    return "measured alone" if variant.in_pass_us is None and variant.fusion != EAGER else "measured in the pass"
 
 
 def alone_us(variant: Variant, step: StepResult) -> float | None:

@@ -9,7 +9,7 @@ from engine.result.in_pass import shown_sum_us, shown_us
 from engine.result.schema import EAGER, Result, StepResult, Variant
 
 TORCH = "torch"
-"""Under this backend and fusion a recorded program runs as PyTorch runs it. The fusion has no rules."""
+"""Under this backend and the fusion `EAGER`, which has no rules, a recorded program runs as PyTorch runs it."""
 
 EAGER_MEANING = "PyTorch itself, with a step for each call that the module makes"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 from engine.base.dtypes import FULL_SUMS
 from engine.graph.graph import Graph
@@ -108,8 +107,7 @@ def _options(graph: Graph) -> dict[str, str]:
 
 def _fits_l2(graph: Graph, roofline: Roofline) -> bool:
     """Tell whether L2 can keep a model's weights from one pass to the next."""
-    held = accumulate(tensor.nbytes for tensor in graph.sources.values())
-    return graph.is_model and all(nbytes <= (roofline.l2_bytes or 0) for nbytes in held)
+    return graph.is_model and sum(tensor.nbytes for tensor in graph.sources.values()) <= (roofline.l2_bytes or 0)
 
 
 def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError, is_resident: bool) -> StepResult:

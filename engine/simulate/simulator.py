@@ -1,7 +1,6 @@
 """One profile's predictions for steps and plans."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -70,9 +69,7 @@ class Simulator:
         self, plan: Plan, predictions: Mapping[Step, Prediction], least_us: Mapping[Step, float]
     ) -> PassPrediction:
         """Predict a model's forward pass or a list's weighted sum, from the predictions of its steps."""
-        calls: Counter[Step] = Counter()
-        for step in plan.steps:
-            calls[step] += plan.graph.counts.get(step.layer, 1)
+        calls = plan.calls
         terms = [(count, predictions[step]) for step, count in calls.items()]
         time_us = steps_us = sum(count * step.time_us for count, step in terms)
         below = combined_margin((count * (s.time_us - s.low_us), s.outside in self._borrowed) for count, s in terms)
@@ -100,9 +97,7 @@ class Simulator:
         """Predict the host's time to launch an eager pass, for a host like the one that was calibrated."""
         costs, calls = host_costs(self.profile), [op for op in plan.graph.ops if isinstance(op, TorchCall)]
         usual_us = statistics.median(costs.call_us.values())
-        repeats, steps = plan.graph.counts, Counter[Step]()
-        for step in plan.steps:
-            steps[step] += repeats.get(step.layer, 1)
+        repeats, steps = plan.graph.counts, plan.calls
         calls_us = sum(count * costs.call_us.get(work_of(step).kernel, usual_us) for step, count in steps.items())
         between_us = (
             repeats.get(op.layer, 1) * (op.views * costs.view_us + op.modules * costs.module_us) for op in calls
@@ -111,7 +106,7 @@ class Simulator:
 
     def sustained_us(self, plan: Plan, burst_us: float) -> float:
         peaks = self.roofline.peak_tflops
-        busy = ((step, plan.graph.counts.get(step.layer, 1)) for step in plan.steps if step.useful_flops)
+        busy = ((step, count) for step, count in plan.calls.items() if step.useful_flops)
         at_peak_ps = sum(count * step.useful_flops / peaks[step.dtype.name] for step, count in busy)
         return sustained_us(burst_us, at_peak_ps / burst_us / 1e6, sustained_share(self.profile))
 

@@ -3,7 +3,7 @@
 import re
 from math import isnan
 
-from engine.analysis.breakdown import folded_step_table, kernel_name_table, layer_totals, totals
+from engine.analysis.breakdown import folded_step_table, kernel_name_table, layer_totals, shown_step_table, totals
 from engine.analysis.context import headline, note_lines, workload_fields
 from engine.analysis.convolutions import convolution_lines, fastest_at_convolutions, fold_convolutions
 from engine.analysis.error_summary import covered_error
@@ -40,14 +40,14 @@ def saving(site, rule, before_us, after_us, **fields):
 
 def test_totals_weigh_calls_and_an_unknown_term_makes_them_unknown():
     steps = [step("a.x", time_us=2, count=3), step("a.y", "norm", time_us=1), step("b.x", time_us=5), step("b.y")]
-    a, b = totals(step_table([variant(steps=steps)]), "time_us", "layer")["value"]
+    a, b = totals(shown_step_table([variant(steps=steps)]), "time_us", "layer")["value"]
     assert a == 7
     assert isnan(b)
 
 
 def test_the_largest_layers_keep_their_order_and_the_unknown_one():
     steps = [step("a", time_us=4), step("b", time_us=1), step("c"), step("d", time_us=2, count=5)]
-    kept = layer_totals(step_table([variant(steps=steps)]), "time_us", 3)
+    kept = layer_totals(shown_step_table([variant(steps=steps)]), "time_us", 3)
     assert (list(kept.table["layer"]), kept.shown, kept.total) == (["a", "c", "d"], 3, 4)
 
 

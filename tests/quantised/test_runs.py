@@ -3,6 +3,7 @@
 import pytest
 
 import gemmscope
+from engine.analysis.breakdown import shown_step_table
 from engine.analysis.layers import layer_table
 from engine.base.errors import InputError, MachineError
 from engine.base.weight_formats import WEIGHT_FORMATS
@@ -138,7 +139,7 @@ def test_quantise_explains_a_wrong_argument(arguments, message):
 @pytest.mark.parametrize(("backend", "shown"), [("hgemm", "int4"), ("cublas", "int4+bf16")])
 def test_a_layers_dtype_names_its_weights_format(backend, shown):
     result = predicted(gemm_list(ROW), dtype="int4", backend=backend, fusion="full", error=False)
-    assert list(layer_table(result.to_frame(), 10).table["dtype"]) == [shown]
+    assert list(layer_table(shown_step_table(result.variants), 10).table["dtype"]) == [shown]
 
 
 def test_a_variant_that_expands_says_so():
