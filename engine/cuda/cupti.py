@@ -59,7 +59,7 @@ class _Cupti:
                     recording.callback(self._library.cuptiActivityDisable, kind)
                 recording.callback(synchronize)
                 work()
-            return sorted(span for filled in list(self._filled.items()) for span in self._spans(*filled))
+            return [span for filled in list(self._filled.items()) for span in self._spans(*filled)]
 
     def _lend(self, address: Any, size: Any, most_records: Any) -> None:
         buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()

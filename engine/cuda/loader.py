@@ -45,12 +45,18 @@ class KernelLoader:
             self._modules[source] = Module(self._cubin(source), source.name, self.max_shared_bytes)
         return self._modules[source]
 
-    def compile_ahead(self, recipes: Iterable[Recipe]) -> None:
-        """Start to compile in the background, on all but the cores that launching needs."""
+    def compile_ahead(self, recipes: Iterable[Recipe]) -> list[Future[bytes]]:
+        """Start to compile in the background, on all but the cores that launching needs, and return the jobs."""
         self._background = self._background or ThreadPoolExecutor(max(1, usable_cores() - _SPARE_CORES))
-        for source in self._missing(recipes):
+        missing = self._missing(recipes)
+        for source in missing:
             if source not in self._ahead:
                 self._ahead[source] = self._background.submit(cached_cubin, source, self.capability)
+        return [self._ahead[source] for source in missing]
+
+    def stop_compiling_ahead(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].cancel()
 
     def load(self, recipes: Iterable[Recipe], progress: Progress = silent) -> None:
         """Compile what is not yet loaded, on every core."""
@@ -70,7 +76,6 @@ class KernelLoader:
         return started.result() if started and not started.cancel() else cached_cubin(source, self.capability)
 
     def close(self) -> None:
-        while self._ahead:
-            self._ahead.popitem()[1].cancel()
+        self.stop_compiling_ahead()
         while self._modules:
             self._modules.popitem()[1].unload()

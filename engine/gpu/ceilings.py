@@ -78,7 +78,7 @@ class Ceilings:
         step = Step(
             decompose(workload, frozenset([dtype])).ops[-1:], members(BEST, dtype, self._context.capability)[0].name
         )
-        arrays = [self._executor.upload(tensor, seed=0) for tensor in step.inputs] + new_outputs(step)
+        arrays = [self._executor.upload_quickly(tensor, seed=0) for tensor in step.inputs] + new_outputs(step)
         kernel = self._executor.kernel(step)
         kernel.launch(pointers(arrays))
         return CapturedGraph(self._context, lambda: kernel.launch(pointers(arrays))), arrays

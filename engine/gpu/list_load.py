@@ -1,6 +1,5 @@
 """This times a list of GEMMs under continuous load. Its steps take turns, each for its share of the list's time."""
 
-from collections import Counter
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 
@@ -21,9 +20,7 @@ def sustain_list(
     context: GpuContext, executor: GpuExecutor, load: ContinuousLoad, plan: Plan, alone: Mapping[Step, Timing]
 ) -> Timing:
     """Steps that do not fit the GPU's memory together are loaded in several groups, one after another."""
-    calls = Counter[Step]()
-    for step in plan.steps:
-        calls[step] += plan.graph.counts.get(step.layer, 1)
+    calls = plan.calls
     times_us = {step: alone[step].time_us or 0 for step in calls}
     shares = sampled_shares({step: count * times_us[step] for step, count in calls.items()}, _MOST_STEPS)
     group: list[tuple[RotatingBuffers, CapturedGraph]] = []

@@ -39,7 +39,7 @@ from engine.result.schema import EAGER, Roofline
 from engine.result.specs import short_name
 
 _VENDOR_HANDICAP = 1.12  # a vendor's kernel can win by a tenth alone, and still lose within a model
-_SLOW_TO_DRAW = 1 << 28  # elements; the host takes about a second for each billion, with many cores
+_SLOW_TO_DRAW = 1 << 26  # elements, which take the host over half a second to draw and upload
 _ONE_MICRO_BATCH = (
     "One micro-batch was timed with the optimizer. Each other counts as that, less the optimizer's own time."
 )

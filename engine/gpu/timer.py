@@ -1,6 +1,7 @@
 """This times replays of CUDA graphs, in bursts with rests between them."""
 
 import math
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -31,13 +32,15 @@ class Schedule:
     bursts: int
     burst_us: float
     rest_factor: float = REST_FACTOR
+    most_samples: int = sys.maxsize
+    """A burst ends early once it has this many. Its samples agree so closely that more would only take time."""
 
 
-WHOLE_MODEL = Schedule(bursts=4, burst_us=30_000)
-RIVAL_MODELS = Schedule(bursts=4, burst_us=20_000)
+WHOLE_MODEL = Schedule(bursts=4, burst_us=30_000, most_samples=6)
+RIVAL_MODELS = Schedule(bursts=4, burst_us=20_000, most_samples=6)
 CALIBRATED_PASS = Schedule(bursts=2, burst_us=30_000)
 # Bursts this short end before the power limit acts, and half the time at rest keeps the mean power under it.
-ONE_STEP = Schedule(bursts=3, burst_us=8_000, rest_factor=1)
+ONE_STEP = Schedule(bursts=3, burst_us=8_000, rest_factor=1, most_samples=3)
 TUNING = Schedule(bursts=2, burst_us=3_000, rest_factor=1)
 
 
@@ -121,7 +124,7 @@ def time_bursts(graphs: Sequence[Replayable], schedule: Schedule) -> list[TimeSt
         for graph, replay_us, taken in zip(graphs, estimates, bursts, strict=True):
             replays = max(1, round(SAMPLE_US / replay_us))
             room = math.floor(schedule.burst_us / (replays * replay_us))
-            burst = partial(graph.burst, max(1, room - 1), replays, room > 1)
+            burst = partial(graph.burst, max(1, min(room - 1, schedule.most_samples)), replays, room > 1)
             taken.append(rested(burst, schedule.rest_factor if room else REST_FACTOR))
     return [summary(taken) for taken in bursts]
 

@@ -4,27 +4,25 @@ import math
 import statistics
 import time
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 import cupy as cp
 
-from engine.base.cores import usable_cores
 from engine.base.dtypes import FP16
 from engine.base.errors import MachineError, first_line
 from engine.base.progress import Progress
 from engine.base.units import size_text
-from engine.cuda.compiler import cached_cubin
 from engine.cuda.context import GpuContext, cuda_errors_explained
-from engine.cuda.launch import Kernel, KernelSource, LaunchRefusedError, Pointers, Recipe
+from engine.cuda.launch import Kernel, LaunchRefusedError, Pointers, Recipe
 from engine.cuda.libraries import timed_versions
 from engine.gpu.ceilings import Ceilings
 from engine.gpu.executor import GpuExecutor
 from engine.gpu.forward import ForwardPass
 from engine.gpu.rotating_buffers import ROTATE_L2S
 from engine.gpu.specs import specs_of
-from engine.gpu.timer import CALIBRATED_PASS, REST_FACTOR, SAMPLE_US, CapturedGraph, time_bursts
+from engine.gpu.timer import CALIBRATED_PASS, SAMPLE_US, CapturedGraph, rested, time_bursts
 from engine.plan.steps import Plan, Step
 from engine.result.measurements import Measurements, PassSample, Sample
 from engine.result.profile import StreamCost
@@ -74,9 +72,6 @@ class Calibrator:
             raise MachineError(f"calibrating needs {needed} of GPU memory, and {size_text(free_bytes)} is free")
         self._buffers = PooledBuffers(context, executor, max_bytes)
         self._queues = list(map(_Queue, case_sources(context.capability, context.l2_bytes, max_bytes, seed)))
-        self._compilers = ThreadPoolExecutor(max(1, usable_cores() - 2))
-        self._compiled: dict[KernelSource, Future[bytes]] = {}
-        self._rested_at = 0.0
         self._notes = Counter[str]()
         self._steps: dict[Step, Sample] = {}
         self._passes: list[PassSample] = []
@@ -95,7 +90,7 @@ class Calibrator:
                 raise
             self._notes[f"Measuring ended early: {first_line(error)}."] += 1
         finally:
-            self._compilers.shutdown(cancel_futures=True)
+            self._context.loader.stop_compiling_ahead()
         return Measurements(
             gpu=self._context.name,
             specs=self._specs,
@@ -127,11 +122,8 @@ class Calibrator:
 
     def _prepare(self, case: Case) -> _Prepared:
         recipes = {step: self._executor.recipes(step) for step in case.steps}
-        sources = [launch.source for named in recipes.values() for each in named.values() for launch in each.launches]
-        for source in sources:
-            if source not in self._compiled:
-                self._compiled[source] = self._compilers.submit(cached_cubin, source, self._context.capability)
-        return _Prepared(case, recipes, [self._compiled[source] for source in sources])
+        compiling = self._context.loader.compile_ahead(each for named in recipes.values() for each in named.values())
+        return _Prepared(case, recipes, compiling)
 
     def _try(self, prepared: _Prepared) -> None:
         """Among thousands of random shapes, one that a library or the compiler fails on must not cost the rest."""
@@ -175,12 +167,7 @@ class Calibrator:
         return Sample(family, float(f"{time_us:.4g}"), len(probe.contents()[0]), work_of(step))
 
     def _burst(self, graph: CapturedGraph, samples: int) -> float:
-        """The host's work on the next graph counts as the GPU's rest."""
-        time.sleep(max(0.0, self._rested_at - time.perf_counter()))
-        times_us = graph.burst(samples, replays=1, lead_in=True)[0]
-        time_us = statistics.median(times_us)
-        self._rested_at = time.perf_counter() + REST_FACTOR * (samples + 1) * graph.calls * time_us / 1e6
-        return time_us
+        return statistics.median(rested(lambda: graph.burst(samples, replays=1, lead_in=True))[0])
 
     def _time_pass(self, plan: Plan) -> PassSample:
         executor = self._executor
