@@ -21,6 +21,7 @@ BASELINE_NAMES = {"eager": BASELINES["eager"], "framework": "PyTorch's fusions",
 FULL_BASELINE_NAMES = BASELINE_NAMES | {"framework": BASELINES["framework"]}
 _MOST_TIES = 2
 _MOST_COSTS = 3
+_TIED_SHARE = 0.99  # equal layers differ by up to a percent when they are timed in the pass
 
 
 def is_list(result: Result) -> bool:
@@ -65,8 +66,9 @@ def slowest_layer(layers: pd.DataFrame) -> str:
     """Name the slowest row of a `layer_table`."""
     if layers["time_us"].isna().any() or (row := worst_layer(layers, "time_us")) is None:
         return "Not every step has a time."
-    ties = int((layers["time_us"] == row["time_us"]).sum()) - 1
-    name = _named(row, layers) + (f" and {ties:,} more" if ties else "")
+    tied = layers[layers["time_us"] >= _TIED_SHARE * row["time_us"]]
+    ties = len(tied) - 1
+    name = _named(tied.iloc[0], layers) + (f" and {ties:,} more" if ties else "")
     return f"Slowest layer: {name}, {duration(row['time_us'])} ({row['share']:.0%}){' each' if ties else ''}."
 
 

@@ -14,6 +14,7 @@ from engine.analysis.savings import baseline_us, refusals, saved_by_site, saving
 from engine.base.names import first_of
 from engine.base.units import size_text
 from engine.passes.fusion_rules import PDL
+from engine.result.in_pass import alone_source
 from engine.result.schema import Variant
 from engine.tools.standing import subject
 
@@ -36,8 +37,8 @@ def draw_totals(opened: OpenResult, variant: Variant, baseline: str) -> None:
     widgets.heading(f"Against {answers.FULL_BASELINE_NAMES[baseline]}", EAGER_HELP if baseline == "eager" else HELP)
     widgets.metrics(
         {
-            f"Speed, {variant.source}": speedup_text(variant.steps_time_us, before_us),
-            f"Time, {variant.source}": saved_text(total["time_us"]),
+            f"Speed, {alone_source(variant)}": speedup_text(variant.steps_time_us, before_us),
+            f"Time, {alone_source(variant)}": saved_text(total["time_us"]),
             f"Kernels, {variant.source}": change_text(kernels, "{:,.0f}".format, "fewer"),
             "Traffic, computed": change_text(traffic, size_text),
         }
@@ -46,7 +47,7 @@ def draw_totals(opened: OpenResult, variant: Variant, baseline: str) -> None:
         widgets.text(caveat)
     rows = opened.cached(waterfall, variant, baseline)
     named = rows.assign(name=[name, *rows["name"].iloc[1:-1].replace(RULE_NAMES), variant.id])
-    widgets.chart(charts.waterfall(named, f"Rule by rule, against {name}", variant.source), "rules")
+    widgets.chart(charts.waterfall(named, f"Rule by rule, against {name}", alone_source(variant)), "rules")
     tables.download(f"rules-against-{baseline}", rows, variant=variant.id, source=variant.source)
 
 
@@ -60,14 +61,14 @@ def draw_sites(opened: OpenResult, variant: Variant, baseline: str) -> None:
         "site's error is that of its output against float64, given the exact input; of equal sites, the first one's.",
     )
     named = with_dtypes(sites.table, "name", dtypes)
-    widgets.chart(charts.site_bars(named, f"By site, against {name}", variant.source, error_source), "sites")
+    widgets.chart(charts.site_bars(named, f"By site, against {name}", alone_source(variant), error_source), "sites")
     tables.download("sites", sites.whole, **about)
     widgets.say_if_cut(sites, "sites")
     if error_source is None:
         lacks.errors(opened.result, variant)
     if (savings := opened.cached(saving_table, variant, baseline, widgets.MAX_ROWS)).total:
         widgets.heading(
-            f"Each rule against {name}, {variant.source}",
+            f"Each rule against {name}, {alone_source(variant)}",
             "`same`: the difference is within the timing noise. `unknown`: one side has no time.",
         )
         columns: tables.Columns = {

@@ -22,6 +22,11 @@ def shown_source(variant: Variant) -> str:
     return "measured alone" if variant.in_pass_us is None and variant.fusion != EAGER else "measured in the pass"
 
 
+def alone_source(variant: Variant) -> str:
+    """Say how the times were found that savings rest on. They are of steps alone, even where others are shown."""
+    return "measured alone" if variant.source == "measured" and variant.fusion != EAGER else variant.source
+
+
 def alone_us(variant: Variant, step: StepResult) -> float | None:
     """Return the step's time alone, if another is shown. `torch/eager` is only ever timed within its pass."""
     return None if step.in_pass_us is None or variant.fusion == EAGER else step.time_us

@@ -16,7 +16,7 @@ NAME = "=<img src=/planted>![x](/planted)"
 TITLES = {
     "Layers": "Timeline, measured",
     "Kernels": "Kernels per layer, measured",
-    "Fusion": "Rule by rule, against PyTorch's fusions, measured",
+    "Fusion": "Rule by rule, against PyTorch's fusions, measured alone",
     "Precision": "Speed against error, measured",
     "Roofline": "Steps that multiply matrices, measured",
     "Compare": "B against A, measured",

@@ -101,6 +101,7 @@ def check_kernels(dashboard, result, variant, source):
 
 
 def check_fusion(dashboard, variant, source):
+    source = "measured alone" if source == "measured" else source
     present = {saving.baseline for saving in variant.savings}
     assert present
     for baseline in present:

@@ -16,7 +16,10 @@ _CHANGE = ("verdict", "change_us", "relative", "noise_us")
 _FIGURES = ("dtype", "status", "calls", "time_us", "total_us", "kernels", "bytes", "error")
 _SIDE = ("variant", "source", "steps", "ops", "shape", *_FIGURES)
 
-COLUMNS = ("by", *_CHANGE, "impact_us", *(f"{side}_{column}" for side in "ab" for column in _SIDE), "notes", "phase")
+COLUMNS = (
+    "by", *_CHANGE, "impact_us", *(f"{side}_{column}" for side in "ab" for column in _SIDE), "notes", "phase",
+    "a_steps_source", "b_steps_source",
+)  # fmt: skip
 
 
 def match_rows(comparison: Comparison) -> Iterator[list[Any]]:
@@ -32,7 +35,8 @@ def match_rows(comparison: Comparison) -> Iterator[list[Any]]:
     for pair in comparison.pairs:
         for match in pair.matches:
             sides = *cells(pair.a, match.a), *cells(pair.b, match.b)
-            yield [match.by, *change(match.per_call), match.impact_us, *sides, "; ".join(match.notes), match.lead.phase]
+            last = "; ".join(match.notes), match.lead.phase, pair.a.steps_source, pair.b.steps_source
+            yield [match.by, *change(match.per_call), match.impact_us, *sides, *last]
 
 
 def match_table(comparison: Comparison) -> "pd.DataFrame":
