@@ -39,7 +39,8 @@ test-gpu-quick: $(DEV_READY)
 # The bindings probe the driver for functions that it may lack, which is no fault of a kernel.
 memcheck: $(DEV_READY)
 	GEMMSCOPE_REQUIRE_GPU=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
-		$(BIN)/python -m pytest tests/gpu/test_hgemm.py tests/gpu/test_hgemm_weights.py $(ARGS)
+		$(BIN)/python -m pytest tests/gpu/test_hgemm.py tests/gpu/test_hgemm_weights.py \
+		tests/gpu/test_model_kernels.py::test_our_latent_attention $(ARGS)
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check .

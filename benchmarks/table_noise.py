@@ -3,7 +3,8 @@
 python -m benchmarks.table_noise FOLDER
 
 A GEMM of 2 to 16 rows fills one row of tiles, so those of one n and k do the same work. Each is predicted by the median
-of the others. The FP8 tables are too sparse for that, so the B200's is set beside the B300's, whose SMs and memory are
+of the others. With more rows, the tables have only two GEMMs to each tile of 16, which are set beside each other.
+The FP8 tables are too sparse for that, so the B200's is set beside the B300's, whose SMs and memory are
 alike.
 """
 
@@ -21,12 +22,20 @@ def scatter(rows: pd.DataFrame) -> float:
     return float(np.mean(np.abs(misses)))
 
 
+def scatter_of_pairs(rows: pd.DataFrame) -> float:
+    """Return one time's share of the mean difference between GEMMs of the fewest and the most rows in a tile of 16."""
+    logs = np.log(rows.pivot_table("time_us", ["n", "k"], "m"))
+    steps = [(logs[m + 15] - logs[m]).dropna() for m in range(17, 128, 16)]
+    return float(np.mean([(each - each.median()).abs().mean() for each in steps]) / np.sqrt(2))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     for file in sorted(folder.glob("*_aiconfigurator.csv")):
-        print(f"{file.name}: {scatter(pd.read_csv(file)):.1%}")
+        rows = pd.read_csv(file)
+        print(f"{file.name}: {scatter(rows):.1%} up to 16 rows, and {scatter_of_pairs(rows):.1%} from 17 to 128")
     table = pd.read_csv(folder / "gemm_low_precision.csv.gz")
     times = table.pivot_table("time_us", ["dtype", "m", "n", "k"], "device").loc["fp8", ["b200", "b300"]].dropna()
     ratios = times["b300"] / times["b200"]

@@ -6,7 +6,7 @@ python -m benchmarks.tables FOLDER [GPU...]     writes those profiles; docs/cali
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -23,8 +23,8 @@ from engine.simulate.catalogue import read_profile
 from engine.simulate.floors import floor_us
 from engine.simulate.simulator import Simulator
 from engine.simulate.work import Table, plain_gemm, work_of
-from engine.tools.calibration.accuracy import TABLE
-from engine.tools.calibration.profile_fit import fit_profile
+from engine.tools.calibration.accuracy import FOLDS, TABLE, scores
+from engine.tools.calibration.profile_fit import fit_and_check
 from engine.workload.schema import GemmList, GemmRow
 from engine.workload.transformer import Transformer
 
@@ -60,8 +60,18 @@ def _outlasts_host(rows: pd.DataFrame, described: Profile) -> list[bool]:
     return list(is_long & (rows["k"].to_numpy() % 128 == 0))
 
 
-def gemm_samples(folder: Path, described: Profile) -> Iterator[Sample]:
-    """A time in a scaled dtype includes quantising the input, so the prediction of that step is taken off it."""
+class Row(NamedTuple):
+    timed: Sample
+    quantising_us: float = 0.0
+    """A GEMM's time in a scaled dtype includes quantising its input. This is the prediction of our step for that."""
+
+    @property
+    def own(self) -> Sample:
+        time_us = self.timed.time_us
+        return self.timed._replace(time_us=max(time_us - self.quantising_us, LEAST_GEMM_SHARE * time_us))
+
+
+def gemm_rows(folder: Path, described: Profile) -> Iterator[Row]:
     rows, own = (
         _rows(folder / "gemm_low_precision.csv.gz", described.name),
         folder / f"{described.name}_aiconfigurator.csv",
@@ -69,7 +79,7 @@ def gemm_samples(folder: Path, described: Profile) -> Iterator[Sample]:
     capability = described.specs.capability
     plain = pd.read_csv(own) if own.exists() else rows[rows["dtype"] == "bf16"]
     for work, time_us in zip(_gemm_works(plain, "bf16", capability), plain["time_us"], strict=True):
-        yield Sample(TABLE, time_us, None, work)
+        yield Row(Sample(TABLE, time_us, None, work))
     for dtype in ("fp8", "fp8_block", "nvfp4"):
         narrow = rows[rows["dtype"] == dtype]
         if dtype == "fp8_block":
@@ -81,7 +91,7 @@ def gemm_samples(folder: Path, described: Profile) -> Iterator[Sample]:
         works = _gemm_works(narrow, dtype, capability)
         quantising_us = Simulator(described).estimates(works[::2], _GEMM_SETS).time_us
         for work, time_us, before_us in zip(works[1::2], narrow["time_us"], quantising_us, strict=True):
-            yield Sample(TABLE, max(time_us - before_us, LEAST_GEMM_SHARE * time_us), None, work)
+            yield Row(Sample(TABLE, time_us, None, work), before_us)
 
 
 def attention_work(row: Any, mode: str, capability: int) -> Work | None:
@@ -96,7 +106,7 @@ def attention_work(row: Any, mode: str, capability: int) -> Work | None:
     return next((work_of(step) for step in steps if step.kind == "attention" and step.backend), None)
 
 
-def attention_samples(folder: Path, described: Profile) -> Iterator[Sample]:
+def attention_rows(folder: Path, described: Profile) -> Iterator[Row]:
     """Some rows describe no step of ours. Off Hopper we expand an FP8 cache, which vLLM reads as it is. And our cache
     holds only a window's tokens, while vLLM decodes with a window on another kernel, which can be ten times slower.
     """
@@ -105,18 +115,22 @@ def attention_samples(folder: Path, described: Profile) -> Iterator[Sample]:
         is_ours = rows["window"] == 0 if mode == "decode" else rows["seq_len"] > 1
         for row in rows[is_ours & (rows["kv_dtype"] == "bf16")].itertuples():
             if work := attention_work(row, mode, described.specs.capability):
-                yield Sample(TABLE, row.time_us, None, work)
+                yield Row(Sample(TABLE, row.time_us, None, work))
 
 
-def runs(folder: Path, gpu: str) -> list[Measurements]:
+def fitted(folder: Path, gpu: str) -> Profile:
+    """The tables are small, so every row takes a turn at being held out. Each is scored on the table's own time."""
     described = read_profile(ROOT / "calibration" / f"{gpu}.yaml")
-    return [
-        Measurements(gpu=described.gpu, source="table", specs=described.specs, operand_sets=sets, steps=list(samples))
-        for sets, samples in (
-            (_ATTENTION_SETS, attention_samples(folder, described)),
-            (_GEMM_SETS, gemm_samples(folder, described)),
-        )
+    attention, gemms = list(attention_rows(folder, described)), list(gemm_rows(folder, described))
+    runs = [
+        Measurements(gpu=described.gpu, source="table", specs=described.specs, operand_sets=sets, steps=steps)
+        for sets, steps in ((_ATTENTION_SETS, [row.own for row in attention]), (_GEMM_SETS, [row.own for row in gemms]))
     ]
+    profile, places, found = fit_and_check(runs, gpu, CREDIT, turns=FOLDS)
+    rows = attention + gemms
+    timed, before_us = zip(*(rows[place] for place in places), strict=True)
+    found = found._replace(**{name: getattr(found, name) + before_us for name in ("time_us", "low_us", "high_us")})
+    return profile.model_copy(update={"accuracy": list(scores(timed, found))})
 
 
 def main() -> None:
@@ -125,8 +139,7 @@ def main() -> None:
     parser.add_argument("gpus", nargs="*", metavar="GPU", help=", ".join(DEVICES))
     arguments = parser.parse_args()
     for gpu in arguments.gpus or DEVICES:
-        profile = fit_profile(runs(arguments.folder, gpu), gpu, CREDIT)
-        profile = with_experts(profile, _rows(arguments.folder / "experts.csv.gz", gpu))
+        profile = with_experts(fitted(arguments.folder, gpu), _rows(arguments.folder / "experts.csv.gz", gpu))
         profile.save(Path(engine.__file__).parent / "simulate" / "profiles" / f"{gpu}.json")
         print(gpu, *(f"{each.cases}: {each.mean:.1%}" for each in profile.accuracy), sep="\n  ")
 

@@ -184,3 +184,16 @@ def bert_with_times_in_the_pass(slowdown=1.5):
         variant.roofline.l2_bandwidth_gbs, variant.roofline.l2_bytes = 8000, 50 << 20
     result.variants[4].energy_j = 1.25
     return result
+
+
+def latent_model(dtype, batch, heads, cached, rank=512, rope=64, **fields):
+    """One decoding layer with DeepSeek's attention at its real widths."""
+    sizes = {"batch": batch, "heads": heads, "kv_heads": heads, "seq_len": cached, "head_dim": 128 + rope}
+    latent = {"rope": {"dims": rope}, "latent": {"kv_rank": rank, "value_dim": 128}}
+    return small("latent_decode", layers=1, dtype=dtype, **sizes, **latent, **fields)
+
+
+def latent_step(*sizes, **fields):
+    steps = plan_of(latent_model(*sizes, **fields), "best", "full").distinct_steps
+    (step,) = (step for step in steps if step.kind == "attention")
+    return step

@@ -13,6 +13,8 @@ FORWARD, BACKWARD = 1, 2
 
 SINKS = "sinks"
 """Attention has this `function` where a second kernel applies its sinks."""
+LATENT = "latent"
+"""It has this one where its keys begin with its values, and our kernel reads them once."""
 WORK_DTYPES = TENSOR_DTYPES | GEMM_DTYPES
 ROW_TILE = 128
 """A grouped GEMM's `row_tiles` have this many rows."""

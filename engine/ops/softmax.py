@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from engine.base.arrays import Array, ArrayLibrary
 from engine.base.dtypes import FP32
-from engine.cuda.launch import Launch, Operand
+from engine.cuda.launch import Launch, Operand, Recipe
 from engine.graph.fusion_group import FusionGroup
 from engine.graph.gradients import Gradients
 from engine.graph.op import OutputBlock
@@ -18,6 +18,7 @@ from engine.ops.attention import Attention
 from engine.ops.attention_backward import SoftmaxGrad
 from engine.ops.column_sum import ColumnSum
 from engine.ops.heads import MergeHeads
+from engine.ops.latent_decode import LatentDecode
 from engine.ops.rows import RowOp, row_launch
 
 
@@ -148,11 +149,17 @@ class Softmax(RowOp):
             return Attention.of(group.ops).output_blocks(lib, inputs, outputs)
         return super().output_blocks(lib, group, inputs, outputs)
 
+    def bytes_read_twice(self, group: FusionGroup) -> int:
+        return latent.value_bytes if (latent := LatentDecode.of(group)) else 0
+
     def work(self, group: FusionGroup) -> Work:
         if len(group.ops) > 1:
-            return Attention.of(group.ops).work(group)
+            return (LatentDecode.of(group) or Attention.of(group.ops)).work(group)
         function = "tanh" if self.softcap else ""
         return streaming_work(group, "softmax", self.output.shape[-1], function=function, visible=self.visible_share)
+
+    def recipe(self, group: FusionGroup) -> Recipe:
+        return latent.recipe(group) if (latent := LatentDecode.of(group)) else super().recipe(group)
 
     def launch(self, group: FusionGroup) -> Launch:
         if len(group.ops) > 1:

@@ -4,12 +4,12 @@
 // three blocks fit an SM, and one's softmax then hides behind another's products. There is no producer: the warp
 // that is last to finish with a stage of keys and values starts its next load.
 #include "dependent_launch.cuh"
+#include "leveled_softmax.cuh"
 #include "wgmma/operand.cuh"
 #include "wgmma/product.cuh"
 
 constexpr int kSide = 64, kWarps = THREADS / 32, kGroups = kWarps / 4;
 constexpr int kKeys = TILE_B;  // scored at a time
-constexpr float kNothing = -3e38f, kHeadroom = 8.0f;
 using Scores = BlockSums;
 using Context = float[kSide / 8][4];
 using Rows = Operand<kSide, false, false, 1>;
@@ -36,57 +36,13 @@ __device__ inline void add_values(Context& sums, u32 (&weights)[4], u64 values) 
   else ADD_VALUES("f16");
 }
 
-// A lane has two queries, eight rows apart. Any `level` near a query's highest scaled score keeps its weights in range,
-// so the levels move, and the context is rescaled, only when a score is over kHeadroom above one.
-struct Softmax {
-  float levels[2] = {kNothing, kNothing}, totals[2] = {};
-
-  // Turns the scores into weights.
-  __device__ void take(Scores& scores, Context& context, float scale) {
-    float peaks[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float peak = fmaxf(scores[0][2 * half], scores[0][2 * half + 1]);
-#pragma unroll
-      for (int j = 1; j < kKeys / 8; ++j) peak = fmaxf(peak, fmaxf(scores[j][2 * half], scores[j][2 * half + 1]));
-      peaks[half] = fmaf(peak, scale, -kHeadroom);
-    }
-    if (__any_sync(~0u, peaks[0] > levels[0] || peaks[1] > levels[1])) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float peak = fmaxf(peaks[half], __shfl_xor_sync(~0u, peaks[half], 1));
-        const float level = fmaxf(levels[half], fmaxf(peak, __shfl_xor_sync(~0u, peak, 2)) + kHeadroom);
-        const float fade = fast_exp2(levels[half] - level);
-        levels[half] = level, totals[half] *= fade;
-#pragma unroll
-        for (int e = 0; e < kSide / 4; ++e) context[e / 2][2 * half + e % 2] *= fade;
-      }
-    }
-#pragma unroll
-    for (int e = 0; e < kKeys / 2; ++e) {
-      float& score = scores[e / 4][e % 4];
-      totals[e % 4 / 2] += score = fast_exp2(fmaf(score, scale, -levels[e % 4 / 2]));
-    }
-  }
-};
-
-// `last` is the last column that the lane's first query sees.
-__device__ inline void mask(Scores& scores, int last) {
-  last -= threadIdx.x % 4 * 2;
-#pragma unroll
-  for (int e = 0; e < kKeys / 2; ++e)
-    if (e / 4 * 8 + e % 2 > last + (CAUSAL ? e % 4 / 2 * 8 : 0)) scores[e / 4][e % 4] = __int_as_float(0xff800000);
-}
-
 // Stores the context through the warp's own 16 rows of Q in shared memory, under the same swizzle.
 __device__ inline void store(const Context& context, const Softmax& softmax, u32 rows, const TensorMap& map,
                              Box box) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float total = softmax.totals[half];
-    total += __shfl_xor_sync(~0u, total, 1);
-    const float share = fast_reciprocal(total + __shfl_xor_sync(~0u, total, 2));
+    const float share = fast_reciprocal(softmax.total(half));
 #pragma unroll
     for (int j = 0; j < kSide / 8; ++j) {
       const float pair[2] = {context[j][2 * half] * share, context[j][2 * half + 1] * share};
@@ -152,8 +108,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       settle(scores);
 
       const int last = (CAUSAL ? own_query : keys - 1) - first_key;
-      if (last < kKeys - 1) mask(scores, CAUSAL ? last + threadIdx.x % 32 / 4 : last);
-      softmax.take(scores, context, scale);
+      if (last < kKeys - 1) mask(scores, CAUSAL ? last + threadIdx.x % 32 / 4 : last, CAUSAL ? 8 : 0);
+      softmax.take(scores, scale, [&](int half, float fade) { fade_query(context, half, fade); });
       u32 weights[kKeys / 16][4];
 #pragma unroll
       for (int e = 0; e < kKeys / 4; ++e) weights[e / 4][e % 4] = pack_word<T>(&scores[e / 2][e % 2 * 2]);

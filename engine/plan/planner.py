@@ -13,6 +13,7 @@ from engine.ops.aten.call import TorchCall
 from engine.ops.attention import Attention, without_splits
 from engine.ops.epilogue import epilogue_of
 from engine.ops.heads import MergeHeads
+from engine.ops.latent_decode import LatentDecode
 from engine.passes.copies import with_copies
 from engine.passes.fuse import Grouping, Offer, apply_rule
 from engine.passes.fusion_rules import ATTENTION_RULES, FUSIONS, OWN_ATTENTION, PDL, RULES, Ops
@@ -47,6 +48,8 @@ class Target:
 
     capability: int
     veto: Veto = no_veto
+    has_others_kernels: bool = False
+    """A prediction can count on a fused kernel for latent attention where a serving stack has one and we do not."""
 
 
 ANY_HOPPER = Target(HOPPER)
@@ -147,7 +150,7 @@ class _Choices:
     """These are the ways to run one partition: unfused, and then after each further rule."""
 
     def __init__(self, partition: Partition, backend: str, allowed: tuple[str, ...], target: Target) -> None:
-        self._partition, self._capability = partition, target.capability
+        self._partition, self._target, self._capability = partition, target, target.capability
         first = lead_of(without_splits(partition.ops) or partition.ops)
         has_gemm = first.kind == "gemm"
         backends = (
@@ -216,4 +219,6 @@ class _Choices:
     def _suits_own_attention(self) -> bool:
         ops = self._partition.ops
         is_whole = len(without_splits(ops)) > 2 and not isinstance(ops[-1], MergeHeads)
+        if is_whole and LatentDecode.of(Step(ops)):
+            return self._capability == HOPPER or (self._target.has_others_kernels and self._capability >= 80)
         return is_whole and Attention.of(ops).suits_own_kernel(self._capability)

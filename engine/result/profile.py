@@ -27,7 +27,7 @@ Cost = Annotated[float, Field(ge=0, le=1e3)]
 Share = Annotated[float, Field(ge=0.05, le=1)]
 OperandSets = Annotated[int, Field(ge=0, le=10_000)]
 ProfileSource = Literal["calibrated", "table", "specifications"]
-IntervalGroup = Literal["launch", "few_waves", "compute", "memory", "brief", "long"]
+IntervalGroup = Literal["launch", "few_waves", "compute", "memory", "brief", "long", "batched", "doubtful"]
 TRUSTED = object()
 """As the context of a validation, this skips the walk over the trees, which takes longer than a prediction."""
 Tree = Any

@@ -42,7 +42,7 @@ class Predictor:
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         self._simulator.require_dtypes(graph)
         cost = partial(self._simulator.times_us, graph=graph)
-        return make_plan(graph, backend, fusion, Target(self.capability), cost)
+        return make_plan(graph, backend, fusion, Target(self.capability, has_others_kernels=True), cost)
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
         simulator, profile = self._simulator, self._profile

@@ -7,7 +7,7 @@ from engine.plan.steps import Plan
 from engine.result.profile import Fit, HostCosts, Interval, PassFit, Profile
 from engine.result.specs import Specs
 from engine.simulate.catalogue import shipped
-from engine.simulate.kinds import KINDS, kinds_of, lineage
+from engine.simulate.kinds import KINDS, fittable, kinds_of, lineage
 from engine.simulate.model import Basis
 from engine.simulate.passes import combined_interval
 from engine.simulate.work import Table, work_of, works_of
@@ -46,7 +46,8 @@ def stand_in_notes(profile: Profile, plan: Plan) -> Iterator[str]:
         if lacked := [each for each in KINDS[fitted].start if each not in profile.fits[fitted].constants]:
             notes.append((name, f"lacks {', '.join(lacked)} for {KINDS[fitted].title}, so starting values stand in"))
     if notes:
-        used = set(kinds_of(Table.of(list(map(work_of, plan.distinct_steps)))).tolist())
+        work = Table.of(list(map(work_of, plan.distinct_steps)))
+        used = set(kinds_of(work, fittable(profile.specs.capability)).tolist())
         for note in dict.fromkeys(note for name, note in notes if name in used):
             yield f"The profile {profile.name} {note}; `gemmscope calibrate` makes a new one."
 
@@ -75,9 +76,12 @@ def _own_fit(profile: Profile, kind: str) -> Fit:
 def _stays_with_older(profile: Profile, kind: str) -> bool:
     """Return whether a kind that the profile lacks is better predicted as the one that it was split from."""
     older = lineage(kind)[1:]
-    if KINDS[kind].caveat or any(each in profile.fits or _is_like_vendor(each, profile.specs) for each in older):
+    if KINDS[kind].caveat or any(each in profile.fits for each in older):
         return True
-    return bool(older) and _donor(kind) is None
+    if KINDS[kind].replaces_on:
+        donor = _donor(kind)
+        return not (donor and donor.specs.has_chip_of(profile.specs))
+    return any(_is_like_vendor(each, profile.specs) for each in older) or (bool(older) and _donor(kind) is None)
 
 
 def _is_like_vendor(kind: str, gpu: Specs) -> bool:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
+from engine.base.capabilities import HOPPER
+from engine.graph.work import LATENT
 from engine.plan.steps import Plan, Step
 from engine.result.profile import Profile
 from engine.result.schema import PassPrediction, Prediction
 from engine.simulate.borrowing import stand_in_notes, table_notes
+from engine.simulate.work import work_of
 
 
 def changed_versions(profile: Profile, installed: Mapping[str, str | None]) -> Iterator[str]:
@@ -33,6 +36,12 @@ def beyond_calibration(
         yield (
             "split_k is predicted with the time and the error of fp32 sums. It only allows narrower partial sums, "
             "which an H100's libraries seldom take up."
+        )
+    attention = (work_of(step) for step in plan.calls if step.kind == "attention")
+    if profile.specs.capability != HOPPER and any(work.function == LATENT for work in attention):
+        yield (
+            "Latent attention is predicted as one fused kernel, as serving stacks run it, from our kernel's times on "
+            "an H100. That kernel needs Hopper, so a measured run on this GPU would use two GEMMs and a softmax."
         )
     yield from stand_in_notes(profile, plan)
     yield from table_notes(profile, plan)

@@ -32,8 +32,12 @@ class Kind:
     """The older kind that it takes its steps from. They stay of that kind for a profile that lacks this one."""
     feeds_older: bool = False
     """The older kind is fitted to its steps too, which it needs to find its constants."""
+    replaces_on: int | None = None
+    """Only GPUs of this compute capability have the kind. It takes its steps once all other kinds have theirs."""
     is_measured: bool = True
     """A calibration has cases of the kind. Without any, only a table of others' times can fit it."""
+    is_rough: bool = False
+    """The library picks among kernels that its physics cannot tell apart, so much is left to its trees."""
     is_judged_by_length: bool = False
     """Its long steps miss by less than its brief ones in every regime, so its intervals go by that."""
     least_outside: Interval | None = None

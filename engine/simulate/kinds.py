@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.base.capabilities import HOPPER
 from engine.base.errors import MachineError
 from engine.base.values import shown
+from engine.graph.work import LATENT
 from engine.ops.training_epilogue import ABILITIES
 from engine.simulate.attention_model import DECODE, PROMPT, decode_parts, prompt_parts
+from engine.simulate.cublas_choice import is_familiar
+from engine.simulate.cublas_model import CHOSEN, chosen_parts
 from engine.simulate.gemm_model import (
     FP8_FAST_TILES,
     FP8_ROW_TILES,
@@ -25,6 +29,7 @@ from engine.simulate.gemm_model import (
     vendor_parts,
 )
 from engine.simulate.kind import Kind, Mask, of_kernel
+from engine.simulate.latent_model import LATENT_DECODE, latent_parts
 from engine.simulate.memory_model import MEMORY_BOUND, memory_bound_parts
 from engine.simulate.table_kinds import table_kinds
 from engine.simulate.thin_model import THIN, thin_parts
@@ -119,7 +124,11 @@ KINDS = {
         "misaligned vendor GEMMs", _is_misaligned, LEGACY_TILES.parts, _NARROW | {"sm_flops_per_clock": 2000.0}
     ),
     "vendor_odd": Kind(
-        "vendor GEMMs with odd rows", _is_odd, LEGACY_TILES.parts, _NARROW | {"sm_flops_per_clock": 600.0}
+        "vendor GEMMs with odd rows",
+        _is_odd,
+        LEGACY_TILES.parts,
+        _NARROW | {"sm_flops_per_clock": 600.0},
+        is_rough=True,
     ),
     "vendor_thin": Kind("thin misaligned vendor GEMMs", _is_thin, thin_parts, THIN),
     "vendor_thin_t": Kind(
@@ -263,6 +272,19 @@ KINDS = {
     "top_k": Kind("choices of experts", of_kernel("top_k"), memory_bound_parts, MEMORY_BOUND),
     "sort": Kind("sorts of the choices of experts", of_kernel("sort"), memory_bound_parts, MEMORY_BOUND),
     "move_rows": Kind("moves of rows to and from experts", of_kernel("move_rows"), memory_bound_parts, MEMORY_BOUND),
+    "own_latent": Kind(
+        "decoding steps of latent attention", lambda work: work.function == LATENT, latent_parts, LATENT_DECODE
+    ),
+    "vendor_hopper": Kind(
+        "aligned 16-bit vendor GEMMs by the kernel that cuBLAS picks",
+        is_familiar,
+        chosen_parts,
+        CHOSEN,
+        nears_peak=True,
+        split_from="vendor",
+        feeds_older=True,
+        replaces_on=HOPPER,
+    ),
     "torch_gemm": Kind("GEMMs that PyTorch launches", _is_eager, vendor_parts, GEMM, True, split_from="vendor"),
     "torch_gemm_fp32": Kind(
         "fp32 GEMMs that PyTorch launches", _is_eager, LEGACY_TILES.parts, _FP32, dtype="fp32", split_from="fp32"
@@ -342,6 +364,8 @@ def kinds_or_blank(work: Table) -> NDArray[Any]:
     """Return each step's kind, or an empty name for a step that no kind selects."""
     kinds = np.full(len(work), "")
     for name, kind in KINDS.items():
+        if kind.replaces_on:
+            continue
         selected = kind.selects(work)
         if kind.split_from:
             selected = selected & (kinds == kind.split_from)
@@ -352,16 +376,31 @@ def kinds_or_blank(work: Table) -> NDArray[Any]:
 def kinds_of(work: Table, fitted: Container[str] | None = None) -> NDArray[Any]:
     """Return each step's kind. A kind that is not among the `fitted` leaves its steps to the one it was split from.
 
-    By default those are the kinds of the kernels that we run.
+    By default those are the kinds of the kernels that we run on any GPU.
     """
     kinds = kinds_or_blank(work)
-    fitted = [name for name, kind in KINDS.items() if not kind.caveat] if fitted is None else fitted
+    fitted = fittable(None) if fitted is None else fitted
     if len(unknown := work.kernel[kinds == ""]):
         raise MachineError(f"the simulator has no model of the kernel {shown(unknown[0])}, so it cannot be predicted")
     for name, kind in reversed(KINDS.items()):
         if kind.split_from and name not in fitted:
             kinds = np.where(kinds == name, kind.split_from, kinds)
+    for name, kind in KINDS.items():
+        if kind.replaces_on and name in fitted:
+            kinds = np.where((kinds == kind.split_from) & kind.selects(work), name, kinds)
     return kinds
+
+
+def fittable(capability: int | None, from_table: bool = False) -> list[str]:
+    """Return the kinds that a profile can have on GPUs of this capability, or with None on all.
+
+    Only a table of others' times gives those with a caveat.
+    """
+    return [
+        name
+        for name, kind in KINDS.items()
+        if kind.replaces_on in (None, capability) and (from_table or not kind.caveat)
+    ]
 
 
 def lineage(kind: str) -> list[str]:

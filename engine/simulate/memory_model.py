@@ -26,4 +26,5 @@ def memory_bound_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     element_clocks += c["ragged_clocks"] * (work.align_y < 16)
     busy_us = work.m * (work.n * element_clocks + c["row_clocks"]) / (gpu.sms * gpu.clock_mhz)
     traffic_us, one = memory_us(work, gpu, c), np.ones(len(work))
-    return Parts(fixed_us + overlapped(c["overlap"], busy_us, traffic_us), fixed_us, busy_us, traffic_us, *[one] * 4)
+    time_us = fixed_us + overlapped(c["overlap"], busy_us, traffic_us)
+    return Parts(time_us, fixed_us, busy_us, traffic_us, one, one, one, one)

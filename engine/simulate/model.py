@@ -22,6 +22,7 @@ _ALIGNMENT_BOUND = 1.25  # the time over that with aligned rows
 _TAIL_FILL, _FEW_WAVES = 0.8, 2
 _L2_EDGE = 1.5  # operands that are within this factor of what L2 keeps come partly from it
 _LONG_US = 20.0
+_SURE_CHANCE = 0.9  # of the kernel that cuBLAS is likeliest to pick
 _OUTSIDE_WIDENING = 2.0
 _RANGE_SLACK = 1.25  # the largest and smallest of some random sizes are no sharp limit
 _MAX_CORRECTION = 3.0
@@ -87,10 +88,14 @@ def regimes(parts: Parts) -> NDArray[Any]:
     return np.where((names == "compute") & (parts.waves <= _FEW_WAVES), "few_waves", names)
 
 
-def interval_groups(kind: str, parts: Parts) -> NDArray[Any]:
+def interval_groups(kind: str, work: Table, parts: Parts) -> NDArray[Any]:
     """Name the group of held-out steps whose interval each step takes."""
     if KINDS[kind].is_judged_by_length:
         return np.where(parts.time_us < _LONG_US, "brief", "long")
+    if "chance" in parts.of_kernel:
+        is_plain = (work.backend == "cublas") & (work.bias + work.trans_x + work.trans_w == 0)  # as the network saw
+        is_doubtful = ~is_plain | (parts.of_kernel["chance"] < _SURE_CHANCE)
+        return np.where(work.batch > 1, "batched", np.where(is_doubtful, "doubtful", regimes(parts)))
     return regimes(parts)
 
 
@@ -109,7 +114,7 @@ def _estimate(work: Table, gpu: Specs, kind: str, bases: Mapping[str, Basis]) ->
     kernels = np.where(kernels < 0, -kernels * work.batch, kernels)
 
     low, high = np.full(len(work), fit.interval.low), np.full(len(work), fit.interval.high)
-    groups = interval_groups(kind, parts)
+    groups = interval_groups(kind, work, parts)
     for name, interval in fit.intervals.items():
         low[groups == name], high[groups == name] = interval.low, interval.high
     outside = np.full(len(work), borrowed, object) if borrowed else _outside(work, fit, KINDS[kind].title)
@@ -129,7 +134,9 @@ def _estimate(work: Table, gpu: Specs, kind: str, bases: Mapping[str, Basis]) ->
     times_us[1] = np.maximum(times_us[1], least_us)
     if cost := bases[kind].second_stream:
         uses_pdl = (work.early > 0) | ((work.backend == "hgemm") & (gpu.capability == HOPPER))
-        times_us += kernels * np.where(uses_pdl, cost.late_us if cost.early_us is None else cost.early_us, cost.late_us)
+        added_us = kernels * np.where(uses_pdl, cost.late_us if cost.early_us is None else cost.early_us, cost.late_us)
+        # The cost differs threefold between machines, so it is as uncertain as it is large.
+        times_us = time_us + added_us + np.array([[0], [-1], [1]]) * np.hypot(times_us - time_us, added_us)
     return Estimates(times_us[0], times_us[1], times_us[2], kernels, bound, outside, least_us)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,8 @@ class Parts(NamedTuple):
     """The share of the SMs' waves that is not idle or padding."""
     waves: Floats
     tile_area: Floats
+    of_kernel: Mapping[str, Floats] = MappingProxyType({})
+    """What else a kind knows of the kernel that runs, for its trees to ask about."""
 
 
 def overlapped(order: float, *times: Floats) -> Floats:

@@ -34,4 +34,4 @@ def thin_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     )
     walk_us, one = work.k * k_clocks / gpu.clock_mhz, np.ones(len(work))
     time_us = c["launch_us"] + overlapped(c["overlap"], walk_us, stream_us)
-    return Parts(time_us, c["launch_us"] * one, walk_us, stream_us, *[one] * 4)
+    return Parts(time_us, c["launch_us"] * one, walk_us, stream_us, one, one, one, one)

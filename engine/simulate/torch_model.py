@@ -109,4 +109,5 @@ def _function_clocks(work: Table, c: Constants) -> Floats:
 
 def _parts(fixed_us: Floats, busy_us: Floats, traffic_us: Floats, c: Constants) -> Parts:
     one = np.ones(len(fixed_us))
-    return Parts(fixed_us + overlapped(c["overlap"], busy_us, traffic_us), fixed_us, busy_us, traffic_us, *[one] * 4)
+    time_us = fixed_us + overlapped(c["overlap"], busy_us, traffic_us)
+    return Parts(time_us, fixed_us, busy_us, traffic_us, one, one, one, one)

@@ -72,7 +72,7 @@ _OF_PYTORCH: dict[str, Callable[[Table], Any]] = {
     "channel_padding": lambda work: np.ceil((channels := np.maximum(work.k / work.taps, work.batch)) / 64) / channels,
     "half": lambda work: work.dtype == "fp16",
 }
-RARE_FEATURES: dict[str, Callable[[Table], Any]] = {
+_RARE_FEATURES: dict[str, Callable[[Table], Any]] = {
     "quantises": lambda work: 1.0 * (work.quantises != "") + (work.quantises == "fp8_row"),
     "blocks": lambda work: work.quantises == "fp8_block",
     "weight_bits": lambda work: (work.weights != "") * 8 * work.cold_bytes / (work.batch * work.n * work.k),
@@ -80,8 +80,11 @@ RARE_FEATURES: dict[str, Callable[[Table], Any]] = {
     "row_tiles": attrgetter("row_tiles"),
     **{name: partial(_if_eager, feature) for name, feature in _OF_PYTORCH.items()},
 }
+_OF_KERNEL = ("tile_n", "tile_m", "tiles_n", "tiles_m", "cluster_n", "cluster_m", "in_clusters", "occupied",
+              "l2_bound", "sm_bound", "chance")  # fmt: skip
+FEATURES = (*_FEATURES, *COMMON_TILES, *_RARE_FEATURES, *_OF_KERNEL)
+OPTIONAL_FEATURES = {*_RARE_FEATURES, *_OF_KERNEL}
 """These are zero for most kinds of kernel, whose trees are grown without them."""
-FEATURES = (*_FEATURES, *COMMON_TILES, *RARE_FEATURES)
 
 
 def features(work: Table, parts: Parts, sms: int) -> dict[str, Floats]:
@@ -89,7 +92,8 @@ def features(work: Table, parts: Parts, sms: int) -> dict[str, Floats]:
     for name, (m, n) in COMMON_TILES.items():
         waves = np.ceil(np.ceil(work.m / m) * np.ceil(work.n / n) * work.batch / sms)
         columns[name] = columns["outputs"] / (waves * sms * m * n)
-    return columns | {name: np.asarray(feature(work), float) for name, feature in RARE_FEATURES.items()}
+    columns |= dict.fromkeys(_OF_KERNEL, np.zeros(len(work))) | dict(parts.of_kernel)
+    return columns | {name: np.asarray(feature(work), float) for name, feature in _RARE_FEATURES.items()}
 
 
 def evaluate(tree: Tree, columns: Mapping[str, Floats]) -> Any:

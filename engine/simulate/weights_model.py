@@ -67,7 +67,7 @@ def grouped_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     picked = of_fastest(time_us)
     fill = work.m * work.n * work.batch * picked(_SPLITS / (per_sm * gpu.sms * _A * _B))
     times = map(picked, (time_us, fixed_us, busy_us, traffic_us))
-    return Parts._make((*times, np.ones(len(work)), fill, picked(per_sm), picked(_A * _B)))
+    return Parts._make((*times, np.ones(len(work)), fill, picked(per_sm), picked(_A * _B), {}))
 
 
 def _row_tiles(work: Table) -> Floats:

@@ -80,4 +80,4 @@ def wgmma_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     picked = of_fastest(np.where(can_run, time_us, np.inf))
     fill = work.m * work.n * work.batch * picked(_SPLITS / (waves * gpu.sms * _A * _B))
     times = map(picked, (time_us, fixed_us, busy_us + store_us, traffic_us))
-    return Parts._make((*times, np.ones(len(work)), fill, picked(waves), picked(_A * _B)))
+    return Parts._make((*times, np.ones(len(work)), fill, picked(waves), picked(_A * _B), {}))

@@ -27,6 +27,7 @@ from engine.tools.bench.training_steps import training_step
 from tests.helpers import (
     case,
     gemm_step,
+    latent_step,
     norm_step,
     plan_of,
     pointwise_step,
@@ -98,6 +99,7 @@ def test_memory_kernels(capability):
     launches = [copy_launch(1), *(launch for dtype in dtypes for launch in memory_launches(dtype, capability))]
     elsewhere = {KERNELS / f"{name}.cu" for name in ("quantise", "dequantise", "decode_attention", "tiled_attention")}
     elsewhere |= {KERNELS / f"{name}.cu" for name in ("choose", "sort_choices", "move_rows") if capability < 80}
+    elsewhere |= {KERNELS / f"latent_{name}.cu" for name in ("attention", "join")}
     elsewhere |= {launch.source.file for launch in training_launches("bf16", 90)}
     assert {launch.source.file for launch in launches[1:]} | elsewhere == set(KERNELS.glob("*.cu"))
     launches += [l2_launch(132, 50 << 20), replace(launches[0], source=FILL)]
@@ -127,6 +129,13 @@ def training_launches(dtype, capability):
 def test_the_kernels_of_training(capability, dtype):
     launches = training_launches(dtype, capability)
     assert all(" 0 bytes spill stores" in log for log in build(launches, capability))
+
+
+def test_the_kernels_of_latent_attention():
+    steps = (latent_step("bf16", 8, 128, 4096), latent_step("fp16", 1, 16, 4096, 256, 32))
+    launches = [launch for step in steps for launch in step.anchor.recipe(step).launches]
+    assert [launch.source.name for launch in launches] == ["latent_attention", "latent_join"] * 2
+    assert all(" 0 bytes stack frame" in log for log in build(launches, 90))
 
 
 def test_the_kernels_of_recorded_programs():
@@ -262,7 +271,8 @@ def test_the_ladder_the_repacking_and_attention(capability):
         ]
         attention = [memory_launch(step) for step in fused if step.backend is None]
         assert all(" 0 bytes stack frame" in log for log in build(attention, 90))
-        launches += attention[:: len(attention) - 1]
+        latent = latent_step("bf16", 8, 128, 4096)
+        launches += [*attention[:: len(attention) - 1], latent.anchor.recipe(latent).launches[0]]
         expected = {*HGEMM_KERNELS.rglob("*.cu"), *KERNELS.glob("*_attention.cu")}
         assert {launch.source.file for launch in launches} == expected
     build(launches, capability)

@@ -12,7 +12,7 @@ from engine.graph.op import evaluate
 from engine.passes.precision import decompose
 from engine.plan.steps import Step
 from tests.gpu.oracle import TOLERANCE, operands
-from tests.helpers import LLAMA, SMALL, distance, float64_values, plan_of, small
+from tests.helpers import LLAMA, SMALL, distance, float64_values, latent_step, plan_of, small
 
 pytestmark = pytest.mark.gpu
 
@@ -101,6 +101,27 @@ def test_our_decode_attention(measurer, executor, launch, dtype, group, width, c
     steps = plan_of(model, "best", "full").distinct_steps
     (step,) = (step for step in steps if step.kind == "attention" and step.backend is None)
     assert_right(launch, step, executor.kernel(step), operands(step), roundings=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "batch", "heads", "cached", "rank", "rope", "kernels"),
+    [
+        ("bf16", 2, 128, 1500, 512, 64, 2),
+        ("fp16", 140, 16, 319, 512, 64, 1),
+        ("fp16", 3, 20, 1, 512, 64, 1),
+        ("bf16", 1, 72, 9000, 256, 32, 2),
+        ("fp16", 5, 1, 700, 384, 64, 2),
+    ],
+)
+@pytest.mark.parametrize("scale", [0.05, 1.0])  # under the larger, later keys outgrow the softmax's levels
+def test_our_latent_attention(measurer, executor, launch, dtype, batch, heads, cached, rank, rope, kernels, scale):
+    if measurer.capability != 90:
+        pytest.skip("it needs Hopper")
+    step = latent_step(dtype, batch, heads, cached, rank, rope, attention_scale=scale)
+    assert len(step.anchor.recipe(step).launches) == kernels
+    random = np.random.default_rng(0)
+    q, cache = (random.normal(size=each.shape).astype(each.dtype.storage) for each in step.inputs[:2])
+    assert_right(launch, step, executor.kernel(step), [q, cache, cache], roundings=2)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A partition's output has an error before and after each fusion rule."""
 
+import re
+
 import pytest
 import torch
 
@@ -39,7 +41,8 @@ def test_a_substituted_activation_shows_as_a_loss():
 @pytest.mark.parametrize("name", SMALL)
 def test_every_rule_of_a_first_partition_has_an_error_near_rounding(name):
     savings = savings_of(small(name, dtype="fp16"), backend="best")
-    assert {saving.rule for saving in savings if saving.after.error} == {saving.rule for saving in savings}
+    firsts = [saving for saving in savings if not re.search(r"[1-9]\.", saving.site)]  # later layers repeat them
+    assert {saving.rule for saving in savings if saving.after.error} >= {saving.rule for saving in firsts} != set()
     assert max(side.error or 0 for saving in savings for side in (saving.before, saving.after)) < 3e-3
 
 

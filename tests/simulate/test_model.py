@@ -50,8 +50,9 @@ def test_hgemm_repacks_a_misaligned_operand_in_a_kernel_of_its_own():
 
 
 def test_more_bandwidth_speeds_decode_and_not_a_large_gemm():
+    """Measured decoding GEMMs of about this size are 1.32 times as fast on an H200, whose memory is 1.43 times."""
     decode, square = ({"m": m, "n": 8192, "k": 8192} for m in (8, 8192))
-    assert predicted(**decode).time_us / predicted(gpu="h200", **decode).time_us == pytest.approx(4.8 / 3.35, rel=0.08)
+    assert predicted(**decode).time_us / predicted(gpu="h200", **decode).time_us == pytest.approx(1.32, rel=0.05)
     assert predicted(**square).time_us == pytest.approx(predicted(gpu="h200", **square).time_us, rel=0.04)
 
 

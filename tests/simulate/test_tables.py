@@ -51,7 +51,7 @@ def test_a_gemm_and_its_quantising_add_up_to_the_tables_time(tmp_path):
     )
     table.to_csv(tmp_path / "gemm_low_precision.csv.gz")
     described = tables.ROOT / "calibration" / "b300.yaml"
-    plain, *narrow = tables.gemm_samples(tmp_path, read_profile(described))
+    plain, *narrow = (row.own for row in tables.gemm_rows(tmp_path, read_profile(described)))
     assert plain.time_us == 40 and [each.work.dtype for each in narrow] == ["fp8", "nvfp4"]
     for sample in narrow:
         listed = gemmscope.load("gemm", gemms=[{"m": 4096, "n": 2048, "k": 512}], dtype=sample.work.dtype)
@@ -65,7 +65,7 @@ def test_attention_that_is_no_step_of_ours_is_left_out_and_batches_share_a_fold(
     table = pd.DataFrame(rows, columns=columns)
     for mode in ("prefill", "decode"):
         table.to_csv(tmp_path / f"attention_{mode}.csv.gz")
-    works = [sample.work for sample in tables.attention_samples(tmp_path, shipped("a100"))]
+    works = [row.own.work for row in tables.attention_rows(tmp_path, shipped("a100"))]
     assert [(work.m, work.batch) for work in works] == [(1024, 8), (1024, 32)] * 2 + [(1, 8), (1, 32)]
     assert len({digest(work, TABLE) for work in works[:4]}) == 1
 

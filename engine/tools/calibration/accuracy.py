@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from engine.backends.registry import BACKENDS
 from engine.base.dtypes import DTYPES, FULL_SUMS
-from engine.graph.work import Work
+from engine.graph.work import LATENT, Work
 from engine.result.measurements import Sample
 from engine.result.profile import HEADLINE, Interval, Score
 from engine.simulate.model import Estimates
@@ -82,7 +82,9 @@ def _groups(samples: Sequence[Sample]) -> Iterator[tuple[str, NDArray[Any]]]:
     yield "GEMMs with quantised weights", work.kernel == "quantised"
     yield "grouped GEMMs", work.kernel == "grouped"
     yield "fp8_block GEMMs", work.dtype == "fp8_block"
-    yield "attention with a split or FP8 cache", (family == SERVED) & (work.kernel == "attention")
+    is_latent = work.function == LATENT
+    yield "attention with a split or FP8 cache", (family == SERVED) & (work.kernel == "attention") & ~is_latent
+    yield "latent attention in decoding", is_latent
     yield "routing and dequantising", (family == SERVED) & ~np.isin(work.kernel, (*GEMMS, "attention"))
     is_attention = np.isin(work.kernel, ("attention", "torch_attention", *ATTENTION_GRADIENTS))
     is_convolution = np.isin(work.kernel, ("torch_convolution", "torch_depthwise"))

@@ -9,6 +9,7 @@ from engine.backends.registry import BACKENDS
 from engine.base.capabilities import HOPPER
 from engine.base.dtypes import DTYPES, FULL_SUMS, DType
 from engine.base.weight_formats import FP8_BLOCK
+from engine.graph.work import LATENT
 from engine.ops.training_epilogue import TrainingEpilogue
 from engine.passes.fusion_rules import is_attention
 from engine.passes.precision import decompose
@@ -88,7 +89,7 @@ def case_sources(capability: int, l2_bytes: int, max_bytes: int, seed: int) -> l
     if capability >= BACKENDS["hgemm"].min_capability:
         makers += [(0.04, partial(_Sampler.served, has_experts=has_experts)) for has_experts in (False, True)]
     if capability == HOPPER:
-        makers += [(0.015, _Sampler.fp8_blocks), (0.015, _Sampler.caches)]
+        makers += [(0.015, _Sampler.fp8_blocks), (0.015, _Sampler.caches), (0.01, _Sampler.latent_decoding)]
     return [
         CaseSource(share, _Sampler(Random(f"{seed}.{index}"), capability, l2_bytes, max_bytes).cases(make))
         for index, (share, make) in enumerate(makers)
@@ -213,6 +214,10 @@ class _Sampler:
         steps = self._served_steps(workloads.decoding(self.random), "best")
         return self._some(steps, 2, SERVED)
 
+    def latent_decoding(self) -> list[Case]:
+        steps = self._served_steps(workloads.latent_decoding(self.random), "best")
+        return self._some([step for step in steps if step.kind == "attention"], 1, SERVED)
+
     def _served_steps(self, fields: Fields, backend: str) -> list[Step]:
         multiplied = frozenset[DType]([FP8_BLOCK] if backend == "cublaslt" else [])
         graph = decompose(KINDS["transformer"].model_validate(fields), multiplied)
@@ -221,7 +226,11 @@ class _Sampler:
         return [
             step
             for step, work in works
-            if work.kernel in _SERVED or work.weights or work.splits > 1 or work.dtype == FP8_BLOCK.name
+            if work.kernel in _SERVED
+            or work.weights
+            or work.splits > 1
+            or work.function == LATENT
+            or work.dtype == FP8_BLOCK.name
         ]
 
     def forward_pass(self) -> list[Case]:

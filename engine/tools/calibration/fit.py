@@ -24,7 +24,7 @@ _REACH = 30.0
 _LEAST_PEAK_SHARE = 0.85
 _ORIGIN = 10.0  # SciPy's difference steps and first trust region are relative to the unknowns
 _LIMITS = {
-    **dict.fromkeys(("overlap", "loop_overlap", "power_overlap", "l2_edge"), (1.0, 12.0)),
+    **dict.fromkeys(("overlap", "loop_overlap", "power_overlap", "l2_overlap", "l2_edge"), (1.0, 12.0)),
     **dict.fromkeys(("bandwidth_share", "tail_share", "early_share"), (0.1, 1.0)),
     **dict.fromkeys(("bf16_energy", "relu_energy"), (0.7, 1.1)),
     "element_clocks": (0.005, 0.05),  # more would pass for L2's rate
@@ -80,12 +80,17 @@ def _varied(work: Table) -> NDArray[Any]:
 
 
 def fit_correction(
-    columns: dict[str, Floats], misses: Floats, is_detailed: bool = False, is_on_grid: bool = False
+    columns: dict[str, Floats],
+    misses: Floats,
+    is_detailed: bool = False,
+    is_on_grid: bool = False,
+    is_rough: bool = False,
 ) -> list[Tree]:
     """Fit as many boosted trees as the rows support. Errors are shares of the measured time, hence the weights.
 
     A kind `is_detailed` if its physics leaves much to the trees, and its times are to be summed without a bias.
-    Sizes that lie on a grid get more trees, whose thresholds are spread between its points.
+    Sizes that lie on a grid get more trees, whose thresholds are spread between its points. A kind
+    `is_rough` if many of its misses are large and yet not noise. It gets more trees too, which heed those misses more.
     """
     if len(misses) < _LEAST_TREE_ROWS:
         return []
@@ -97,6 +102,8 @@ def fit_correction(
         count, rate, weights, alpha, least = _DETAILED_TREES, _DETAILED_RATE, np.ones(len(misses)), 0.95, 3
     elif is_on_grid:
         count, rate, leaves = _GRID_TREES, _GRID_RATE, max(leaves, _GRID_LEAVES)
+    elif is_rough:
+        count, alpha = 2 * count, 0.8
     matrix = _matrix(columns)
     booster = GradientBoostingRegressor(
         loss="huber", alpha=alpha, init="zero", n_estimators=count, learning_rate=rate, max_leaf_nodes=leaves,

@@ -13,26 +13,25 @@ from numpy.typing import NDArray
 from engine.base.errors import InputError
 from engine.base.progress import Progress, silent
 from engine.result.measurements import Measurements
-from engine.result.profile import Fit, Interval, Profile, StreamCost
+from engine.result.profile import Fit, Profile, StreamCost
 from engine.result.specs import Specs
 from engine.simulate.floors import floor_us
-from engine.simulate.kinds import KINDS, kinds_of
-from engine.simulate.model import Basis, Estimates, corrected_us, estimate, interval_groups
+from engine.simulate.kinds import KINDS, fittable, kinds_of
+from engine.simulate.model import Estimates
 from engine.simulate.physics import Constants
-from engine.simulate.trees import RARE_FEATURES, features
+from engine.simulate.trees import OPTIONAL_FEATURES, features
 from engine.simulate.work import Floats, Table
-from engine.tools.calibration.accuracy import FOLDS, LEAST_FOR_INTERVAL, digest, interval_of, scores
+from engine.tools.calibration.accuracy import FOLDS, LEAST_FOR_INTERVAL, digest, scores
 from engine.tools.calibration.fit import fit_constants, fit_correction, fit_kernels, fit_passes, rounded
+from engine.tools.calibration.misses import UNSURE, Misses
 
 _LEAST_ROWS, _LEAST_EAGER_ROWS = 8, 60  # PyTorch's kinds rely on their trees, and are better borrowed than left without
 _MOST_OFF = 8.0
-_LEAST_FOR_OWN_INTERVAL = 60
 _STREAMING, _LEAST_FOR_OFFSET = 0.7, 30
 _MANY_KERNELS = 8  # more than one convolution takes with its padding and transposing
 _MOST_GRID_POINTS, _LEAST_ROWS_PER_POINT = 64, 4
 _NOT_ON_A_GRID = ("m_multiple", "n_multiple", "n_octave", "align_x", "align_w", "align_y")
 """On a grid of sizes these only tell its points apart, and would make the sizes between them zigzag."""
-_UNSURE = Interval(low=0.8, high=1.25)  # what a kind's interval is at least, when few of its steps were held out
 
 
 class Steps(NamedTuple):
@@ -47,54 +46,67 @@ class Steps(NamedTuple):
         return Steps._make(column[rows] for column in self)
 
 
+class Checked(NamedTuple):
+    profile: Profile
+    rows: NDArray[Any]
+    """These of all the runs' steps were held out, and are behind the profile's accuracy."""
+    found: Estimates
+
+
 def fit_profile(
     runs: Sequence[Measurements], name: str, credit: str | None = None, progress: Progress = silent
 ) -> Profile:
     """Fit a profile of the last run's GPU. Runs on another GPU with the same chip add to the fit but not the scores."""
+    return fit_and_check(runs, name, credit, progress).profile
+
+
+def fit_and_check(
+    runs: Sequence[Measurements], name: str, credit: str | None = None, progress: Progress = silent, turns: int = 1
+) -> Checked:
+    """So many fifths of the steps take `turns` at being held out. More take longer, and give steadier intervals."""
     _check_alike(runs)
     samples, last, gpu = [sample for run in runs for sample in run.steps], runs[-1], runs[-1].specs
     origins = np.repeat(range(len(runs)), [len(run.steps) for run in runs])
     work = Table.of([sample.work for sample in samples])
     work = work.with_columns(operand_sets=np.array([run.operand_sets for run in runs])[origins])
     times_us, kernels = np.array([(sample.time_us, sample.kernels or 0) for sample in samples]).T
-    kinds = kinds_of(work, KINDS if last.source == "table" else None)
+    is_own, from_table = np.array([run.gpu == last.gpu for run in runs])[origins], last.source == "table"
+    # cuBLAS picks other kernels on another GPU, so that one's steps stay with the kinds that any GPU has.
+    kinds = np.where(is_own, *(kinds_of(work, fittable(each, from_table)) for each in (gpu.capability, None)))
     digests = np.array([digest(sample.work, sample.family) for sample in samples])
     steps, is_held = Steps(work, times_us, kernels, origins, kinds), digests % FOLDS == 0
-    _check_plausible(steps.only(kinds == "vendor"), gpu)
+    _check_plausible(steps.only(_fitted_to("vendor", kinds)), gpu)
     own, others = [run for run in runs if run.gpu == last.gpu], [run for run in runs if run.gpu != last.gpu]
-    is_own = np.array([run.gpu == last.gpu for run in runs])[origins]
     _check_enough(is_own & (kinds_of(work, fitted=()) == "vendor"), is_held)
     for name_of_other, other in {run.gpu: run.specs for run in others}.items():
         rows = np.array([run.gpu == name_of_other for run in runs])[origins]
         times_us[rows] *= _carried_over(steps.only(rows), is_held[rows], other, gpu, progress)
 
-    tried, final = _fit_kinds(steps, is_held, set(origins[is_own]), gpu, progress)
-    held = np.flatnonzero(is_held & np.isin(kinds, list(tried)))
-    found = _cross_checked(tried, steps.only(held), digests[held] // FOLDS % FOLDS, gpu)
-    judged = is_own[held]
+    own_runs, folds = set(origins[is_own]), digests % FOLDS
+    first, final = _fit_kinds(steps, is_held, own_runs, gpu, progress)
+    tried = [first, *(_fit_kinds(steps, folds == fold, own_runs, gpu, progress, False)[0] for fold in range(1, turns))]
+    held = np.flatnonzero(np.any([(folds == fold) & np.isin(kinds, list(fits)) for fold, fits in enumerate(tried)], 0))
+    misses = Misses.of(tried, work[held], kinds[held], times_us[held], folds[held], gpu)
+    found = misses.cross_checked(digests[held] // FOLDS % FOLDS)
+    found, judged = Estimates._make(column[is_own[held]] for column in found), held[is_own[held]]
     passes, pass_scores = fit_passes(*([each for run in group for each in run.passes] for group in (own, others)))
     shares = [run.sustained_share for run in own if run.sustained_share]
-    return Profile(
+    profile = Profile(
         name=name,
         gpu=last.gpu,
         source=last.source,
         credit=credit,
         specs=gpu,
         environment=last.environment,
-        accuracy=[
-            *scores([samples[row] for row in held[judged]], Estimates._make(c[judged] for c in found)),
-            *pass_scores,
-        ],
+        accuracy=[*scores([samples[row] for row in judged], found), *pass_scores],
         operand_sets=last.operand_sets,
         sustained_share=round(float(np.mean(shares)), 3) if shares else None,
         second_stream=_second_stream(runs),
         host=next((run.host for run in reversed(runs) if run.host), None),
         passes=passes,
-        fits={
-            kind: final[kind].model_copy(update=_intervals(kind, fit, steps.only(held), gpu))
-            for kind, fit in tried.items()
-        },
+        fits={kind: misses.with_intervals(kind, fit) for kind, fit in final.items()},
     )
+    return Checked(profile, judged, found)
 
 
 def beyond_limits(runs: Sequence[Measurements]) -> list[str]:
@@ -112,7 +124,7 @@ def beyond_limits(runs: Sequence[Measurements]) -> list[str]:
 
 
 def _fit_kinds(
-    steps: Steps, is_held: NDArray[Any], own_runs: Set[int], gpu: Specs, progress: Progress
+    steps: Steps, is_held: NDArray[Any], own_runs: Set[int], gpu: Specs, progress: Progress, has_final: bool = True
 ) -> tuple[dict[str, Fit], dict[str, Fit]]:
     """Return each kind's fit without the held-out steps, and with them. A kind with too few steps is in neither."""
     tried, final, offsets = {}, {}, {}
@@ -125,7 +137,8 @@ def _fit_kinds(
             if kind == "vendor":  # the first
                 offsets = _bandwidth_offsets(seen, own_runs, constants, gpu)
             tried[kind] = fit_kind(kind, constants, seen, offsets, gpu)
-            final[kind] = fit_kind(kind, constants, steps.only(rows), offsets, gpu)
+            if has_final:
+                final[kind] = fit_kind(kind, constants, steps.only(rows), offsets, gpu)
     return tried, final
 
 
@@ -204,7 +217,7 @@ def fit_kind(kind: str, constants: Constants, steps: Steps, offsets: Mapping[int
     work = steps.work
     parts = KINDS[kind].parts(work, gpu, constants)
     every = features(work, parts, gpu.sms).items()
-    columns = {name: column for name, column in every if name not in RARE_FEATURES or column.any()}
+    columns = {name: column for name, column in every if name not in OPTIONAL_FEATURES or column.any()}
     if is_on_grid := _is_on_grid(steps):
         columns = {name: column for name, column in columns.items() if name not in _NOT_ON_A_GRID}
     levelling = np.array([offsets.get(run, 0.0) for run in steps.runs]) * (parts.memory_us / parts.time_us) ** 2
@@ -212,11 +225,11 @@ def fit_kind(kind: str, constants: Constants, steps: Steps, offsets: Mapping[int
     is_eager, misses = bool(work.eager.all()), np.log(steps.times_us / parts.time_us) - levelling
     return Fit.model_validate({
         "constants": constants,
-        "interval": _UNSURE,
+        "interval": UNSURE,
         "ranges": {size: [rounded(end(getattr(work, size)), 3) for end in (np.min, np.max)] for size in sizes},
         "seen": {label: np.unique(getattr(work, label)).tolist() for label in ("backend", "dtype")},
         "kernels": fit_kernels(columns, _leaves(steps), is_eager) if steps.kernels.all() else None,
-        "correction": fit_correction(columns, misses, is_eager, is_on_grid),
+        "correction": fit_correction(columns, misses, is_eager, is_on_grid, KINDS[kind].is_rough),
     })  # fmt: skip
 
 
@@ -231,28 +244,3 @@ def _leaves(steps: Steps) -> Floats:
     groups = steps.work.batch
     is_by_group = (steps.work.eager > 0) & (groups > 1) & (steps.kernels >= np.maximum(groups, _MANY_KERNELS))
     return np.where(is_by_group, -np.rint(steps.kernels / groups), steps.kernels)
-
-
-def _intervals(kind: str, fit: Fit, held: Steps, gpu: Specs) -> dict[str, Any]:
-    """Return the fields of `Fit` that its misses on held-out steps give."""
-    work, times_us, *_ = held.only(held.kinds == kind)
-    if not len(work):
-        return {}
-    parts = KINDS[kind].parts(work, gpu, fit.constants)
-    ratios = times_us / corrected_us(parts, fit.correction, features(work, parts, gpu.sms))
-    interval, names = interval_of(ratios), interval_groups(kind, parts)
-    if len(ratios) < LEAST_FOR_INTERVAL:
-        interval = Interval(low=min(interval.low, _UNSURE.low), high=max(interval.high, _UNSURE.high))
-    groups = {name: ratios[names == name] for name in sorted(set(names.tolist()))}
-    own = {name: interval_of(group) for name, group in groups.items() if len(group) >= _LEAST_FOR_OWN_INTERVAL}
-    return {"interval": interval, "intervals": own}
-
-
-def _cross_checked(fits: Mapping[str, Fit], held: Steps, folds: NDArray[Any], gpu: Specs) -> Estimates:
-    """Predict each fold of the held-out steps with intervals from the others, or they would hold by construction."""
-    found = Estimates.empty(len(folds))
-    for fold in np.unique(folds):
-        others = held.only(folds != fold)
-        bases = {kind: Basis(fit.model_copy(update=_intervals(kind, fit, others, gpu))) for kind, fit in fits.items()}
-        found.put(folds == fold, estimate(held.work[folds == fold], gpu, bases))
-    return found

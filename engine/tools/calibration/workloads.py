@@ -141,6 +141,16 @@ def decoding(random: Random) -> Fields:
     }  # fmt: skip
 
 
+def latent_decoding(random: Random) -> Fields:
+    """Draw a layer like DeepSeek's, with as many heads as one GPU has of them."""
+    return {
+        "kind": "transformer", "dtype": random.choice(("bf16", "bf16", "fp16")), "mode": "decode", "layers": 1,
+        "hidden": 256, "causal": True, "heads": random.choice((8, 16, 16, 20, 32, 64, 128, 128)), "head_dim": 192,
+        "rope": {"dims": 64}, "latent": {"kv_rank": random.choice((512,) * 5 + (256,)), "value_dim": 128},
+        "batch": between(random, 1, 512), "seq_len": between(random, 64, 131_072),
+    }  # fmt: skip
+
+
 def conv_net(random: Random) -> Fields:
     """Draw a stem or a stage, at any depth of a ResNet-like net."""
     fields: Fields = {"kind": "conv", "batch": between(random, 1, 128)}

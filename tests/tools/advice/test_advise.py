@@ -98,7 +98,7 @@ def test_one_row_of_tiles_more_than_fills_an_a100(name, fields, change, keeps):
 
 
 def test_a_head_size_that_the_kernels_suit():
-    assert settings(*of(advised("bert", hidden=960), "head size")) == {"heads": "15"}
+    assert settings(*of(advised("bert", hidden=960, batch=2, seq_len=2048), "head size")) == {"heads": "15"}
 
 
 def test_fusions_are_those_that_the_framework_leaves_and_another_gelu_is_set_apart():

@@ -12,7 +12,7 @@ from engine.plan.steps import Step
 from engine.result.measurements import Measurements, PassSample
 from engine.result.profile import Fit, HostCosts, Interval, PassFit, Profile, Score, StreamCost
 from engine.simulate.catalogue import shipped
-from engine.simulate.kinds import KINDS, TRAINING_KINDS, kinds_of
+from engine.simulate.kinds import KINDS, TRAINING_KINDS, fittable, kinds_of
 from engine.simulate.passes import uses_pdl
 from engine.simulate.simulator import Simulator
 from engine.simulate.work import Table, work_of
@@ -25,7 +25,7 @@ from tests.helpers import ROOT, gemm_list
 
 def check_targets(accuracy):
     scores = {score.cases: score for score in accuracy}
-    assert scores["cuBLAS GEMMs"].mean <= 0.05 and scores["cuBLAS GEMMs"].p95 <= 0.15
+    assert scores["cuBLAS GEMMs"].mean <= 0.04 and scores["cuBLAS GEMMs"].p95 <= 0.14
     assert all(scores[f"of them, {family}"].mean <= 0.08 for family in ("linear", "decode", "batched", "ragged"))
     in_fp8 = ("fp8 GEMMs", "fp8_row GEMMs", "FP8 GEMMs with fast accumulation")
     assert all(scores[cases].mean <= 0.05 and scores[cases].p95 <= 0.15 for cases in in_fp8)
@@ -119,7 +119,7 @@ def drawn(capability, max_bytes, seed, count):
 def test_the_cases_reach_every_kind_and_follow_their_seed():
     steps = drawn(90, 2 << 30, 0, 80)
     hoppers = {name for name, kind in KINDS.items() if kind.is_measured and "torch" not in name}
-    assert set(kinds_of(Table.of(list(map(work_of, steps))))) == hoppers
+    assert set(kinds_of(Table.of(list(map(work_of, steps))), fittable(90))) == hoppers
     assert drawn(90, 2 << 30, 1, 2) == drawn(90, 2 << 30, 1, 2) != drawn(90, 2 << 30, 2, 2)
     assert {uses_pdl(step, 90) for step in small_steps(90)} == {False, True}
 
