@@ -56,7 +56,8 @@ def run_devices(style: str) -> None:
 
 def _row(name: str, profile: Profile, file: Path) -> dict[str, Any]:
     headline = next((score for score in profile.accuracy if score.cases == HEADLINE), None)
-    interval = bases(profile)["vendor"].fit.interval
+    found = bases(profile)
+    interval = found.get("vendor_hopper", found["vendor"]).fit.interval
     return {
         "name": name,
         "gpu": profile.gpu,

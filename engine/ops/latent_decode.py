@@ -18,8 +18,9 @@ SIDE = 64
 """A block has this many heads, and takes this many keys at a time."""
 _THREADS, _STAGES = 256, 2
 _WIDEST_KEY, _VALUE_WIDTHS = 576, (256, 384, 512)  # shared memory holds no wider keys, nor the registers wider values
-_SMS = 132
-_BLOCK_COST, _JOIN_COST = 3, 2  # in the times of as many tiles of keys
+_SMS, _MOST_SCRATCH_MB = 132, 128
+_BLOCK_COST, _JOIN_COST, _PART_COST, _MEGABYTE_COST = 1.7, 0.3, 0.06, 0.24
+"""These were measured on an H200, and are in units of the time of one tile of keys."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,14 @@ class LatentDecode:
     def parts(self) -> int:
         """Return how many blocks share each cache, so that the last wave is nearly full."""
         (sequences, heads, _, _), tiles = self.call.q.shape, math.ceil(self.call.k.shape[2] / SIDE)
-        blocks = sequences * math.ceil(heads / SIDE)
+        blocks, context_mb = sequences * math.ceil(heads / SIDE), 4e-6 * math.prod(self.call.output.shape)
 
-        def cost(parts: int) -> int:
-            waves = math.ceil(blocks * parts / _SMS)
-            return waves * (math.ceil(tiles / parts) + _BLOCK_COST) + _JOIN_COST * (parts > 1)
+        def cost(parts: int) -> float:
+            joining = (parts > 1) * (_JOIN_COST + parts * (_PART_COST + _MEGABYTE_COST * context_mb))
+            return math.ceil(blocks * parts / _SMS) * (math.ceil(tiles / parts) + _BLOCK_COST) + joining
 
-        return min(range(1, min(math.ceil(tiles / 2), _SMS) + 1), key=cost)
+        most = min(math.ceil(tiles / 2), _SMS, int(_MOST_SCRATCH_MB / context_mb))
+        return min(range(1, max(1, most) + 1), key=cost)
 
     def work(self, group: FusionGroup) -> Work:
         return self.call.work(group)._replace(splits=self.parts, function=LATENT)

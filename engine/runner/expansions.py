@@ -29,5 +29,5 @@ def expansion_notes(plan: Plan) -> Iterator[str]:
     if any(isinstance(op, ExpandCache) for op in apart):
         yield (
             "A step expands the FP8 cache to 16 bits, which is slower than a 16-bit cache. Only our decoding kernel "
-            "on Hopper avoids it, under best/full."
+            "on Hopper avoids it, under best/full, and that does not run latent attention."
         )

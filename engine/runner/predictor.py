@@ -16,7 +16,7 @@ from engine.plan.steps import Plan
 from engine.plan.timing import PlanTiming, Timing
 from engine.result.profile import Profile
 from engine.result.schema import PassPrediction
-from engine.simulate.caveats import beyond_calibration
+from engine.simulate.caveats import beyond_calibration, lacking_kernels
 from engine.simulate.simulator import Simulator
 from engine.simulate.table_kinds import block_formats
 from engine.workload.schema import Workload
@@ -27,6 +27,7 @@ class Predictor:
         self._profile, self._notes = profile, tuple(notes)
         self._simulator = Simulator(profile)
         self._passes: WeakKeyDictionary[Plan, PassPrediction] = WeakKeyDictionary()
+        self._warnings: list[str] = []
         self.capability = profile.specs.capability
         self.block_formats = block_formats(profile)
 
@@ -34,7 +35,7 @@ class Predictor:
         return {"profile": self._profile.summary()}
 
     def warnings(self) -> list[str]:
-        return []
+        return list(dict.fromkeys(self._warnings))
 
     def prepare(self, graph: Graph, backend: str, fusion: str) -> None:
         """A predictor compiles nothing."""
@@ -48,6 +49,7 @@ class Predictor:
         simulator, profile = self._simulator, self._profile
         predictions, whole = simulator.plan(plan)
         self._passes[plan] = whole
+        self._warnings += lacking_kernels(plan, profile)
         return PlanTiming(
             source="predicted",
             device=profile.name,

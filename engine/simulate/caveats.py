@@ -24,6 +24,16 @@ def changed_versions(profile: Profile, installed: Mapping[str, str | None]) -> I
         )
 
 
+def lacking_kernels(plan: Plan, profile: Profile) -> Iterator[str]:
+    """Warn of a step that is predicted although a measured run on this GPU would not have it."""
+    attention = (work_of(step) for step in plan.calls if step.kind == "attention")
+    if profile.specs.capability != HOPPER and any(work.function == LATENT for work in attention):
+        yield (
+            "best/full is predicted with fused latent attention, as serving stacks have it. Our kernel for that needs "
+            "Hopper, so a measured run on this GPU would use two GEMMs and a softmax."
+        )
+
+
 def beyond_calibration(
     plan: Plan, steps: Mapping[Step, Prediction], whole: PassPrediction, profile: Profile
 ) -> Iterator[str]:
@@ -36,12 +46,6 @@ def beyond_calibration(
         yield (
             "split_k is predicted with the time and the error of fp32 sums. It only allows narrower partial sums, "
             "which an H100's libraries seldom take up."
-        )
-    attention = (work_of(step) for step in plan.calls if step.kind == "attention")
-    if profile.specs.capability != HOPPER and any(work.function == LATENT for work in attention):
-        yield (
-            "Latent attention is predicted as one fused kernel, as serving stacks run it, from our kernel's times on "
-            "an H100. That kernel needs Hopper, so a measured run on this GPU would use two GEMMs and a softmax."
         )
     yield from stand_in_notes(profile, plan)
     yield from table_notes(profile, plan)

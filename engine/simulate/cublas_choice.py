@@ -23,7 +23,8 @@ SHORTLISTED = 12
 _KEPT = 4
 _MOST_SPLITS = 16
 _BETWEEN_H100_AND_H200_GBS = 4100
-_LEAST_SIDE, _LEAST_BATCHED_SIDE, _LONGEST_K = 128, 32, 25_000
+_LEAST_SIDE, _LEAST_BATCHED_SIDE = 128, 32
+_LONG_K, _LEAST_N_BESIDE_LONG_K = 25_000, 1024
 _LOAD_COST, _TILE_COST, _PROLOGUE_K, _SPLIT_K, _SHARPNESS = 56, 2200, 2100, 1400, 23
 """These were fitted so that the rough cost ranks cuBLAS's choice high."""
 
@@ -75,7 +76,8 @@ class Choices(NamedTuple):
 def is_familiar(work: Table) -> NDArray[np.bool_]:
     """Select the GEMMs whose sizes are near those that the network was trained on. Far from them it does harm."""
     least = np.where(work.batch > 1, _LEAST_BATCHED_SIDE, _LEAST_SIDE)
-    return np.asarray((np.minimum(work.n, work.k) >= least) & (work.k <= _LONGEST_K))
+    is_deep = (work.k > _LONG_K) & (work.n < _LEAST_N_BESIDE_LONG_K)
+    return np.asarray((np.minimum(work.n, work.k) >= least) & ~is_deep)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from engine.base.capabilities import HOPPER
 from engine.ops.latent_decode import SIDE
 from engine.result.specs import Specs
 from engine.simulate.physics import MEMORY, Constants, Parts, memory_us, overlapped, sm_flops_per_us
@@ -17,9 +18,18 @@ LATENT_DECODE = MEMORY | {
     "tflops_per_w": 1.0,
     "power_overlap": 5.0,
 }
+_SPLITS = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32, 45, 64])
 
 
 def latent_parts(work: Table, gpu: Specs, c: Constants) -> Parts:
+    """Our kernel's split suits Hopper's SMs. Another GPU's kernel is taken to split as suits its own."""
+    if gpu.capability != HOPPER:
+        ways = (work.with_columns(splits=np.full(len(work), each)) for each in _SPLITS)
+        work = work.with_columns(splits=_SPLITS[np.argmin([_parts(way, gpu, c).time_us for way in ways], axis=0)])
+    return _parts(work, gpu, c)
+
+
+def _parts(work: Table, gpu: Specs, c: Constants) -> Parts:
     """A block multiplies a whole tile of heads, however few of them there are."""
     blocks = work.batch / work.group * np.ceil(work.group / SIDE) * work.splits
     waves, keys, is_split = np.ceil(blocks / gpu.sms), np.ceil(work.n / SIDE / work.splits) * SIDE, work.splits > 1

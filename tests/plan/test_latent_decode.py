@@ -3,6 +3,7 @@
 import pytest
 
 import engine
+import gemmscope
 from engine.ops.latent_decode import LatentDecode
 from engine.passes.precision import decompose
 from engine.plan.planner import Target, make_plan
@@ -27,15 +28,29 @@ def test_fusing_halves_the_time_of_deepseeks_attention():
     fused = predicted("h100")
     unfused = engine.profile(latent_model("bf16", 64, 128, 4096), device="h100", backend="cublaslt", error=False)
     assert attention_us(fused) < attention_us(unfused.variants[0]) / 2
-    assert not any("Latent" in note for note in fused.notes)
 
 
-def test_another_gpu_is_predicted_with_a_fused_kernel_and_a_note_but_measured_without():
-    variant = predicted("b200")
-    (step,) = (step for step in variant.steps if step.kind == "attention")
-    assert step.prediction.outside and any("a measured run on this GPU would use two GEMMs" in n for n in variant.notes)
-    graph = decompose(latent_model("bf16", 64, 128, 4096))
+def test_another_gpu_is_predicted_with_a_fused_kernel_and_a_warning_but_measured_without():
+    model = latent_model("bf16", 64, 128, 4096)
+    result = engine.profile(model, device="b200", backend="best", error=False)
+    (step,) = (step for step in result.variants[0].steps if step.kind == "attention")
+    assert step.prediction.outside
+    for warnings in (result.warnings, gemmscope.advise(model, device="b200", error=False).warnings):
+        assert any("a measured run on this GPU would use two GEMMs" in each for each in warnings)
+    assert not engine.profile(model, device="h100", backend="best", error=False).warnings
+    graph = decompose(model)
     assert not any(step.kind == "attention" for step in make_plan(graph, "best", "full", Target(100)).distinct_steps)
+
+
+def test_on_another_gpu_a_larger_batch_is_never_faster():
+    models = (latent_model("bf16", batch, 128, 4096) for batch in (60, 64, 66, 67, 72))
+    times = [attention_us(engine.profile(m, device="a100", backend="best", error=False).variants[0]) for m in models]
+    assert times == sorted(times)
+
+
+def test_the_parts_take_little_scratch_memory():
+    step = latent_step("bf16", 67, 128, 32768)
+    assert 0 < step.anchor.recipe(step).scratch_bytes < 130e6
 
 
 @pytest.mark.parametrize("fields", [{"kv_dtype": "fp8"}, {"rank": 640}, {"rank": 448}, {"softcap": 30}], ids=str)

@@ -44,7 +44,7 @@ def test_a_kernels_name_gives_its_tile_and_cluster():
 
 
 def test_only_hopper_has_the_kind_and_only_for_sizes_near_the_networks():
-    shapes = [(4096, 3072, 768), (512, 64, 512, 96), (4096, 64, 768), (16, 4096, 65536)]
+    shapes = [(4096, 3072, 768), (512, 64, 512, 96), (4096, 64, 768), (16, 256, 65536)]
     work = Table.of([plain_gemm("bf16", *shape) for shape in shapes])
     assert kinds_of(work, fittable(90)).tolist() == ["vendor_hopper", "vendor_hopper", "vendor", "vendor"]
     assert set(kinds_of(work, fittable(100))) == {"vendor"}
@@ -62,6 +62,11 @@ def test_a_doubtful_choice_has_a_wider_interval_than_a_sure_one():
     found = Simulator(shipped("h100"), has_one_stream=True).estimates(works)
     widths = found.high_us / found.low_us
     assert widths[np.argmin(chance)] > widths[np.argmax(chance)] + 0.03
+
+
+def test_a_gemm_that_the_network_leaves_keeps_the_interval_of_its_regime():
+    (found,) = Simulator(shipped("h100")).rows([plain_gemm("fp16", 65536, 64, 4096)])
+    assert found.high_us / found.low_us < 1.3
 
 
 def test_the_largest_sizes_give_finite_times():

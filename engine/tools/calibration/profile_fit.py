@@ -72,7 +72,8 @@ def fit_and_check(
     times_us, kernels = np.array([(sample.time_us, sample.kernels or 0) for sample in samples]).T
     is_own, from_table = np.array([run.gpu == last.gpu for run in runs])[origins], last.source == "table"
     # cuBLAS picks other kernels on another GPU, so that one's steps stay with the kinds that any GPU has.
-    kinds = np.where(is_own, *(kinds_of(work, fittable(each, from_table)) for each in (gpu.capability, None)))
+    older = kinds_of(work, fittable(None, from_table))
+    kinds = np.where(is_own, kinds_of(work, fittable(gpu.capability, from_table)), older)
     digests = np.array([digest(sample.work, sample.family) for sample in samples])
     steps, is_held = Steps(work, times_us, kernels, origins, kinds), digests % FOLDS == 0
     _check_plausible(steps.only(_fitted_to("vendor", kinds)), gpu)
@@ -86,9 +87,12 @@ def fit_and_check(
     first, final = _fit_kinds(steps, is_held, own_runs, gpu, progress)
     tried = [first, *(_fit_kinds(steps, folds == fold, own_runs, gpu, progress, False)[0] for fold in range(1, turns))]
     held = np.flatnonzero(np.any([(folds == fold) & np.isin(kinds, list(fits)) for fold, fits in enumerate(tried)], 0))
-    misses = Misses.of(tried, work[held], kinds[held], times_us[held], folds[held], gpu)
-    found = misses.cross_checked(digests[held] // FOLDS % FOLDS)
-    found, judged = Estimates._make(column[is_own[held]] for column in found), held[is_own[held]]
+    # A kind that is replaced keeps too few steps for its intervals, so it is also tried on those that it lost.
+    lost = held[older[held] != kinds[held]]
+    rows = np.concatenate([held, lost])
+    misses = Misses.of(tried, work[rows], np.concatenate([kinds[held], older[lost]]), times_us[rows], folds[rows], gpu)
+    found, judged = misses.cross_checked(digests[rows] // FOLDS % FOLDS), held[is_own[held]]
+    found = Estimates._make(column[: len(held)][is_own[held]] for column in found)
     passes, pass_scores = fit_passes(*([each for run in group for each in run.passes] for group in (own, others)))
     shares = [run.sustained_share for run in own if run.sustained_share]
     profile = Profile(
