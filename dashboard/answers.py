@@ -21,7 +21,7 @@ BASELINE_NAMES = {"eager": BASELINES["eager"], "framework": "PyTorch's fusions",
 FULL_BASELINE_NAMES = BASELINE_NAMES | {"framework": BASELINES["framework"]}
 _MOST_TIES = 2
 _MOST_COSTS = 3
-_TIED_SHARE = 0.99  # equal layers differ by up to a percent when they are timed in the pass
+_TIED_SHARE = 0.97  # equal layers differ by a few percent when they are timed in the pass
 
 
 def is_list(result: Result) -> bool:

@@ -172,6 +172,15 @@ def distance(actual, expected):
     return float(np.linalg.norm(actual.astype(np.float64).ravel() - expected.ravel()) / np.linalg.norm(expected))
 
 
+def timed_alone(result):
+    """Return a copy of the result as a run without CUPTI would have left it."""
+    result = result.model_copy(deep=True)
+    for variant in result.variants:
+        for each in (variant, *variant.layers, *variant.steps):
+            each.in_pass_us = None
+    return result
+
+
 def bert_with_times_in_the_pass(slowdown=1.5):
     """Return the example, in whose pass each residual add is slower than alone, by a little more in each layer."""
     result = engine.Result.load(ROOT / "traces" / "bert.json")
@@ -181,7 +190,7 @@ def bert_with_times_in_the_pass(slowdown=1.5):
         for layer in variant.layers:
             layer.in_pass_us = sum(step.in_pass_us for step in variant.steps if step.layer == layer.name)
         variant.in_pass_us = sum(layer.in_pass_us for layer in variant.layers)
-        variant.roofline.l2_bandwidth_gbs, variant.roofline.l2_bytes = 8000, 50 << 20
+        variant.roofline.l2_bandwidth_gbs, variant.energy_j = 8000, None
     result.variants[4].energy_j = 1.25
     return result
 

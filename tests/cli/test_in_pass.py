@@ -14,7 +14,7 @@ from engine.base.units import time_text
 from engine.cli.report import print_report
 from engine.result.floors import floors_us
 from engine.runner.predictor import Predictor
-from tests.helpers import ROOT, bert_with_times_in_the_pass, gemm_list, small
+from tests.helpers import ROOT, bert_with_times_in_the_pass, gemm_list, small, timed_alone
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +60,7 @@ def test_times_in_the_pass_are_compared_only_with_their_like(result):
         pair = gemmscope.compare(other, result).pairs[0]
         return pair.b.steps_source, sum(match.per_call.verdict == "slower" for match in pair.matches)
 
-    alone = engine.Result.load(ROOT / "traces" / "bert.json")
-    for variant in alone.variants:
-        variant.in_pass_us = None
+    alone = timed_alone(engine.Result.load(ROOT / "traces" / "bert.json"))
     assert slower_steps(alone) == ("measured alone", 0)
     assert slower_steps(bert_with_times_in_the_pass(slowdown=1)) == ("measured in the pass", 24)
 

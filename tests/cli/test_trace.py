@@ -133,10 +133,10 @@ def test_a_run_exports_its_steps_end_to_end(cli):
     path = bundled("traces") / "bert.json"
     variant = engine.Result.load(path).variants[-1]
     processes, lanes = exported(cli, f"{path}#{variant.id}")
-    assert processes == ["best/full/bf16: steps, measured alone, laid end to end"]
+    assert processes == ["best/full/bf16: steps, measured in the pass, laid end to end"]
     assert [event["name"] for event in lanes["steps"]] == [step.name for step in variant.steps]
     assert [event["name"] for event in lanes["layers"]] == [layer.name for layer in variant.layers]
-    assert sum(event["dur"] for event in lanes["steps"]) == pytest.approx(variant.steps_time_us, rel=1e-4)
+    assert sum(event["dur"] for event in lanes["steps"]) == pytest.approx(variant.in_pass_us, rel=1e-4)
     assert len(exported(cli, path)[0]) == 10
     status, _, err = cli("trace", "export", f"{path}#best/ful/fp16")
     assert (status, "did you mean best/full/fp16?" in err) == (2, True)

@@ -22,10 +22,10 @@ def test_the_first_page_says_where_berts_time_goes_what_fusion_saves_and_what_bf
     )
     speedup = variant_of(bert, "cublaslt/framework/bf16").time_us / bf16.time_us
     assert says(bf16.id, "fastest", f"{speedup:.2f}", "cublaslt/framework/bf16")
-    up_us = sum(step.time_us for step in usual.steps if step.name.endswith("mlp.up"))
-    assert says("mlp.up", f"{up_us / usual.steps_time_us:.0%}")
-    bars = dashboard.charts[f"Layers of {usual.id}, measured alone"]
-    assert stack_heights(bars) == pytest.approx({layer.name: layer.time_us for layer in usual.layers})
+    up_us = sum(step.in_pass_us for step in usual.steps if step.name.endswith("mlp.up"))
+    assert says("mlp.up", f"{up_us / usual.in_pass_us:.0%}")
+    bars = dashboard.charts[f"Layers of {usual.id}, measured in the pass"]
+    assert stack_heights(bars) == pytest.approx({layer.name: layer.in_pass_us for layer in usual.layers})
     beyond_us, saved_us = (
         sum(s.before.time_us - s.after.time_us for s in fp16.savings if s.baseline == name)
         for name in ("framework", "none")
@@ -132,7 +132,7 @@ def test_the_top_advice_for_gpt2_is_to_pad_its_vocabulary(dashboard):
 
 def test_repeated_layers_fold_and_one_step_opens(dashboard):
     variant = variant_of(example("gpt2"), "cublaslt/framework/fp16")
-    areas = dashboard.example("gpt2").page("layers").charts["Time by layer and step, measured alone"]["data"][0]
+    areas = dashboard.example("gpt2").page("layers").charts["Time by layer and step, measured in the pass"]["data"][0]
     layers = [
         label.partition(":")[0] for label, parent in zip(areas["labels"], areas["parents"], strict=True) if not parent
     ]
@@ -141,7 +141,8 @@ def test_repeated_layers_fold_and_one_step_opens(dashboard):
     box.select_index(box.options.index("mlp.up"))
     dashboard.run().app.toggle("candidates").set_value(True)
     step, said = next(step for step in variant.steps if step.name == "layer0.mlp.up"), dashboard.run().said("text")
-    assert dashboard.metrics["TFLOP/s"] == f"{step.tflops:,.1f}"
+    each_us = sum(each.in_pass_us for each in variant.steps if each.name.endswith("mlp.up")) / 12
+    assert dashboard.metrics["TFLOP/s"] == f"{step.useful_flops / each_us / 1e6:,.1f}"
     assert f"m {step.gemm.m:,}, n 3,072, k 768" in said and "Bound: compute" in said and step.kernel_names[0] in said
     assert list(dashboard.tables["candidates"]["time_us"]) == [each.time_us for each in step.tuning.candidates]
 
@@ -170,12 +171,12 @@ def test_two_results_are_compared_by_the_same_variant(dashboard):
     slower = example("mlp")
     for variant in slower.variants:
         variant.time_us *= 1.5
-        variant.steps[0].time_us *= 3
+        variant.steps[0].in_pass_us *= 3
         variant.memory_bytes *= 2
     dashboard.start(slower).choose(result="mlp (example)").page("compare").choose(other="result.json")
     assert dashboard.metrics["B against A"] == "1.50x slower"
     assert list(dashboard.tables["comparison"].iloc[0][["step", "change"]]) == ["layer0.linear", "3.00x slower"]
-    bars = dashboard.charts["B against A, measured alone"]["data"][0]
+    bars = dashboard.charts["B against A, measured in the pass"]["data"][0]
     assert bars["x"][0] < 0 and bars["marker"]["color"][0] == SLOWER_COLOUR
     memory = next(metric for metric in dashboard.app.metric if "memory" in metric.label)
     a_bytes = variant_of(example("mlp"), dashboard.field("Variant A").value).memory_bytes

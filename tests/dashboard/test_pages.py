@@ -8,8 +8,10 @@ import pytest
 
 import engine
 from dashboard.style import BACKEND_COLOURS, DTYPE_COLOURS, FASTER_COLOUR
+from engine.analysis.summary import fold_steps
 from engine.base.files import bundled
 from engine.base.units import time_text
+from engine.result.in_pass import with_time
 from engine.traces.traced import import_trace
 from tests.dashboard.driver import (
     FUSED_ROW,
@@ -30,13 +32,26 @@ SOURCES = ("measured", "measured alone", "measured in the pass", "predicted", "t
 BARE_STEP = {"name": "a", "layer": "a", "kind": "new", "source": "traced"}
 
 
-def of_steps(source):
-    """The examples have no times in the pass. test_in_pass.py has those."""
-    return "measured alone" if source == "measured" else source
+def of_steps(source, variant):
+    return source if source != "measured" else "measured in the pass" if variant.in_pass_us else "measured alone"
+
+
+def shown(variant):
+    """Return the variant with the times that views of its steps show, which are those in the pass if it has any."""
+    if not variant.in_pass_us:
+        return variant
+    steps = [with_time(step, step.in_pass_us) for step in variant.steps]
+    layers = [layer.model_copy(update={"time_us": layer.in_pass_us}) for layer in variant.layers]
+    return variant.model_copy(update={"steps": steps, "layers": layers, "steps_time_us": variant.in_pass_us})
+
+
+def folded(variant):
+    """Return one of each set of equal steps, with their mean time."""
+    return [each.first for each in fold_steps(variant)]
 
 
 def check_overview(dashboard, result, source):
-    variants = result.variants
+    variants = list(map(shown, result.variants))
     assert dashboard.says("fastest", time_text(min(v.time_us for v in variants)))
     usual, cards = variants[1], dashboard.cards
     assert list(cards) == ["time", "kernels", "fusion", "error", "advice"]
@@ -51,12 +66,12 @@ def check_overview(dashboard, result, source):
     assert bars["marker"]["color"] == [BACKEND_COLOURS[v.backend] for v in variants]
     sample = " on a sample" * variants[0].error_coverage.sampled
     assert dashboard.charts[f"Error against float64{sample}, {source}"]["data"][0]["x"] == [v.error for v in variants]
-    widths = stack_heights(dashboard.charts[f"Time by kind of step, {of_steps(source)}"], "y", "x")
+    widths = stack_heights(dashboard.charts[f"Time by kind of step, {of_steps(source, usual)}"], "y", "x")
     assert widths == pytest.approx({v.id: v.steps_time_us for v in variants})
 
 
 def check_layers(dashboard, result, variant, source):
-    source = of_steps(source)
+    source, distinct, variant = of_steps(source, variant), folded(variant), shown(variant)
     assert sum(dashboard.charts[f"Time by layer and step, {source}"]["data"][0]["values"]) == pytest.approx(
         variant.steps_time_us
     )
@@ -77,13 +92,13 @@ def check_layers(dashboard, result, variant, source):
     assert dashboard.says(slowest.name, time_text(slowest.time_us), worst.name, f"{worst.error:.1e}")
     steps = dashboard.tables["steps"]
     assert (steps["total_us"].sum(), steps["share"].sum()) == pytest.approx((variant.steps_time_us, 100))
-    assert steps["roofline_share"].max() == pytest.approx(100 * max(step.roofline_share for step in variant.steps))
+    assert steps["roofline_share"].max() == pytest.approx(100 * max(step.roofline_share for step in distinct))
     assert dashboard.metrics[f"One call, {source}"] == time_text(steps["time_us"].iloc[0])
 
     heights = stack_heights(dashboard.choose(view="each").charts[f"Time per layer, {source}"])
     assert heights == pytest.approx({layer.name: layer.time_us for layer in variant.layers})
     by_variant = dashboard.choose(view="all").traces(f"Time per layer, {source}")
-    for each in result.variants:
+    for each in map(shown, result.variants):
         assert by_variant[each.id]["x"] == [layer.name for layer in each.layers]
         assert by_variant[each.id]["y"] == pytest.approx([layer.time_us for layer in each.layers])
 
@@ -142,11 +157,11 @@ def check_precision(dashboard, result, variant, source):
 
 def check_roofline(dashboard, variant, source):
     steps = dashboard.csv("roofline")
-    assert steps["total_us"].sum() == pytest.approx(variant.steps_time_us)
-    assert set(steps["reached"].round(6)) == {round(min(1, step.roofline_share), 6) for step in variant.steps}
-    traces, roofline = dashboard.traces(f"Steps that multiply matrices, {of_steps(source)}"), variant.roofline
+    assert steps["total_us"].sum() == pytest.approx(shown(variant).steps_time_us)
+    assert set(steps["reached"].round(6)) == {round(min(1, step.roofline_share), 6) for step in folded(variant)}
+    traces, roofline = dashboard.traces(f"Steps that multiply matrices, {of_steps(source, variant)}"), variant.roofline
     points = set(zip(traces["gemm"]["x"], traces["gemm"]["y"], strict=True))
-    assert points == {(step.intensity, step.tflops) for step in variant.steps if step.kind == "gemm"}
+    assert points == {(step.intensity, step.tflops) for step in folded(variant) if step.kind == "gemm"}
     peak, slope = roofline.peak_tflops[variant.dtype], traces[f"memory, {roofline.bandwidth_gbs:,.0f} GB/s"]
     assert traces[f"{variant.dtype}, {peak:,.0f} TFLOP/s"]["y"] == [peak, peak]
     assert (slope["x"][1], slope["y"][1]) == pytest.approx((1e3 * peak / roofline.bandwidth_gbs, peak))
@@ -156,7 +171,9 @@ def check_compare(dashboard, result, a, source):
     b = result.variants[0]
     dashboard.enter({"Variant B": b.id})
     assert [dashboard.metrics[f"{side}, {source}"] for side in "AB"] == [time_text(v.time_us) for v in (a, b)]
-    assert dashboard.csv("comparison")["impact_us"].sum() == pytest.approx(b.steps_time_us - a.steps_time_us)
+    assert dashboard.csv("comparison")["impact_us"].sum() == pytest.approx(
+        shown(b).steps_time_us - shown(a).steps_time_us
+    )
 
 
 def check_every_page(dashboard, result, source):

@@ -43,7 +43,10 @@ def test_every_page_shows_the_measured_example(dashboard):
     names = dashboard.page("kernels").tables["kernels"]
     assert set(names["kernel"]) == {kernel for each in variant.steps for kernel in each.kernel_names}
     for page in ("fusion", "precision", "roofline", "compare"):
-        assert any(title.endswith(("measured", "measured alone")) for title in dashboard.page(page).charts), page
+        assert any(
+            title.endswith(("measured", "measured alone", "measured in the pass"))
+            for title in dashboard.page(page).charts
+        ), page
     predicted = dashboard.page("what_if").choose(workload="That of the open result").csv("prediction")
     assert set(predicted["source"]) == {"predicted"}
 

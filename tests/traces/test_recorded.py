@@ -144,9 +144,9 @@ def test_padding_recovers_what_the_ranking_says():
     """The trace has each misaligned linear layer, and the same padded. docs/traces.md has these figures."""
     ranking = imported(RECORDED / "linears.json.gz").variants[0].recoverable
     observed = {sizes(entry.gemm): entry.observed_us for entry in ranking}
-    assert Counter(entry.cause for entry in ranking) == {"alignment": 7, "slow kernel": 3, None: 134}
+    assert Counter(entry.cause for entry in ranking) == {"alignment": 7, "slow kernel": 4, None: 133}
     for entry in ranking[:7]:
         gained_us = entry.observed_us - observed[sizes(entry.nearby)]
         assert 0.8 * gained_us < entry.recoverable_us / entry.count < 1.01 * gained_us
-    assert ranking[0].fix.startswith("pad n from 50257 to 50264")  # the trace has this as fast as 50304
+    assert ranking[0].fix.startswith("pad n from 50257 to 50304")
     assert max(entry.recoverable_us / entry.count for entry in ranking[7:]) < 1

@@ -38,4 +38,4 @@ def recorded(batch=8, width=1001, **fields):
 
 
 def phase_us(variant, phase):
-    return sum(each.time_us * each.count for each in variant.steps if each.phase == phase)
+    return sum((each.in_pass_us or each.time_us) * each.count for each in variant.steps if each.phase == phase)

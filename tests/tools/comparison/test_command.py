@@ -174,9 +174,15 @@ def test_the_table_shows_time_kernels_error_and_memory(cli):
     bert = ROOT / "traces/bert.json"
     _, out, _ = cli("compare", f"{bert}#cublas/none/fp16", f"{bert}#best/full/fp16", "--details")
     rows = [" ".join(line.split()) for line in out.splitlines()]
-    assert "attn.scores fused 3:1 faster 12 88.5 us 16.8 us -81.0% -859 us 3 -> 1 3.6e-04 -> 3.2e-04" in rows
-    assert "faster 2.88 ms 1.37 ms -52.3% 1.0% 192 -> 84 2.0e-03 -> 1.6e-03 330.2 MiB -> 234.2 MiB" in " ".join(rows)
-    assert "sm_mhz 1980 -> 1950" in out
+    assert "attn.scores fused 3:1 faster 12 88.8 us 17.0 us -80.9% -861 us 3 -> 1 3.6e-04 -> 3.2e-04" in rows
+    assert "faster 2.88 ms 1.38 ms -52.0% 1.0% 192 -> 84 2.0e-03 -> 1.6e-03 330.2 MiB -> 234.2 MiB" in " ".join(rows)
+
+
+def test_a_lower_clock_is_told(compared):
+    a = only(recorded("traces/mlp.json"), "best/full/fp16")
+    b = a.model_copy(deep=True)
+    b.variants[0].clocks = b.variants[0].clocks.model_copy(update={"sm_mhz": 1950})
+    assert "sm_mhz 1980 -> 1950" in compared(a, b, "--details")[1]
 
 
 def test_differences_of_machine_and_workload_are_told_in_any_format(compared):

@@ -9,6 +9,7 @@ from engine.result.traced_records import Unfused
 from engine.tools.comparison.compare import compare
 from engine.tools.comparison.folding import fold_matches
 from engine.traces.gemm_workload import workload_text
+from tests.helpers import timed_alone
 from tests.tools.comparison.made import only, outline, pair_of, recorded, step, variant
 
 BERT, TORCH = "traces/bert.json", "tests/data/traces/torch.json.gz"
@@ -20,7 +21,7 @@ def traced(name, time_us, shape=None, **fields):
 
 
 def test_every_step_is_in_one_row_so_that_the_rows_add_up():
-    results = [recorded(name) for name in (BERT, "traces/mlp.json", "traces/bert-capture.sqlite", TORCH)]
+    results = [timed_alone(recorded(name)) for name in (BERT, "traces/mlp.json", "traces/bert-capture.sqlite", TORCH)]
     ends = [only(result, v.id) for result in results for v in (result.variants[0], *result.variants[4:])]
     for a, b in product(ends, ends):
         (pair,) = compare(a, b).pairs
@@ -38,10 +39,14 @@ def test_a_fused_step_matches_the_steps_it_replaces_and_not_its_namesake():
     replaced = ["layer3.attn.scores", "layer3.attn.softmax", "layer3.attn.context"]
     (match,) = [match for match in pair.matches if match.b.steps == ["layer3.attn.scores"]]
     assert (match.by, match.a.steps, match.a.kernels, match.b.kernels) == ("covers", replaced, 3, 1)
-    assert match.a.time_us == pytest.approx(sum(s.time_us for s in unfused.variants[0].steps if s.name in replaced))
+    assert match.a.time_us == pytest.approx(sum(s.in_pass_us for s in unfused.variants[0].steps if s.name in replaced))
     folded = fold_matches(pair.matches)
     assert [(each.name, len(each.matches)) for each in folded[:2]] == [("attn.scores", 12), ("mlp.up", 12)]
-    assert folded[0].impact_us == pytest.approx(12 * (16.83 - (26.66 + 35.6 + 26.19)), abs=0.1)
+    before_us, after_us = (
+        sum(s.in_pass_us for s in each.variants[0].steps if s.name.endswith(("scores", "softmax", "context")))
+        for each in (unfused, fused)
+    )
+    assert folded[0].impact_us == pytest.approx(after_us - before_us)
 
 
 def test_steps_fused_differently_on_both_sides_make_one_group():

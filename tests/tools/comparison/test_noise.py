@@ -4,6 +4,7 @@ import pytest
 
 import engine
 from engine.tools.comparison.compare import compare
+from tests.helpers import timed_alone
 from tests.tools.comparison.made import only, pair_of, recorded, step, variant
 
 TWO_H100S = (
@@ -14,7 +15,7 @@ TWO_H100S = (
 
 
 def test_a_second_card_is_no_change():
-    first, second = (only(recorded("traces/bert.json"), "cublas/none/fp16").model_copy(deep=True) for _ in range(2))
+    first, second = (timed_alone(only(recorded("traces/bert.json"), "cublas/none/fp16")) for _ in range(2))
     for result, time_us, steps_us in zip((first, second), (2849.6, 2871.3), TWO_H100S, strict=True):
         result.variants[0].time_us = time_us
         for each in result.variants[0].steps:
