@@ -71,7 +71,7 @@ def _worst_of_blocks(variant: Variant) -> list[tuple[str, StepResult]]:
     if not any(is_block(layer.name) for layer in variant.layers):
         return [(step.name, step) for step in variant.steps]
     folded = fold_steps(variant)
-    return [(name, max(steps, key=lambda step: (step.status != "ok", excess(step) or 0))) for name, steps in folded]
+    return [(name, max(steps, key=lambda step: (step.status != "ok", excess(step) or 0))) for name, steps, _ in folded]
 
 
 def step_figures(variant: Variant, limit: int) -> Largest:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from engine.analysis.folding import fold_key, fold_name
 from engine.result.gemm_shape import GemmShape
 from engine.result.in_pass import shown_us, with_time
-from engine.result.schema import Result, StepResult, Variant
+from engine.result.schema import Result, Roofline, StepResult, Variant
 
 
 def shape_text(gemm: GemmShape | None) -> str:
@@ -51,13 +51,14 @@ class FoldedStep(NamedTuple):
     name: str
     """The steps' common name, or the first one's own if it stands alone or another fold has that name too."""
     steps: Sequence[StepResult]
+    roofline: Roofline | None
 
     @property
     def first(self) -> StepResult:
         """The step that stands for them all. If each has its own time, in a trace or a pass, it has their mean."""
         first, summed_us = self.steps[0], self.total_us
         are_apart = first.in_pass_us is not None or (first.source == "traced" and len(self.steps) > 1)
-        return with_time(first, summed_us / self.calls) if are_apart and summed_us else first
+        return with_time(first, summed_us / self.calls, self.roofline) if are_apart and summed_us else first
 
     @property
     def calls(self) -> int:
@@ -82,7 +83,10 @@ def fold_steps(variant: Variant) -> list[FoldedStep]:
         groups[fold_key(step.name, step.layer), _work(step)].append(step)
     named = [(fold_name([step.name for step in steps], steps[0].layer), steps) for steps in groups.values()]
     folds = Counter(name for name, steps in named if len(steps) > 1)
-    return [FoldedStep(name if len(steps) > 1 and folds[name] == 1 else steps[0].name, steps) for name, steps in named]
+    return [
+        FoldedStep(name if len(steps) > 1 and folds[name] == 1 else steps[0].name, steps, variant.roofline)
+        for name, steps in named
+    ]
 
 
 def _work(step: StepResult) -> object:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from engine.result.schema import EAGER, Figures, StepResult, Variant
+from engine.result.floors import floors_us
+from engine.result.schema import EAGER, Figures, Roofline, StepResult, Variant
 
 
 def shown_us(figures: Figures) -> float | None:
@@ -36,9 +37,12 @@ def shown_sources(variants: Iterable[Variant]) -> str:
     return " or ".join(dict.fromkeys(map(shown_source, variants)))
 
 
-def with_time(step: StepResult, time_us: float) -> StepResult:
+def with_time(step: StepResult, time_us: float, roofline: Roofline | None = None) -> StepResult:
     """Return the step with another time, and the rates that follow from it."""
-    share = step.roofline_share and step.time_us and min(1.0, step.roofline_share * step.time_us / time_us)
+    least_us = step.roofline_share and step.time_us and step.roofline_share * step.time_us
+    if step.roofline_share == 1 and roofline and step.bytes:  # the share was capped, so it understates the least time
+        least_us = max(floors_us(step.useful_flops or 0, step.bytes, step.dram_bytes, step.dtype, roofline))
+    share = least_us and min(1.0, least_us / time_us)
     tflops = step.useful_flops and step.useful_flops / time_us / 1e6
     return step.model_copy(update={"time_us": time_us, "tflops": tflops, "roofline_share": share, "spread_us": None})
 

@@ -90,3 +90,12 @@ def test_no_predicted_step_passes_the_roofline(device):
         for step in variant.steps:
             floors = floors_us(step.useful_flops, step.bytes, step.dram_bytes, step.dtype, variant.roofline)
             assert max(floors) < 1.05 * step.time_us, (variant.id, step.name)
+
+
+def test_a_share_that_was_capped_alone_is_worked_out_afresh_in_the_pass():
+    variant = engine.Result.load(ROOT / "traces" / "llama3-8b-decode.json").variants[3]
+    capped = [each.first for each in fold_steps(variant) if each.steps[0].roofline_share == 1]
+    assert capped
+    for step in capped:
+        least_us = max(floors_us(step.useful_flops, step.bytes, step.dram_bytes, step.dtype, variant.roofline))
+        assert step.roofline_share == pytest.approx(min(1, least_us / step.time_us))
