@@ -28,9 +28,9 @@ def test_berts_capture_has_the_engines_kernels_and_gemm_time(cli):
     assert captured.workload == run.workload
     assert [variant.id for variant in captured.variants] == [variant.id for variant in run.variants]
     for traced, measured in zip(captured.variants, run.variants, strict=True):
-        assert [(s.gemm, s.kernels, s.count) for s in traced.steps] == [(s.gemm, s.kernels, 1) for s in measured.steps]
-        # Under `best` the residual add is as fast in the GEMM as in the norm, and the step's name tells which won.
-        assert traced.backend == "best" or [s.name for s in traced.steps] == [s.name for s in measured.steps]
+        assert [(s.name, s.gemm, s.kernels, s.count) for s in traced.steps] == [
+            (s.name, s.gemm, s.kernels, 1) for s in measured.steps
+        ]
         traced_us, measured_us = (sum(s.time_us for s in each.steps if s.gemm) for each in (traced, measured))
         assert traced_us == pytest.approx(measured_us, rel=0.1), traced.id
 
