@@ -94,5 +94,5 @@ _cupti = cache(_Cupti)
 
 
 def gpu_spans(work: Callable[[], None], synchronize: Callable[[], None]) -> list[Span]:
-    """Do the work, wait for the GPU, and return the spans of its activities by their start."""
+    """Do the work, wait for the GPU, and return the spans of its activities in the order that CUPTI reports them."""
     return _cupti().record(work, synchronize)
