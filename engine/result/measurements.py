@@ -10,7 +10,8 @@ from engine.base.dtypes import DTYPES
 from engine.base.errors import suggest
 from engine.base.values import Name, Note, shown
 from engine.graph.work import WORK_DTYPES, Work
-from engine.result.profile import HostCosts, OperandSets, Share, StreamCost, StrictRecord
+from engine.result.profile import HostCosts, OperandSets, Share, StreamCost
+from engine.result.record import StrictRecord
 from engine.result.specs import Specs
 from engine.result.stored import read_stored, write_readable
 

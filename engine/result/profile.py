@@ -1,17 +1,22 @@
 """The profile format: a GPU's specifications, and what was fitted to its measurements. See docs/calibration.md."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+from pydantic import AfterValidator, Field, ValidationInfo
 
 from engine.base.values import Name, Note
+from engine.result.links import Links
+from engine.result.record import StrictRecord
 from engine.result.specs import Specs
 from engine.result.stored import write_readable
 
 FORMAT = 2
 HEADLINE = "cuBLAS GEMMs"
 """The cases that stand for a profile's accuracy."""
+COLLECTIVES = "collectives"
+"""The links are scored on these cases."""
 LAYERS_OF_EXPERTS = {
     "vllm_experts": "a layer of 16-bit experts",
     "vllm_experts_uneven": "a layer of 16-bit experts, routed unevenly",
@@ -52,10 +57,6 @@ def _leaves_within(least: float, most: float) -> AfterValidator:
         return tree if info.context is TRUSTED else _checked_tree(tree, (least, most))
 
     return AfterValidator(check)
-
-
-class StrictRecord(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Interval(StrictRecord):
@@ -143,12 +144,19 @@ class Profile(StrictRecord):
     second_stream: StreamCost | None = None
     host: HostCosts | None = None
     passes: PassFit | None = None
+    links: Links | None = None
     fits: dict[str, Fit] = Field(default_factory=dict)
     """The fit of each kind of kernel. Kinds and constants that this version does not know are kept, and not used."""
 
     def summary(self) -> dict[str, Any]:
         """Return the fields that a result records."""
         return self.model_dump(mode="json", include={"name", "gpu", "source", "credit", "specs", "environment"})
+
+    def with_links(self, links: Links | None, accuracy: Iterable[Score]) -> Self:
+        """Return the profile with these links, and with their score from `accuracy` in place of its own links'."""
+        kept = [score for score in self.accuracy if score.cases != COLLECTIVES]
+        taken = [score for score in accuracy if score.cases == COLLECTIVES]
+        return self.model_copy(update={"links": links, "accuracy": kept + taken})
 
     def save(self, path: Path) -> None:
         write_readable(path, self.model_dump(mode="json", exclude_none=True))

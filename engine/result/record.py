@@ -1,10 +1,10 @@
-"""The base class and the bounded numbers that every stored file is built on."""
+"""The base classes and the bounded numbers that every stored file is built on."""
 
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from engine.base.display import BriefModel
 
@@ -15,6 +15,10 @@ Count = Annotated[int, Field(ge=0, le=10**60)]
 Size = Annotated[int, Field(ge=1, le=2**62)]
 
 _set = object.__setattr__
+
+
+class StrictRecord(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Record(BriefModel):

@@ -13,7 +13,7 @@ from engine.base.values import Large, Positive, Size, keyword, parse_gemm_dtype,
 
 # Words of a GPU's name that do not tell it from the usual form of its model.
 _FILLER_WORDS = re.compile(r"nvidia|gpu|generation|edition|sxm\d*|hbm3e?|80gb|ac|blackwell|server")
-_EXPORT_MODELS = {"a800": "a100", "h800": "h100"}  # cut in NVLink and FP64, which no prediction uses
+_EXPORT_MODELS = {"a800": "a100", "h800": "h100"}  # their kernels are as fast; only NVLink and FP64 are cut
 # These Turing chips have plain fp16 units in place of tensor cores, at twice the fp32 rate.
 _WITHOUT_TENSOR_CORES = re.compile(r"gtx16\d\d|t\d{3,4}|mx\d{3}")
 # Cards that are sold with slower tensor cores than their chips have.

@@ -1,5 +1,6 @@
 """Profiles from specifications alone: NVIDIA's datasheets, and a user's few lines of YAML."""
 
+from functools import cache
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -39,6 +40,29 @@ _FIELDS = ("capability", "sms", "clock_mhz", "memory_gib", "bandwidth_gbs", "l2_
 
 DATASHEET_GPUS = {short_name(gpu): gpu for gpu in _DATASHEETS}
 """The name that CUDA gives each card, by its name as a `--device`."""
+
+# These are GB/s in one direction, which is half of what a datasheet quotes.
+_NVLINK_GBS = {"a800": 200, "h800": 200, "a100": 300} | dict.fromkeys(("h100", "h200", "h20", "gh200"), 450)
+_NVLINK_GBS |= dict.fromkeys(("b200", "b300", "gb200", "gb300"), 900)
+_PCIE_GBS = {3: 16, 4: 32, 5: 64}
+# A card's NVLink bridge is bought apart and joins only two or four cards, and a MIG instance cannot use NVLink.
+_FORMS_WITHOUT_NVLINK = {"pcie", "nvl", "mig"}
+_GPUS_PER_NODE = {"gh200-480gb": 1, "gh200-144g": 2}
+_USUAL_GPUS_PER_NODE = 8
+
+
+def datasheet_link(gpu: str, capability: int) -> tuple[str, float]:
+    """Return what joins such GPUs in a node, and its GB/s in one direction."""
+    model, *form = short_name(gpu).split("-")
+    if model in _NVLINK_GBS and _FORMS_WITHOUT_NVLINK.isdisjoint(form):
+        return "NVLink", _NVLINK_GBS[model]
+    generation = 3 if capability < 80 else 4 if capability < HOPPER else 5
+    return f"PCIe {generation} without an NVLink bridge", _PCIE_GBS[generation]
+
+
+@cache
+def usual_gpus_per_node(gpu: str) -> int:
+    return _GPUS_PER_NODE.get(short_name(gpu), _USUAL_GPUS_PER_NODE)
 
 
 def datasheet_profile(name: str) -> Profile:
