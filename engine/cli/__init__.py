@@ -178,9 +178,9 @@ def calibrate(
     ] = 80,
     files: Annotated[
         list[Path] | None,
-        typer.Option("--from", metavar="FILE", help="Fit to kept measurements or a CSV of times instead; repeatable."),
+        typer.Option("--from", metavar="FILE", help="Fit to measurements, a CSV or an nccl-tests log; repeatable."),
     ] = None,
-    gpu: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The GPU that a CSV's times are of.")] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The GPU that a CSV or a log is of.")] = None,
     operand_sets: Annotated[
         int,
         typer.Option(min=0, max=10_000, help="How many a CSV's GEMMs took turns on; 0 if weights were never in L2."),
