@@ -10,7 +10,7 @@ from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused, ranked_shape
 from engine.result.frame import step_table
-from engine.result.in_pass import alone_us, shown_source
+from engine.result.in_pass import alone_us, shown_source, shown_us
 from engine.result.optimizer_steps import ops_text
 from engine.result.schema import PassPrediction, Prediction, Variant
 
@@ -99,7 +99,7 @@ def shown_step_table(variants: Sequence[Variant]) -> pd.DataFrame:
     """Return a `step_table` whose `time_us` is within the pass where that is known, as its `time_source` says."""
     steps = step_table(variants)
     return steps.assign(
-        time_us=steps["in_pass_us"].fillna(steps["time_us"]),
+        time_us=pd.Series([shown_us(step) for variant in variants for step in variant.steps], dtype="float64"),
         alone_us=steps["time_us"],
         time_source=steps["variant"].map({variant.id: shown_source(variant) for variant in variants}),
     )

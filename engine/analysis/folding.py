@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from engine.result.optimizer_steps import OPTIMIZER
 
 _ORDINAL = re.compile(r"~\d+$")
+_SYNC = "gradients"
 
 
 def role(name: str, layer: str | None) -> str:
@@ -32,7 +33,7 @@ def fold_key(name: str, layer: str | None) -> str:
         return re.sub(r"\d+", "*", _ORDINAL.sub("", name))
     if layer and is_block(layer) and name.startswith(layer):
         return starred(layer) + _ORDINAL.sub("", name.removeprefix(layer))
-    return role(name, layer)
+    return role(_ORDINAL.sub("", name) if layer == _SYNC else name, layer)
 
 
 def fold_name(names: Sequence[str], layer: str | None) -> str:

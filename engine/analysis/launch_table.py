@@ -5,6 +5,7 @@ import pandas as pd
 from engine.analysis.launches import HOST_US, eager_pass_us
 from engine.analysis.origins import own_profile
 from engine.graph.work import Work
+from engine.result.in_pass import waited_us
 from engine.result.schema import Result, Variant
 from engine.simulate.simulator import Simulator
 
@@ -28,7 +29,7 @@ def _fixed_costs(result: Result, variant: Variant) -> tuple[float | None, float 
     empty_us = Simulator(profile).rows([_EMPTY_KERNEL])[0].time_us if profile else None
     if empty_us is None or variant.steps_time_us is None:
         return empty_us, None
-    return empty_us, sum(min(s.time_us or 0, empty_us * (s.kernels or 0)) * s.count for s in variant.steps)
+    return empty_us, sum(min(waited_us(s) or 0, empty_us * (s.kernels or 0)) * s.count for s in variant.steps)
 
 
 def _idle(result: Result, variant: Variant) -> tuple[float | None, str]:

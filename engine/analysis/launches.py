@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import filterfalse, groupby
 
 from engine.analysis.summary import is_untimed_collective
+from engine.result.in_pass import waited_us
 from engine.result.schema import StepResult
 
 HOST_US, QUICK_HOST_US = 20.0, 10.0
@@ -14,7 +15,7 @@ def eager_pass_us(steps: Sequence[StepResult], host_us: float) -> float:
     """Return the pass's time, if a step starts once the host has launched it and the one before has ended."""
     end_us = launched_us = 0.0
     for count, repeated in groupby(filterfalse(is_untimed_collective, steps), key=lambda step: step.count):
-        times_us, once_us = [step.time_us or 0 for step in repeated], 0.0
+        times_us, once_us = [waited_us(step) or 0 for step in repeated], 0.0
         for launched, time_us in enumerate(times_us, 1):
             once_us = max(once_us, launched * host_us) + time_us
         # Each further micro-batch takes as long as the slower of the host and the GPU.

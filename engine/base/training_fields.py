@@ -11,6 +11,8 @@ from engine.base.values import Flag, Name, Size, choice, shown
 
 TRAIN = "train"
 TRAINING_FIELDS = ("optimizer", "master_weights", "recompute", "micro_batches", "lora")
+_SPLIT_DEFAULTS = {"expert_parallel": 1, "pipeline_parallel": 1, "data_parallel": 1, "sharding": "none"}
+SPLIT_FIELDS = ("tensor_parallel", *_SPLIT_DEFAULTS)
 
 
 def _patterns(value: Any) -> Any:
@@ -43,14 +45,20 @@ class TrainableFields(WorkloadFields):
     recompute: Annotated[str, BeforeValidator(choice("none", "attention", "full"))] = "none"
     micro_batches: Size = 1
     lora: Annotated[Lora | None, BeforeValidator(_adapters)] = None
+    data_parallel: Size = 1
+    sharding: Annotated[str, BeforeValidator(choice("none", "optimizer", "full"))] = "none"
 
     @property
     def trains(self) -> bool:
         return self.mode == TRAIN
 
+    @property
+    def unsplit_fields(self) -> list[str]:
+        return [field for field, default in _SPLIT_DEFAULTS.items() if getattr(self, field, default) == default]
+
     @model_validator(mode="after")
     def _trains_if_told_how(self) -> Self:
-        for field in () if self.trains else TRAINING_FIELDS:
+        for field in () if self.trains else (*TRAINING_FIELDS, "sharding"):
             if getattr(self, field) != TrainableFields.model_fields[field].default:
                 raise FieldError("has no effect without training; add mode: train, or remove it", field)
         if self.recompute == "attention" and self.kind in ("mlp", "conv"):
@@ -59,9 +67,9 @@ class TrainableFields(WorkloadFields):
 
     @model_serializer(mode="wrap")
     def _without_idle_fields(self, serializer: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A workload that does not train is stored with the fields that every release knows."""
+        """A workload that neither trains nor is split is stored with the fields that every release knows."""
         idle = () if self.trains else (*TRAINING_FIELDS, *(() if self.kind == "transformer" else ("mode",)))
-        return {field: value for field, value in serializer(self).items() if field not in idle}
+        return {field: value for field, value in serializer(self).items() if field not in (*idle, *self.unsplit_fields)}
 
 
 def trains(workload: WorkloadFields) -> bool:

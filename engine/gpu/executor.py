@@ -193,11 +193,12 @@ class GpuExecutor:
 
     def run(self, step: Step, inputs: Sequence[Array], calibrates: bool = True) -> list[Array]:
         """Run the step and leave its inputs as they are, so a KV cache is updated in a copy."""
+        if step.collective:
+            return list(step.collective.all_references(CUPY, *inputs))
         outputs = self.outputs_for(step, inputs, calibrates)
         for place, source in step.overwrites.items() if not step.in_place else ():
             copy_into(outputs[place], inputs[source])
-        if not step.untimed:
-            self.kernel(step).launch(pointers(inputs, outputs))
+        self.kernel(step).launch(pointers(inputs, outputs))
         return outputs
 
     def close(self) -> None:

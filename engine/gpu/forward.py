@@ -1,6 +1,7 @@
 """A forward pass runs a whole model at fixed addresses, so it can be captured or run under NVTX ranges."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from itertools import groupby, zip_longest
 
 import cupy as cp
@@ -11,9 +12,18 @@ from engine.cuda.context import CUPY
 from engine.cuda.launch import Kernel
 from engine.gpu.executor import GpuExecutor
 from engine.graph.tensor import Tensor
+from engine.ops.collective import as_arriving
 from engine.plan.memory import lay_out
 from engine.plan.ranges import layer_range, step_range, variant_range
 from engine.plan.steps import Plan, Step
+
+
+def _arrivals(plan: Plan, executor: GpuExecutor) -> dict[str, Array]:
+    """Draw what the collectives would deliver, which nothing writes here. Equal tensors share their values."""
+    delivering = (op for step in plan.listed_steps if (op := step.collective) and not op.is_in_place)
+    tensors = (as_arriving(tensor, op.phase) for op in delivering for tensor in op.outputs)
+    draw = cache(lambda tensor, _std: executor.upload_quickly(tensor, plan.graph.seed))
+    return {tensor.name: draw(tensor, tensor.std) for tensor in tensors}
 
 
 class ForwardPass:
@@ -23,6 +33,8 @@ class ForwardPass:
         self._memory = cp.empty(self._arena.nbytes, cp.uint8)
         addresses = {name: array.data.ptr for name, array in sources.items()}
         addresses |= {name: self._memory.data.ptr + offset for name, offset in self._arena.offsets.items()}
+        self.arrivals = _arrivals(plan, executor)
+        addresses |= {name: array.data.ptr for name, array in self.arrivals.items()}
         for name, source in self._arena.updated.items():
             addresses[name] = addresses[source]
         scaled = {tensor.name: tensor for step in plan.steps for tensor in step.scaled_tensors}
@@ -84,6 +96,8 @@ class ForwardPass:
         return [tensor.select(CUPY, self._stored(tensor.base)) for tensor in self._plan.graph.outputs]
 
     def _stored(self, tensor: Tensor) -> Array:
+        if tensor.name in self.arrivals:
+            return self.arrivals[tensor.name]
         if tensor.name in self._moved:
             return self._moved[tensor.name].reshape(tensor.shape)
         if (start := self._arena.offsets.get(tensor.name)) is None:

@@ -142,7 +142,7 @@ class StepTimer:
     def _time_and_run(self, step: Step, values: Values, rotate_bytes: int) -> None:
         executor = self._executor
         with nvtx.annotate(step.name):
-            if self._is_new(step) and not step.untimed:
+            if self._is_new(step) and not step.collective:
                 inputs, candidates = [values[tensor.name] for tensor in step.inputs], executor.candidates(step)
                 buffers = RotatingBuffers(self._context, step, inputs, rotate_bytes, executor.outputs_for(step, inputs))
                 kernel, timing = time_step(buffers, candidates)

@@ -1,5 +1,6 @@
 """A graph has its ops in the order in which they run."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,7 @@ from engine.base.dtypes import FULL_SUMS, DType
 from engine.base.weight_codes import Codes
 from engine.base.weight_formats import GEMM_DTYPES, WeightFormat
 from engine.graph.op import Op
+from engine.graph.ranks import Ranks
 from engine.graph.tensor import Tensor
 
 
@@ -20,17 +22,19 @@ class Deployment:
 
     tokens: int | None = None
     """One pass takes in this many tokens."""
-    cache_bytes: int = 0
+    layer_cache_bytes: Counter[str] = field(default_factory=Counter)
     idle_ops: list[Op] = field(default_factory=list)
     """The pass skips these ops but holds their weights, as with experts without tokens or an encoder that has run."""
     embedding: Tensor | None = None
     """No op reads the token embedding. It has the name of the LM head's weight if the two are tied."""
-    all_reduces: int = 0
-    all_reduce_bytes: int = 0
     parameters: int | None = None
     """The whole model has this many parameters, with tied ones counted once."""
     idle_bytes: int = 0
     """A recorded module holds these bytes of parameters and buffers that the pass does not read."""
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.layer_cache_bytes.total()
 
 
 class RealCodes(NamedTuple):
@@ -67,6 +71,13 @@ class Graph:
     """Only the graph of a recorded program has this."""
     training: "Training | None" = None
     """Only the graph of a training step has this. Its `counts` give the micro-batches to all but the optimizer."""
+    split: "Split | None" = None
+    """Only the graph of one rank of several has this."""
+
+    @property
+    def all_stages(self) -> "Graph":
+        """Return the graph as it was before the pipeline's cuts and the gradients' collectives."""
+        return self.split.all_stages if self.split else self
 
     @property
     def plain(self) -> "Graph":
@@ -145,6 +156,17 @@ class Training:
     trained_parameters: int
     gradients: Mapping[str, Tensor]
     """Each trained weight has its gradient here by name, as the optimizer gets it."""
+    in_flight: int = 1
+    """A pipeline's stage holds the saved activations of this many micro-batches at once."""
+
+
+@dataclass(frozen=True)
+class Split:
+    ranks: Ranks
+    all_stages: Graph
+    stage: int = 0
+    others: tuple[Graph, ...] = ()
+    """These other stages have less work, but may need more memory."""
 
 
 class LiveBytes(NamedTuple):
@@ -156,14 +178,14 @@ class LiveBytes(NamedTuple):
     other: int
     """These are the remaining bytes that grow with the batch."""
     fixed: int
-    """These are those that do not: libraries' workspaces, and terms of the weights' gradients."""
+    """These are those that do not: libraries' workspaces, gathered weights, and terms of the weights' gradients."""
 
     @staticmethod
     def part_of(tensor: Tensor, saved: Container[str], terms: Container[str]) -> str:
         """Return the field that counts the tensor, given the names of the saved tensors and of the gradients' terms."""
         if tensor.role == "gradient":
             return "gradients"
-        return "saved" if tensor.name in saved else "fixed" if tensor.name in terms else "other"
+        return "saved" if tensor.name in saved else "fixed" if tensor.is_weight or tensor.name in terms else "other"
 
 
 @dataclass(frozen=True)

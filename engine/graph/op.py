@@ -46,8 +46,6 @@ class Op:
     """An op is not checked against its reference only if the library that runs it is also what defines it."""
     is_checked_whole: ClassVar[bool] = True
     """`output_blocks` holds all of the op's operands in float64 at once."""
-    untimed: ClassVar[str | None] = None
-    """This is the reason why an op is listed without a launch or a time. Such an op must have an `overwritten`."""
     backend: ClassVar[str | None] = None
     """Only this backend can run the op, whichever one a variant has."""
 

@@ -56,14 +56,14 @@ class Tensor:
     view: View | None = None
     parts: tuple["Tensor", ...] = field(default=(), compare=False)
     """A packed weight has the values of these sources, or views of them, one after another."""
-    role: Literal["gradient", "optimizer", "saved"] | None = None
-    """In a training step the tensor is a weight's gradient, a state of the optimizer, or an activation as the backward
-    pass reads it, long after it was written."""
+    role: Literal["gradient", "optimizer", "saved", "part"] | None = None
+    """In a training step the tensor is a weight's gradient, a state of the optimizer, an activation as the backward
+    pass reads it long after it was written, or a rank's part of a tensor that it holds whole."""
 
     @property
     def is_cold(self) -> bool:
         """Tell whether the tensor comes from memory and not from L2, because no recent kernel has touched it."""
-        return self.is_weight or self.cache == "past" or self.role in ("optimizer", "saved")
+        return self.is_weight or self.cache == "past" or self.role in ("optimizer", "saved", "part")
 
     @property
     def size(self) -> int:

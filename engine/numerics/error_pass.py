@@ -5,6 +5,7 @@ All variants walk the graph together, so the reference is computed once and only
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 from engine.base.progress import Progress
 from engine.numerics.findings import Findings, PlanErrors
@@ -32,6 +33,7 @@ def error_pass(
 
     Without `has_steps`, only the error of each model's output is found.
     """
+    runs = [(workload, _of_all_stages(plan)) for workload, plan in runs]
     workload, full = runs[0][0], runs[0][1].graph.plain
     if isinstance(workload, Program):
         from engine.numerics.programs.error_pass import program_errors
@@ -56,6 +58,11 @@ def error_pass(
             progress("Error against float64", done, len(covered))
             findings.add(index, run)
     return findings.errors(coverage)
+
+
+def _of_all_stages(plan: Plan) -> Plan:
+    """An error builds up through every stage. The plan's own partitions still say how the busiest one's are fused."""
+    return replace(plan, graph=plan.graph.all_stages) if plan.graph.split else plan
 
 
 def _coverage(

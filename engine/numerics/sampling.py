@@ -61,11 +61,11 @@ def sample(workload: Workload, budget: Budget) -> Workload:
         and (workload.vocab or 0) * workload.hidden > budget.head_weights
     ):
         workload = workload.model_copy(update={"vocab": aligned(int(budget.head_weights) // workload.hidden)})
-    while isinstance(workload, Transformer) and workload.experts and workload.experts.count > 1:
+    while isinstance(workload, Transformer) and workload.experts and workload.experts.count > workload.expert_parallel:
         graph = plain_graph(workload)
         if weight_count(graph) <= budget.max_drawn and max(t.size for t in graph.sources.values()) <= budget.max_weight:
             break
-        count = workload.experts.count // 2
+        count = workload.experts.count // workload.expert_parallel // 2 * workload.expert_parallel
         experts = workload.experts.model_copy(update={"count": count, "top_k": min(count, workload.experts.top_k)})
         workload = workload.model_copy(update={"experts": experts})
     while not _fits(workload, budget) and (smaller := _halved(workload)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from ctypes import c_int
+from dataclasses import dataclass
 from typing import Any
 
 from engine.base.arrays import Array, ArrayLibrary
@@ -17,6 +18,7 @@ from engine.ops import KERNELS
 _THREADS = 128
 
 
+@dataclass(frozen=True, kw_only=True)
 class Combine(Op):
     """Each token gets the weighted sum of its experts' rows, which are dealt as `Route` describes.
 
@@ -25,6 +27,8 @@ class Combine(Op):
 
     kind = "routing"
     supports_pdl = True
+    own: range | None = None
+    """Only these choices have rows, since the others' experts are on other ranks."""
 
     @classmethod
     def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:
@@ -35,9 +39,11 @@ class Combine(Op):
         return "combine"
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
-        return (_by_token(lib, *arrays) * arrays[0][..., None]).sum(axis=1)
+        return (_by_token(lib, *arrays, own=self.own) * arrays[0][..., None]).sum(axis=1)
 
     def grad(self, back: Gradients, gradient: Tensor) -> None:
+        if self.own:
+            raise self._lacks("grad for a part of the choices")
         weights, *rows = self.inputs
         sides = tuple(back.tensor("rows_grad", each.shape) for each in rows)
         back.give(weights, back.add(CombineGrad, "grad", (gradient, *self.inputs), weights.shape, side_outputs=sides))
@@ -53,8 +59,12 @@ class Combine(Op):
         per_token = math.ceil(hidden / (run * _THREADS))
         experts = [math.prod(tensor.shape[1:-1]) for tensor in self.inputs[1:]]
         operands = (Operand(0), Operand(1), Operand(len(self.inputs) - 1), Operand(len(self.inputs)))
-        sizes = map(c_int, (hidden, sum(experts), experts[0], per_token))
-        return group.launch(KERNELS, "combine", tokens * per_token, _THREADS, (*operands, *sizes), RUN=run, TOP_K=top_k)
+        own = self.own or range(1)
+        sizes = map(c_int, (hidden, sum(experts), experts[0], per_token, own.start))
+        return group.launch(
+            KERNELS, "combine", tokens * per_token, _THREADS, (*operands, *sizes),
+            RUN=run, TOP_K=top_k, OWN_STEP=own.step,
+        )  # fmt: skip
 
 
 class CombineGrad(Op):
@@ -98,9 +108,12 @@ class CombineGrad(Op):
         )  # fmt: skip
 
 
-def _by_token(lib: ArrayLibrary, weights: Array, rows: Array, *others: Array) -> Array:
+def _by_token(lib: ArrayLibrary, weights: Array, rows: Array, *others: Array, own: range | None = None) -> Array:
     """Return the experts' rows as [token, choice, hidden]."""
     xp, hidden = lib.xp, rows.shape[-1]
     if others:
         rows = xp.concatenate([xp.concatenate([rows[:-1], others[0]], axis=1).reshape(-1, hidden), rows[-1]])
+    if own:
+        present, rows = rows.reshape(-1, hidden), xp.zeros((weights.size, hidden), rows.dtype)
+        rows[own.start :: own.step] = present
     return rows.reshape(*weights.shape, hidden)

@@ -44,9 +44,14 @@ class PowerLaw:
     @property
     def sizes(self) -> tuple[int, ...]:
         """Return the rows that each expert gets."""
-        choices, (periods, rest) = _period_choices(self), divmod(self.tokens, self.period)
-        whole, last = (np.bincount(each.ravel(), minlength=self.experts).tolist() for each in (choices, choices[:rest]))
-        return tuple(periods * first + second for first, second in zip(whole, last, strict=True))
+        return _sizes(self)
+
+
+@lru_cache(maxsize=16)
+def _sizes(law: PowerLaw) -> tuple[int, ...]:
+    choices, (periods, rest) = _period_choices(law), divmod(law.tokens, law.period)
+    whole, last = (np.bincount(each.ravel(), minlength=law.experts).tolist() for each in (choices, choices[:rest]))
+    return tuple(periods * first + second for first, second in zip(whole, last, strict=True))
 
 
 @lru_cache(maxsize=16)
@@ -63,6 +68,17 @@ class LawTable:
 
     def at(self, indices: NDArray[np.int64], random: np.random.Generator) -> NDArray[Any]:
         return np.take(getattr(self.law, self.array), indices)
+
+
+@dataclass(frozen=True)
+class OwnFirst:
+    """This table has a place for each choice. Those that are a rank's own come first, in their order."""
+
+    own: range
+
+    def at(self, indices: NDArray[np.int64], random: np.random.Generator) -> NDArray[Any]:
+        earlier_own = (indices - self.own.start + self.own.step - 1) // self.own.step
+        return np.where(indices % self.own.step == self.own.start, earlier_own, len(self.own) + indices - earlier_own)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from ctypes import c_int
+from dataclasses import dataclass
 from typing import Any
 
 from engine.base.arrays import Array, ArrayLibrary
@@ -51,24 +52,33 @@ class SortChoices(Op):
         return group.launch(KERNELS, "sort_choices", self.experts, threads, (*map(Operand, range(3)), c_int(count)))
 
 
+@dataclass(frozen=True, kw_only=True)
 class _MoveRows(Op):
     """The first input is the rows that are read, and the second is the places of the tokens' choices."""
 
     kind = "routing"
     supports_pdl = True
+    own: range | None = None
+    """Only these places have rows, since the others' experts are on other ranks."""
+
+    @property
+    def places(self) -> range:
+        return self.own or range(self.inputs[1].size)
 
     def work(self, group: FusionGroup) -> Work:
         hidden = self.output.shape[-1]
-        return streaming_work(group, "move_rows", hidden, group=self.inputs[1].shape[1])
+        return streaming_work(group, "move_rows", hidden, group=math.ceil(len(self.places) / self.inputs[1].shape[0]))
 
     def launch(self, group: FusionGroup) -> Launch:
         (tokens, top_k), hidden, count = self.inputs[1].shape, self.output.shape[-1], len(self.inputs)
         run = group.run_length(hidden)
         per_token = math.ceil(hidden / (run * _THREADS))
-        arguments: tuple[Argument, ...] = (*map(Operand, (0, 1, count - 1, count)), c_int(hidden), c_int(per_token))
+        sizes = map(c_int, (hidden, per_token, self.places.start, len(self.places)))
+        arguments: tuple[Argument, ...] = (*map(Operand, (0, 1, count - 1, count)), *sizes)
         return group.launch(
-            KERNELS, "move_rows", tokens * per_token, _THREADS, arguments, RUN=run, TOP_K=top_k, COMBINES=count > 2
-        )
+            KERNELS, "move_rows", tokens * per_token, _THREADS, arguments,
+            RUN=run, TOP_K=top_k, COMBINES=count > 2, PARTIAL=bool(self.own),
+        )  # fmt: skip
 
 
 class SpreadRows(_MoveRows):
@@ -76,7 +86,7 @@ class SpreadRows(_MoveRows):
 
     @classmethod
     def shape(cls, inputs: Sequence[Tensor], fields: Mapping[str, Any]) -> Shape:
-        return inputs[1].size, inputs[0].shape[-1]
+        return len(fields.get("own") or range(inputs[1].size)), inputs[0].shape[-1]
 
     @property
     def label(self) -> str:
@@ -84,7 +94,7 @@ class SpreadRows(_MoveRows):
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         x, places = arrays
-        return x[lib.xp.argsort(places.ravel()) // places.shape[1]]
+        return x[lib.xp.argsort(places.ravel())[self.places.start : self.places.stop] // places.shape[1]]
 
 
 class CombineRows(_MoveRows):
@@ -100,6 +110,8 @@ class CombineRows(_MoveRows):
 
     def reference(self, lib: ArrayLibrary, *arrays: Array) -> Array:
         rows, places, weights = arrays
+        if self.own:
+            rows = lib.xp.pad(rows, ((self.own.start, places.size - self.own.stop), (0, 0)))
         return sum(rows[places[:, choice]] * weights[:, choice, None] for choice in range(places.shape[1]))
 
 

@@ -29,6 +29,7 @@ from engine.passes.gemm_formats import (
 )
 from engine.workload.models import plain_graph
 from engine.workload.schema import GemmList, Workload, has_lm_head, own_quantisation
+from engine.workload.splits import ranks_of
 from engine.workload.transformer import LM_HEAD
 
 _HEAD_STAYS = "serving stacks leave the LM head in 16 bits; name it in step_dtypes to quantise it"
@@ -36,7 +37,12 @@ _HEAD_STAYS = "serving stacks leave the LM head in 16 bits; name it in step_dtyp
 
 def decompose(workload: Workload, multiplied: frozenset[DType] = frozenset()) -> Graph:
     """`multiplied` has the formats of `BLOCK_INPUTS` in which the backend and the GPU can multiply."""
-    return with_precision(plain_graph(workload), workload, multiplied=multiplied)
+    graph = with_precision(plain_graph(workload), workload, multiplied=multiplied)
+    if ranks_of(workload).gpus == 1:
+        return graph
+    from engine.passes.sharding import sharded  # which a run on one GPU need not wait for
+
+    return sharded(graph, workload)
 
 
 def with_precision(

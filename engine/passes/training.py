@@ -10,6 +10,7 @@ from engine.graph.data import RandomIndices
 from engine.graph.graph import OPTIMIZER_LAYER, Graph, Training
 from engine.graph.op import Op
 from engine.graph.tensor import Tensor
+from engine.ops.collective import Replicated
 from engine.ops.loss import Loss, LossGrad
 from engine.ops.update import MAX_FUSED_UPDATES, Update
 from engine.passes.backward import Backward
@@ -29,7 +30,8 @@ def training_step(graph: Graph, model: TrainableFields) -> Graph:
         ops, weights = with_adapters(ops, model.lora, model.name)
     trained, dtype = {tensor.name: tensor for tensor in weights}, ops[-1].output.dtype
     ops.append(loss := _loss(ops[-1]))
-    sums = {name: _sum_of(tensor, model) for name, tensor in trained.items()} if model.micro_batches > 1 else None
+    is_summed = model.micro_batches > 1 and model.sharding != "full"  # which sums only its shards
+    sums = {name: gradient_sum(tensor, model) for name, tensor in trained.items()} if is_summed else None
     back = Backward(ops, trained, sums)
     terms = loss.inputs[1].size * model.micro_batches / (1 if loss.has_labels else 2)
 
@@ -43,17 +45,18 @@ def training_step(graph: Graph, model: TrainableFields) -> Graph:
         back.ops if model.recompute == "none" else list(with_recomputation(back.forward, back.ops, model.recompute))
     )
     gradients = {name: replace(tensor, role="gradient") for name, tensor in gradients.items()}
-    passes = _with_roles(_saving_only_if_read(ops, back.forward, backward), backward, gradients)
-    updates = [_update(trained[name], each, model) for name, each in gradients.items() if model.optimizer != "none"]
+    forward, backward = _unmarked(_saving_only_if_read(ops, back.forward, backward), backward)
+    passes = _with_roles(forward, backward, gradients)
+    updates = optimizer_ops(trained, gradients, model)
     deployment = graph.deployment
     if deployment.tokens:
         deployment = replace(deployment, tokens=deployment.tokens * model.micro_batches)
     return replace(
         graph,
-        ops=(*passes, *_with_launches_named(updates)),
+        ops=(*passes, *updates),
         outputs=(*loss.side_outputs, *([op.output for op in updates] or gradients.values())),
         notes=(*graph.notes, *_notes(model, dtype, loss)),
-        counts=dict.fromkeys((op.layer for op in passes), model.micro_batches) if sums else {},
+        counts=dict.fromkeys((op.layer for op in passes), model.micro_batches) if model.micro_batches > 1 else {},
         deployment=deployment,
         convolutions=(),
         training=Training(
@@ -64,6 +67,13 @@ def training_step(graph: Graph, model: TrainableFields) -> Graph:
             gradients=gradients,
         ),
     )
+
+
+def optimizer_ops(
+    weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], model: TrainableFields
+) -> list[Update]:
+    updates = [_update(weights[name], each, model) for name, each in gradients.items() if model.optimizer != "none"]
+    return list(_with_launches_named(updates))
 
 
 def loss_scale(dtype: DType) -> float:
@@ -91,7 +101,7 @@ def _state_dtype(weight: Tensor, model: TrainableFields) -> DType:
     return FP32 if model.master_weights and weight.dtype.bits < 32 else weight.dtype
 
 
-def _sum_of(weight: Tensor, model: TrainableFields) -> Tensor:
+def gradient_sum(weight: Tensor, model: TrainableFields) -> Tensor:
     return Tensor(
         f"{weight.name}.grad", weight.shape, _state_dtype(weight, model), std=_USUAL_GRADIENT, role="gradient"
     )
@@ -102,6 +112,18 @@ def _saving_only_if_read(plain: Sequence[Op], saving: Sequence[Op], backward: Se
     read = {tensor.name for op in backward for tensor in op.inputs}
     pairs = zip(plain, saving, strict=True)
     return [op if any(each.name in read for each in op.side_outputs or op.inputs[-1:]) else bare for bare, op in pairs]
+
+
+def _unmarked(*passes: Sequence[Op]) -> list[list[Op]]:
+    """Remove the ops that only mark where tensor-parallel ranks part. Their readers then read their inputs."""
+    marked = {op.output.name: op.inputs[0].name for ops in passes for op in ops if isinstance(op, Replicated)}
+    if not marked:
+        return list(map(list, passes))
+
+    def unmarked(tensor: Tensor) -> Tensor:
+        return replace(tensor, name=marked[tensor.name]) if tensor.name in marked else tensor
+
+    return [[op.with_tensors(unmarked) for op in ops if not isinstance(op, Replicated)] for ops in passes]
 
 
 def _with_roles(forward: Sequence[Op], backward: Sequence[Op], gradients: Mapping[str, Tensor]) -> list[Op]:

@@ -19,6 +19,8 @@ def block_plans(plan: Plan) -> Iterator[Plan]:
     """A block is the partitions that start in one layer, so it may end with the next layer's first norm."""
     for _, group in groupby(plan.partitions, key=lambda partition: partition.ops[0].layer):
         partitions = tuple(group)
+        if all(step.collective for partition in partitions for step in partition.steps):
+            continue
         graph = Graph(
             tuple(op for partition in partitions for op in partition.ops),
             plan.graph.seed,

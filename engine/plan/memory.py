@@ -86,7 +86,7 @@ def memory_use(plan: Plan) -> MemoryUse:
 
 def reserved_bytes(plan: Plan) -> int:
     """Return what a process that runs the plan holds on the GPU beside its tensors."""
-    return _CONTEXT_BYTES + (_COMMUNICATION_BYTES if plan.graph.deployment.all_reduces else 0)
+    return _CONTEXT_BYTES + (_COMMUNICATION_BYTES if any(step.collective for step in plan.listed_steps) else 0)
 
 
 def peak_bytes(plan: Plan) -> int:

@@ -76,7 +76,7 @@ def _eager_plan(graph: Graph, backend: str) -> Plan:
     """Make a step of each call that PyTorch makes."""
     eager = graph.eager
     assert eager, "only a recorded program runs eagerly"
-    steps = [(Step((each.ops[0],), backend), each) for each in partitions(eager)]
+    steps = [(Step((each.ops[0],), each.ops[0].backend and backend), each) for each in partitions(eager)]
     planned = (PlannedPartition(each.ops, (step,), (), each.last_uses, ((step,),)) for step, each in steps)
     return Plan(eager, backend, EAGER, tuple(planned))
 

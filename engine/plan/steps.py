@@ -11,6 +11,7 @@ from engine.graph.fusion_group import FusionGroup
 from engine.graph.graph import Graph
 from engine.graph.op import Op
 from engine.ops.aten.matmul import Matmul
+from engine.ops.collective import Collective
 from engine.ops.epilogue import Epilogue, epilogue_of
 from engine.ops.gemm import Gemm, gemm_of
 from engine.result.schema import EAGER
@@ -32,8 +33,8 @@ class Step(FusionGroup):
         return self.ops[0].layer
 
     @property
-    def untimed(self) -> str | None:
-        return self.anchor.untimed
+    def collective(self) -> Collective | None:
+        return self.anchor if isinstance(self.anchor, Collective) else None
 
     @property
     def gemm(self) -> Gemm | None:
@@ -121,13 +122,13 @@ class Plan:
 
     @property
     def listed_steps(self) -> list[Step]:
-        """Return every step in order, the untimed ones too."""
+        """Return every step in order, the collectives too."""
         return [step for partition in self.partitions for step in partition.steps]
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
         """Return the steps that a pass launches."""
-        return tuple(step for step in self.listed_steps if not step.untimed)
+        return tuple(step for step in self.listed_steps if not step.collective)
 
     @cached_property
     def calls(self) -> Counter[Step]:
@@ -141,7 +142,7 @@ class Plan:
     def distinct_steps(self) -> tuple[Step, ...]:
         """Return what must be timed: the planned steps and those that they were compared with, equal ones once."""
         steps = dict.fromkeys(step for partition in self.partitions for stage in partition.stages for step in stage)
-        return tuple(step for step in steps if not step.untimed)
+        return tuple(step for step in steps if not step.collective)
 
     @cached_property
     def reported_steps(self) -> tuple[Step, ...]:

@@ -61,6 +61,8 @@ class PlanTiming:
     non_finite: Mapping[str, NonFinite] = field(default_factory=dict)
     """The NaNs and Infs that each step gave in a real pass at full size, by step name."""
     predictions: Mapping[Step, Prediction] = field(default_factory=dict)
+    transfers: Mapping[Step, Prediction] = field(default_factory=dict)
+    """The collectives' predictions. No other time here includes them."""
     prediction: PassPrediction | None = None
     """The simulator's prediction, which measured times have beside them too."""
     notes: tuple[str, ...] = ()

@@ -24,6 +24,9 @@ class TrainingMemory:
         graph = plan.graph
         states = sum(tensor.nbytes for tensor in graph.sources.values() if tensor.role == "optimizer")
         live = graph.recording.live if plan.is_eager and graph.recording else tuple(_live_bytes(plan))
+        if graph.training and graph.training.in_flight > 1:
+            waiting = (graph.training.in_flight - 1) * max(each.saved for each in live)
+            live = tuple(each._replace(saved=each.saved + waiting) for each in live)
         return cls(graph.weight_bytes, states, live)
 
     @property
@@ -62,13 +65,13 @@ def _live_bytes(plan: Plan) -> Iterator[LiveBytes]:
 
     totals["fixed"], totals["other"] = copied_bytes(plan)
     for tensor in graph.sources.values():
-        if not tensor.is_weight and tensor.role != "optimizer":
+        if not tensor.is_weight and tensor.role not in ("optimizer", "part"):
             totals[part(tensor)] += tensor.nbytes
     for place, step in enumerate(steps):
         overwritten = {output: step.inputs[source].name for output, source in step.overwrites.items()}
         for index, tensor in enumerate(step.outputs):
-            if index in overwritten and overwritten[index] not in live:
-                continue  # it lies in a source, which is held throughout
+            if tensor.role == "part" or (index in overwritten and overwritten[index] not in live):
+                continue  # it lies in a tensor that is held throughout
             if index in overwritten:
                 totals.subtract(dict([live.pop(overwritten[index])]))
             live[tensor.name] = part(tensor), tensor.nbytes

@@ -9,7 +9,7 @@ from engine.result.step_rows import TRAINING_FLOATS, TRAINING_INTEGERS, columns_
 
 _NULLABLE_INTEGERS = ("m", "n", "k", "batch", "kernels", "buffer_bytes", "nan_count", "inf_count")
 _FLOATS = ("time_us", "spread_us", "tflops", "intensity", "roofline_share", "error", "accumulated_error",
-           "predicted_us", "predicted_low_us", "predicted_high_us", "in_pass_us")  # fmt: skip
+           "predicted_us", "predicted_low_us", "predicted_high_us", "in_pass_us", "overlap_us")  # fmt: skip
 
 
 def step_table(variants: Sequence[Variant]) -> pd.DataFrame:

@@ -8,7 +8,14 @@ from engine.result.schema import EAGER, Figures, Roofline, StepResult, Variant
 
 def shown_us(figures: Figures) -> float | None:
     """Return the time to show for a step or a layer."""
-    return figures.time_us if figures.in_pass_us is None else figures.in_pass_us
+    return waited_us(figures) if figures.in_pass_us is None else figures.in_pass_us
+
+
+def waited_us(figures: Figures) -> float | None:
+    """Return the time alone, less any part of a collective that runs beside the rank's own kernels."""
+    if isinstance(figures, StepResult) and figures.collective and figures.time_us:
+        return max(0.0, figures.time_us - (figures.overlap_us or 0))
+    return figures.time_us
 
 
 def shown_sum_us(variant: Variant) -> float | None:
@@ -20,7 +27,13 @@ def shown_source(variant: Variant) -> str:
     """Say how the times that are shown for the variant's steps were found."""
     if variant.source != "measured":
         return variant.source
-    return "measured alone" if variant.in_pass_us is None and variant.fusion != EAGER else "measured in the pass"
+    own = "measured alone" if variant.in_pass_us is None and variant.fusion != EAGER else "measured in the pass"
+    return f"{own}, with predicted waits" if has_waits(variant) else own
+
+
+def has_waits(variant: Variant) -> bool:
+    """Tell whether the variant's time includes collectives."""
+    return bool(variant.parallel and variant.parallel.communication_us)
 
 
 def alone_source(variant: Variant) -> str:

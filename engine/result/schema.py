@@ -142,6 +142,14 @@ class _Named(Record):
     name: str
 
 
+class Exchange(Record):
+    """What a collective passes between ranks."""
+
+    among: str
+    ranks: Size
+    bytes: Count
+
+
 class StepResult(Figures, _Named):
     layer: str
     kind: str
@@ -153,6 +161,7 @@ class StepResult(Figures, _Named):
     backend: str | None = None
     gemm: GemmShape | None = None
     groups: Size | None = None
+    collective: Exchange | None = None
     count: Size = 1
     source: Source
     kernel_names: list[str] | None = None
@@ -229,6 +238,8 @@ class Memory(Record):
     peak_step: str | None = None
     largest_batch: Count | None = None
     timeline: MemoryTimeline | None = None
+    stage: Size | None = None
+    """The figures are those of this stage of a pipeline, from 1, which needs the most."""
 
     @property
     def total_bytes(self) -> int:
@@ -241,11 +252,27 @@ class Memory(Record):
 
 
 class AllReduce(Record):
-    """The sums between tensor-parallel ranks in one pass. No time includes them."""
+    """The sums between tensor-parallel ranks in one pass."""
 
     count: Count
     bytes: Count
     timed: bool = False
+
+
+class Parallel(Record):
+    """The way in which a model is split over GPUs, and the parts of the busiest rank's time."""
+
+    gpus: Size
+    tensor_parallel: Size
+    expert_parallel: Size
+    pipeline_parallel: Size
+    data_parallel: Size
+    stage: Size
+    compute_us: Amount | None
+    communication_us: Amount
+    exposed_us: Amount
+    """The rank waits for this part of `communication_us`."""
+    bubble_us: Amount
 
 
 class ConvolutionResult(Record):
@@ -293,6 +320,7 @@ class Variant(Figures, _Identity):
     memory_bytes: Count | None = None
     memory: Memory | None = None
     all_reduce: AllReduce | None = None
+    parallel: Parallel | None = None
     roofline: Roofline | None = None
     prediction: PassPrediction | None = None
     error_coverage: ErrorCoverage = Field(default_factory=ErrorCoverage)
@@ -313,7 +341,7 @@ class Variant(Figures, _Identity):
         named = {name for entry in self.unfused for name in (entry.after, entry.step)}
         if named and (lacked := named - {step.name for step in self.steps}):
             raise ValueError(f"unfused names {min(lacked)!r}, which is not among its steps")
-        live = self.memory.timeline if self.memory else None
+        live = self.memory.timeline if self.memory and self.has_own_memory else None
         if live and {len(live.gradients), len(live.saved), len(live.other)} != {len(self.steps)}:
             raise ValueError("memory.timeline must have a figure for each of its steps")
         if self.timeline:
@@ -323,6 +351,11 @@ class Variant(Figures, _Identity):
                 if step >= len(self.steps) or kernel >= len(self.steps[step].kernel_names or ()):
                     raise ValueError(f"timeline has kernel {kernel} of step {step}, which is not among its steps")
         return self
+
+    @property
+    def has_own_memory(self) -> bool:
+        """Tell whether the memory is that of the rank whose steps these are, and not of a fuller stage."""
+        return not (self.memory and self.parallel) or self.memory.stage in (None, self.parallel.stage)
 
     def __repr__(self) -> str:
         from engine.result.summaries import variant_line

@@ -36,6 +36,7 @@ COLUMNS = (
     *_PREDICTION_COLUMNS,
     "weight_format",
     "in_pass_us",
+    "overlap_us",
 )
 
 
@@ -52,7 +53,7 @@ def _training_cells(variant: Variant) -> Iterator[list[Any]]:
     """Yield each step's cells in the columns that only a training step has."""
     gradients = {layer.name: (layer.gradient_error, layer.underflow_share) for layer in variant.layers}
     unknown = [(None,) * len(HeldBytes._fields)] * len(variant.steps)
-    held: Sequence[tuple[int | None, ...]] = held_bytes(variant.memory) or unknown
+    held: Sequence[tuple[int | None, ...]] = (variant.has_own_memory and held_bytes(variant.memory)) or unknown
     batch = variant.memory.largest_batch if variant.memory else None
     for step, nbytes in zip(variant.steps, held, strict=True):
         yield [variant.tokens_per_s, variant.mfu, *gradients.get(step.layer, (None, None)), batch, *nbytes]
@@ -70,7 +71,7 @@ def step_rows(variants: Sequence[Variant]) -> Iterator[list[Any]]:
             joined = ["; ".join(items or ()) for items in (shown_ops(step), *lists(step))]
             sizes = shape(step.gemm) if step.gemm else no_shape
             prediction = predicted(step.prediction) if step.prediction else no_prediction
-            later = step.weight_format, step.in_pass_us
+            later = step.weight_format, step.in_pass_us, step.overlap_us
             yield [*labels, *own(step), *sizes, *joined, step.backend, *prediction, *later, *more]
 
 

@@ -11,54 +11,53 @@ from engine.numerics.products import may_skip_tf32
 from engine.ops.convolution import Convolution
 from engine.ops.dequantise import Dequantise
 from engine.ops.gemm import Gemm
-from engine.plan.memory import memory_use, reserved_bytes
 from engine.plan.steps import Plan, Step
-from engine.plan.timing import PlanTiming, Timing
-from engine.plan.training_memory import TrainingMemory
+from engine.plan.timing import PlanTiming
 from engine.result.floors import floors_us, least_dram_bytes
 from engine.result.gemm_shape import GemmShape
 from engine.result.schema import (
-    AllReduce,
     ConvolutionResult,
     ErrorCoverage,
     LayerResult,
     Memory,
-    MemoryTimeline,
     Roofline,
     StepResult,
     Variant,
 )
+from engine.runner.communication import Communication
 from engine.runner.expansions import expansion_notes
+from engine.runner.memory import memory_of
 from engine.runner.savings import savings, unknown_baselines
-from engine.runner.totals import NO_TOTALS, Totals, rates
+from engine.runner.totals import Totals, rates
 
 _NO_ERROR = StepError()
 
 
 def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savings: bool = True) -> Variant:
     step_errors = errors.steps if errors else {}
-    is_resident = _fits_l2(plan.graph, timing.roofline)
+    is_resident, between = _fits_l2(plan.graph, timing.roofline), Communication(plan, timing)
     steps = [
-        _step(plan, step, timing, step_errors.get(step.name, _NO_ERROR), is_resident) for step in plan.listed_steps
+        between.step(step) if step.collective else _step(plan, step, timing, step_errors.get(step.name), is_resident)
+        for step in plan.listed_steps
     ]
-    nothing = NO_TOTALS if timing.in_pass_us else NO_TOTALS._replace(in_pass_us=None)
     parts = [
-        nothing if step.untimed else Totals.of(found, timing.roofline)
+        Totals.of_wait(found, bool(timing.in_pass_us)) if step.collective else Totals.of(found, timing.roofline)
         for step, found in zip(plan.listed_steps, steps, strict=True)
     ]
     summed = Totals.sum(parts)
     totals = summed.figures()
     steps_time_us = totals["time_us"]
     if plan.graph.is_model:
-        output = steps[-1]
+        output = _last_computed(steps)
         totals |= {"error": output.accumulated_error, "nan_count": output.nan_count, "inf_count": output.inf_count}
-    if plan.graph.recording or plan.graph.training:  # their last step need not give what is judged
+    if plan.graph.recording or plan.graph.training or plan.graph.split:  # the last step need not give what is judged
         totals["error"] = errors.error if errors else None
-    if whole := timing.whole:
+    if whole := between.after(timing.whole):
         totals |= rates(summed.useful_flops, summed.floor_us, whole.time_us)
         totals |= {"kernels": whole.kernels, "spread_us": whole.spread_us, "clocks": whole.clocks}
-    memory, deployment = _memory(plan, timing), plan.graph.deployment
-    all_reduce = AllReduce(count=deployment.all_reduces, bytes=deployment.all_reduce_bytes)
+    memory, deployment = memory_of(plan, timing.memory_bytes), plan.graph.deployment
+    sustained, parallel = between.after(timing.sustained), between.parallel()
+    tokens = (deployment.tokens or 0) * (parallel.data_parallel if parallel else 1)
     notes = [*plan.graph.notes, *expansion_notes(plan), *timing.notes]
     return Variant(
         id=plan.id,
@@ -70,21 +69,22 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
         source=timing.source,
         notes=[*notes, *_size_notes(memory, timing), *unknown_baselines(plan, timing)],
         steps_time_us=steps_time_us,
-        sustained_time_us=timing.sustained.time_us if timing.sustained else None,
+        sustained_time_us=sustained.time_us if sustained else None,
         sustained_clocks=timing.sustained.clocks if timing.sustained else None,
         energy_j=timing.sustained.energy_j if timing.sustained else None,
         summed_blocks=timing.summed_blocks,
-        tokens_per_s=1e6 * deployment.tokens / totals["time_us"] if deployment.tokens and totals["time_us"] else None,
+        tokens_per_s=1e6 * tokens / totals["time_us"] if tokens and totals["time_us"] else None,
         mfu=_mfu(plan.graph, timing, totals["time_us"]),
         trained_parameters=plan.graph.training.trained_parameters if plan.graph.training else None,
         host_time_us=timing.host_time_us,
         parameters=deployment.parameters,
         memory_bytes=memory.total_bytes,
         memory=memory,
-        all_reduce=all_reduce if all_reduce.count else None,
+        all_reduce=between.all_reduce(),
+        parallel=parallel,
         convolutions=list(_convolutions(plan, timing)) if timing.convolutions else [],
         roofline=timing.roofline,
-        prediction=timing.prediction,
+        prediction=between.prediction(),
         error_coverage=errors.coverage if errors else ErrorCoverage(description="The error pass did not run."),
         head=errors.head if errors else None,
         first_overflow=next((step.name for step in steps if step.nan_count or step.inf_count), None),
@@ -96,9 +96,14 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
 
 
 def _mfu(graph: Graph, timing: PlanTiming, time_us: float | None) -> float | None:
-    peak_tflops = timing.quoted_tflops.get(graph.dtype_label)
-    flops = graph.training.model_flops if graph.training else graph.flops
+    """The stages of a pipeline have their mean."""
+    peak_tflops, stages = timing.quoted_tflops.get(graph.dtype_label), graph.split.ranks.pipeline if graph.split else 1
+    flops = (graph.training.model_flops if graph.training else graph.all_stages.flops) / stages
     return flops / time_us / peak_tflops / 1e6 if graph.is_model and peak_tflops and time_us else None
+
+
+def _last_computed(steps: Sequence[StepResult]) -> StepResult:
+    return next((step for step in reversed(steps) if step.bytes is not None), steps[-1])
 
 
 def _options(graph: Graph) -> dict[str, str]:
@@ -110,13 +115,12 @@ def _fits_l2(graph: Graph, roofline: Roofline) -> bool:
     return graph.is_model and sum(tensor.nbytes for tensor in graph.sources.values()) <= (roofline.l2_bytes or 0)
 
 
-def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError, is_resident: bool) -> StepResult:
+def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError | None, is_resident: bool) -> StepResult:
+    error = error or _NO_ERROR
     name, layer, dtype, useful_flops = step.name, step.layer, step.dtype.name, step.useful_flops
     if name in timing.non_finite and not (error.nan_count or error.inf_count):
         error = replace(error, **timing.non_finite[name]._asdict())
-    timed, notes = Timing(None, 0) if step.untimed else timing.steps[step], list(step.notes)
-    if step.untimed:
-        notes.append(f"It has no time, and is in no total, because {step.untimed}.")
+    timed, notes = timing.steps[step], list(step.notes)
     if plan.graph.precision and (refusal := plan.graph.precision.refusals.get(name)):
         notes.append(f"It runs in {dtype}, because {refusal}.")
     if timing.source == "predicted" and error.error is not None and step.gemm and may_skip_tf32(step.gemm):
@@ -158,7 +162,7 @@ def _step(plan: Plan, step: Step, timing: PlanTiming, error: StepError, is_resid
         "spread_us": timed.spread_us,
         "clocks": timed.clocks,
         "tuning": timed.tuning,
-        "bound": prediction.bound if prediction and timing.source == "predicted" else None if step.untimed else bound,
+        "bound": prediction.bound if prediction and timing.source == "predicted" else bound,
         "prediction": prediction,
         "notes": notes,
     }
@@ -180,44 +184,11 @@ def _layers(
     for place, step in enumerate(steps):
         members.setdefault(step.layer, []).append(place)
     for name, places in members.items():
-        fields = {"name": name, "source": timing.source, "accumulated_error": steps[places[-1]].accumulated_error}
+        last = _last_computed([steps[place] for place in places])
+        fields = {"name": name, "source": last.source, "accumulated_error": last.accumulated_error}
         if name in gradients:
             fields |= {"gradient_error": gradients[name].error, "underflow_share": gradients[name].underflow_share}
         yield LayerResult.computed(fields, Totals.sum([parts[place] for place in places]).figures())
-
-
-def _training_memory(plan: Plan, batch: int | None, device_bytes: int) -> Memory:
-    needed, reserved = TrainingMemory.of(plan), reserved_bytes(plan)
-    gradients, saved = [each.gradients for each in needed.live], [each.saved for each in needed.live]
-    other = [each.other + each.fixed for each in needed.live]
-    return Memory(
-        weights_bytes=needed.weights,
-        cache_bytes=0,
-        activations_bytes=max(map(sum, zip(saved, other, strict=True))),
-        gradients_bytes=max(gradients),
-        optimizer_bytes=needed.optimizer,
-        peak_bytes=needed.peak,
-        peak_step=plan.listed_steps[needed.peak_place].name,
-        largest_batch=needed.largest_batch(batch, device_bytes - reserved) if batch else None,
-        timeline=MemoryTimeline(gradients=gradients, saved=saved, other=other),
-        reserved_bytes=reserved,
-        device_bytes=device_bytes,
-        fits=needed.peak + reserved <= device_bytes,
-    )
-
-
-def _memory(plan: Plan, timing: PlanTiming) -> Memory:
-    if training := plan.graph.training:
-        return _training_memory(plan, training.batch, timing.memory_bytes)
-    needed, reserved = memory_use(plan), reserved_bytes(plan)
-    return Memory(
-        weights_bytes=needed.weights,
-        cache_bytes=needed.cache,
-        activations_bytes=needed.activations,
-        reserved_bytes=reserved,
-        device_bytes=timing.memory_bytes,
-        fits=needed.total + reserved <= timing.memory_bytes,
-    )
 
 
 def _size_notes(memory: Memory, timing: PlanTiming) -> Iterator[str]:

@@ -24,11 +24,17 @@ from engine.workload.schema import Workload
 
 class GpuDevice(Measurer):
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
-        timing = super().time(plan, progress)
+        timing = self._overlay.with_transfers(super().time(plan, progress), plan)
         try:
             return self._overlay.added_to(timing, plan)
         except MachineError as error:  # the times are still worth having
-            return replace(timing, notes=(f"No prediction: {error}.",))
+            return replace(
+                timing,
+                notes=(
+                    *timing.notes,
+                    f"No prediction: {error}.",
+                ),
+            )
 
     def errors(
         self, runs: Sequence[tuple[Workload, Plan]], progress: Progress, has_steps: bool = True

@@ -19,6 +19,7 @@ from engine.result.schema import PassPrediction
 from engine.simulate.caveats import beyond_calibration, lacking_kernels
 from engine.simulate.simulator import Simulator
 from engine.simulate.table_kinds import block_formats
+from engine.simulate.transfers import with_transfers
 from engine.workload.schema import Workload
 
 
@@ -50,7 +51,7 @@ class Predictor:
         predictions, whole = simulator.plan(plan)
         self._passes[plan] = whole
         self._warnings += lacking_kernels(plan, profile)
-        return PlanTiming(
+        timing = PlanTiming(
             source="predicted",
             device=profile.name,
             memory_bytes=int(profile.specs.memory_gib * 2**30),
@@ -63,6 +64,7 @@ class Predictor:
             quoted_tflops=profile.specs.quoted_tflops,
             notes=(*self._notes, *beyond_calibration(plan, predictions, whole, profile)),
         )
+        return with_transfers(timing, plan, profile)
 
     def in_pass(self, plan: Plan, timing: PlanTiming) -> dict[str, float]:
         return {}

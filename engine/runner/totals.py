@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from engine.result.figures import total
 from engine.result.floors import floors_us
+from engine.result.in_pass import waited_us
 from engine.result.schema import Clocks, Roofline, Status, StepResult
 
 
@@ -55,6 +56,12 @@ class Totals(NamedTuple):
         )
 
     @classmethod
+    def of_wait(cls, step: StepResult, has_in_pass: bool) -> Self:
+        """A collective or a bubble adds only the time for which the rank waits."""
+        time_us, kernels = (waited_us(step) or 0) * step.count, (step.kernels or 0) * step.count
+        return cls(time_us, time_us if has_in_pass else None, 0.0, 0.0, kernels, 0, 0, 0, 0, 0, 0.0, None, "ok")
+
+    @classmethod
     def sum(cls, parts: Sequence[Self]) -> Self:
         """Add up the parts. The sum has their worst error and status, and their lowest clocks."""
         if len(parts) == 1:
@@ -82,7 +89,3 @@ class Totals(NamedTuple):
             "status": self.status,
             **rates(self.useful_flops, self.floor_us, self.time_us),
         }
-
-
-NO_TOTALS = Totals(0.0, 0.0, 0.0, 0.0, 0, 0, 0, 0, 0, 0, 0.0, None, "ok")
-"""An untimed step adds these to its layer and its variant."""

@@ -11,6 +11,7 @@ from engine.simulate.borrowing import stand_in_notes, table_notes
 from engine.simulate.catalogue import profile_of
 from engine.simulate.caveats import changed_versions
 from engine.simulate.simulator import Simulator
+from engine.simulate.transfers import with_transfers
 
 
 class PredictionOverlay:
@@ -21,6 +22,9 @@ class PredictionOverlay:
         profile = profile or described
         self._notes += changed_versions(profile, installed)
         self._simulator = Simulator(profile, has_one_stream=True)
+
+    def with_transfers(self, timing: PlanTiming, plan: Plan) -> PlanTiming:
+        return with_transfers(timing, plan, self._simulator.profile)
 
     def added_to(self, timing: PlanTiming, plan: Plan) -> PlanTiming:
         self._simulator.require_dtypes(plan.graph)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from engine.base.arguments import check_field, path_text
 from engine.base.errors import InputError, MachineError
 from engine.base.spellings import field_name, keyword
-from engine.base.training_fields import TRAIN, TRAINING_FIELDS, TrainableFields
+from engine.base.training_fields import SPLIT_FIELDS, TRAIN, TRAINING_FIELDS, TrainableFields
 from engine.base.values import choice, shown
 from engine.workload.configs.json_file import parse_config
 from engine.workload.configs.keys import Config, UnmodelledError
@@ -40,7 +40,7 @@ _OF_THE_PASS = {
     *REAL_VALUES,
     "batch",
     "seq_len",
-    "tensor_parallel",
+    *SPLIT_FIELDS,
     "logits",
     "quantisation",
 }
@@ -269,7 +269,7 @@ def _drop_training_fields(document: Document) -> None:
     """`--set mode=forward` sets aside what a file says about its training, but not what other overrides say."""
     overridden = {path[0] for path in document.overridden}
     if "mode" in overridden and keyword(document.fields["mode"]) != TRAIN:
-        for field in set(TRAINING_FIELDS) - overridden:
+        for field in {*TRAINING_FIELDS, "sharding"} - overridden:
             document.fields.pop(field, None)
 
 

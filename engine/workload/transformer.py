@@ -27,9 +27,12 @@ from engine.base.values import (
 from engine.ops.choose import MOST_CHOICES, MOST_EXPERTS
 from engine.workload.model_fields import ModelFields
 from engine.workload.quantisation import Quantisation
+from engine.workload.splits import dividing, nesting, ranks_of, require_split
 
 LM_HEAD = "head.lm"
 """The name of the GEMM that gives the logits over the vocabulary."""
+TOKEN_TABLE = "embedding.weight"
+"""The name of the token embedding, unless it is the LM head's weight."""
 
 BALANCED, REAL = "balanced", "real"
 _STEEPEST = 16
@@ -152,6 +155,8 @@ class Transformer(ModelFields):
     seq_len: Size | None = None
     """The tokens of a sequence, or under `decode` those already in the cache. Only a model with `patches` has none."""
     tensor_parallel: Size = 1
+    expert_parallel: Size = 1
+    pipeline_parallel: Size = 1
     quantisation: Quantisation | None = None
     kv_dtype: Annotated[str, BeforeValidator(_kv_dtype)] | None = None
 
@@ -225,6 +230,10 @@ class Transformer(ModelFields):
         return (REAL if self.weights else BALANCED) if self.experts.routing is None else self.experts.routing
 
     @property
+    def ties_head(self) -> bool:
+        return self.task_head == "lm" and self.tied_head
+
+    @property
     def keeps_cache(self) -> bool:
         return self.mode in ("prefill", "decode")
 
@@ -293,9 +302,19 @@ class Transformer(ModelFields):
     def _check_needs(self) -> None:
         """Refuse a field that would silently have no effect, or two that no builder combines."""
         is_grouped = self.kv_heads not in (None, self.heads)
+        deals_experts, has_own_queries = self.expert_parallel > 1, not self.latent or self.latent.q_rank
         needs = (
             ("mode", self.keeps_cache, self.causal, "causal: true, as only a decoder keeps a cache"),
-            ("mode", self.trains, self.tensor_parallel == 1, "tensor_parallel: 1, as training is on one GPU"),
+            ("expert_parallel", deals_experts, self.experts, "a model with experts"),
+            ("expert_parallel", deals_experts, self.routing != REAL, "experts.routing: balanced, or a skew"),
+            (
+                "expert_parallel",
+                deals_experts and self.trains,
+                self.tensor_parallel == 1,
+                "tensor_parallel: 1 to train",
+            ),
+            ("tensor_parallel", self.tensor_parallel > 1 and self.trains, has_own_queries, "latent.q_rank to train"),
+            ("pipeline_parallel", self.pipeline_parallel > 1, not self.encoder, "one stack, without an encoder"),
             ("window", self.window, self.causal, "causal: true"),
             ("alibi", self.alibi, self.causal and not self.relative_bias, "causal: true, and no relative_bias"),
             ("window_rope", self.window_rope, self.window, "a window"),
@@ -309,6 +328,7 @@ class Transformer(ModelFields):
             ("latent", self.latent, not (is_grouped or self.qk_norm), "no kv_heads and no qk_norm"),
             ("patches", self.patches, not (self.causal or self.embedding_width), "no causal or embedding_width"),
             ("weights", self.weights, self.tensor_parallel == 1, "tensor_parallel: 1, as a rank is not the model"),
+            ("weights", self.weights, not deals_experts, "expert_parallel: 1, as a rank is not the model"),
             ("weights", self.weights, not self.experts or self.routing != BALANCED, "experts.routing: real, or a skew"),
             ("weights", self.weights, not self.encoder, "a model of one stack, without an encoder"),
         )
@@ -328,14 +348,19 @@ class Transformer(ModelFields):
             raise FieldError(f"must be {BALANCED} with {limits}", "experts", "routing")
 
     def _check_shards(self) -> None:
-        ranks, experts, encoder = self.tensor_parallel, self.experts, self.encoder
-        sizes = {"heads": self.heads, "ffn": self.ffn_width}
+        experts, encoder, ranks = self.experts, self.encoder, ranks_of(self)
+        sizes: dict[str, int | None] = {"heads": self.heads, "ffn": self.ffn_width}
         if experts:
-            sizes |= {"experts.ffn": experts.ffn or 0, "experts.shared_ffn": experts.shared_ffn or 0}
+            sizes |= {"experts.ffn": experts.ffn, "experts.shared_ffn": experts.shared_ffn}
         if encoder:
-            sizes |= {"encoder.heads": encoder.heads or 0, "encoder.ffn": encoder.ffn or 0}
-        for field, size in sizes.items():
-            if size % ranks:
-                raise FieldError(f"({ranks}) must divide {field} ({size})", "tensor_parallel")
-        if self.kv_heads and self.kv_heads % ranks and ranks % self.kv_heads:
-            raise FieldError(f"({ranks}) must divide kv_heads ({self.kv_heads}), or be a multiple", "tensor_parallel")
+            sizes |= {"encoder.heads": encoder.heads, "encoder.ffn": encoder.ffn}
+        if self.trains:  # a KV head on several ranks would need an all-reduce over a part of its weight's gradient
+            sizes["kv_heads"] = self.kv_heads
+        require_split("tensor_parallel", ranks.tensor, dividing(sizes) | nesting("kv_heads", self.kv_heads or 1))
+        require_split("pipeline_parallel", ranks.pipeline, dividing({"layers": self.layers}))
+        rules = dividing({"experts.count": experts.count if experts else None}) | nesting(
+            "tensor_parallel", ranks.tensor
+        )
+        if self.data_parallel > 1:
+            rules |= dividing({"tensor_parallel times data_parallel": ranks.tensor * self.data_parallel})
+        require_split("expert_parallel", ranks.expert, rules)

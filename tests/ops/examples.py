@@ -11,6 +11,7 @@ from engine.base.dtypes import DTYPES, INT64
 from engine.graph.graph import Graph
 from engine.graph.op import Op
 from engine.ops.builder import Builder
+from engine.ops.collective import Replicated
 from engine.ops.copy import Copy
 from engine.ops.elementwise import Elementwise, Node
 from engine.ops.multiply import Multiply
@@ -59,10 +60,13 @@ def example_plan(name, dtype="fp16"):
 
 
 def op_classes():
-    """Return every op that a graph can hold. The classes that are only bases have no reference."""
+    """Return every op that a graph can hold. The classes that are only bases have no reference.
+
+    `Replicated` never outlasts the training pass.
+    """
     modules = [import_module(f"engine.ops.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
     classes = {each for module in modules for each in vars(module).values() if isinstance(each, type)}
-    return {each for each in classes if issubclass(each, Op) and each.reference is not Op.reference}
+    return {each for each in classes if issubclass(each, Op) and each.reference is not Op.reference} - {Replicated}
 
 
 def _with_torch_call(module, x):
@@ -87,6 +91,12 @@ QUICK_MODELS = {
     ),
     "experts": ("experts", {"layers": 1}, "cublas", "none"),
     "grouped": ("grouped", {"layers": 1, "tensor_parallel": 2, "dtype": "bf16"}, "cublaslt", "full"),
+    "ranks": (
+        "experts",
+        {"layers": 2, "experts.count": 4, "expert_parallel": 2, "pipeline_parallel": 2},
+        "cublas",
+        "none",
+    ),
     "vision": ("vision", {"dtype": "fp32"}, "cublaslt", "epilogues"),
     "conv": ("conv", {}, "cublas", "full"),
     "fp8": ("encoder", {"layers": 1, "ffn": 64, "dtype": "fp8"}, "cublaslt", "full"),

@@ -103,7 +103,7 @@ def run(plan, sources):
                 )
                 tensors[output.name] = held[arena.offsets[output.name] :][: output.size].reshape(output.shape)
             stored[output.name] = result
-            if not step.untimed:  # nothing is launched for it, so its input must already lie there
+            if not (step.collective and step.collective.is_in_place):  # whose input must already lie there
                 tensors[output.name][...] = result
     for name, array in sources.items():
         is_trained = plan.graph.training and name in arena.updated.values()

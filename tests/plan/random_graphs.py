@@ -5,9 +5,10 @@ from random import Random
 
 from engine.base.arrays import Layout
 from engine.base.dtypes import DTYPES
+from engine.graph.transfer import Transfer
 from engine.ops.activation import Activation
-from engine.ops.all_reduce import AllReduce
 from engine.ops.builder import Builder
+from engine.ops.collective import SumOfParts
 from engine.ops.copy import Copy
 from engine.ops.gemm import Gemm
 from engine.ops.multiply import Multiply
@@ -83,7 +84,9 @@ class RandomGraph:
         return self.build.add(Multiply, name, (x, self.like(f"{name}.factor", x.shape)))
 
     def all_reduce(self, name, x):
-        return self.build.add(AllReduce, name, (x,))
+        return self.build.add(
+            SumOfParts, name, (x,), transfer=Transfer("all_reduce", x.nbytes, 2), among="tensor", is_in_place=True
+        )
 
     def norm(self, name, x):
         return self.build.norm(name, x, self.random.choice(["layer", "rms"]), 0.1)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from engine.analysis.summary import shape_text
 from engine.result.advice import Item
 from engine.result.figures import SAME_WITHIN
+from engine.result.in_pass import waited_us
 from engine.result.schema import Source, StepResult
 
 Steps = Sequence[StepResult]
@@ -66,7 +67,7 @@ def _work(step: StepResult) -> object:
 
 
 def time_us(steps: Steps) -> float:
-    return sum((step.time_us or 0) * step.count for step in steps)
+    return sum((waited_us(step) or 0) * step.count for step in steps)
 
 
 def margin_us(steps: Steps, end: str) -> float:
@@ -75,7 +76,7 @@ def margin_us(steps: Steps, end: str) -> float:
     for step in steps:
         each_us = step.time_us or 0
         if step.source == "predicted" and step.prediction:
-            margin = abs(getattr(step.prediction, end) - each_us)
+            margin = abs(getattr(step.prediction, end) - each_us) if waited_us(step) else 0
         else:
             margin = max(step.spread_us or 0, SAME_WITHIN * each_us)
         margins[_work(step), *step.ops] += margin * step.count

@@ -185,7 +185,7 @@ def cross_attention(stack: Stack, x: Tensor, encoded: Tensor | None, keys: int) 
         k, v = (by_head(past(stack, f"cross.{name}", heads, keys, width)) for name in "kv")
         stack.idle().linear("cross.kv", x, 2 * heads * width, model.qkv_bias)
     if model.keeps_cache:
-        build.deployment.cache_bytes += 2 * model.batch * heads * keys * width * build.dtype.itemsize
+        build.deployment.layer_cache_bytes[build.layer] += 2 * model.batch * heads * keys * width * build.dtype.itemsize
     return stack.out_projection(
         "cross.out", attend(stack, "cross", (q, k, v), heads, keys, causal=False), model.out_bias
     )

@@ -5,18 +5,21 @@ from typing import Any
 
 from engine.base.arrays import Layout
 from engine.base.dtypes import FP32, INT32
-from engine.graph.tensor import Tensor
+from engine.graph.tensor import Shape, Tensor
+from engine.graph.transfer import Transfer
 from engine.ops.activation import Activation
 from engine.ops.builder import SMALL_PARAMETER_STD
 from engine.ops.choose import Choose
+from engine.ops.collective import ExchangeRows
 from engine.ops.combine import Combine
 from engine.ops.functions import GATES
 from engine.ops.gemm import Gemm
 from engine.ops.grouped_gemm import GroupedGemm
 from engine.ops.heads import Columns, Dispatch
 from engine.ops.route import Route
-from engine.ops.routing_tables import FirstRows, LawTable, PowerLaw
+from engine.ops.routing_tables import FirstRows, LawTable, OwnFirst, PowerLaw
 from engine.ops.sorted_rows import CombineRows, SortChoices, SpreadRows
+from engine.workload.models.expert_share import BalancedShare, UnevenShare
 from engine.workload.models.stack import WEIGHT_STD, Stack
 from engine.workload.transformer import BALANCED, REAL, Experts
 
@@ -45,7 +48,8 @@ def mixture(stack: Stack, x: Tensor, experts: Experts) -> Tensor:
 
 
 def routing_note(stack: Stack, experts: Experts) -> str:
-    routing, choices = stack.model.routing, stack.tokens * experts.top_k
+    routing, tokens = stack.model.routing, stack.tokens * stack.ranks.exchanging
+    choices = tokens * experts.top_k
     if routing == BALANCED:
         return (
             f"Routing is balanced: the tokens are dealt evenly to {min(experts.count, choices):,} of the "
@@ -55,7 +59,7 @@ def routing_note(stack: Stack, experts: Experts) -> str:
     grouped = "The experts run in hgemm's grouped GEMM under every backend."
     if routing == REAL:
         return f"Routing follows the router's scores, and is predicted as if tokens chose at random. {grouped}"
-    sizes = _law(stack, experts).sizes
+    sizes = replace(_law(stack, experts), tokens=tokens).sizes
     return (
         f"Routing follows a power law with the exponent {routing:g}: {sum(map(bool, sizes)):,} of the "
         f"{experts.count:,} experts get tokens, and the busiest gets {max(sizes):,} of the {choices:,} rows. {grouped}"
@@ -73,7 +77,7 @@ def _scoring(experts: Experts) -> dict[str, Any]:
 
 
 def _uneven(stack: Stack, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-    build, model, layer, law = stack.build, stack.model, stack.build.layer, _law(stack, experts)
+    build, model, layer, law, ranks = stack.build, stack.model, stack.build.layer, _law(stack, experts), stack.ranks
     preferences = Tensor("moe.preferences", (law.period, law.experts), FP32, table=LawTable(law, "preferences"))
     choices = Tensor(f"{layer}.moe.choices", (law.tokens, law.top_k), INT32, table=LawTable(law, "choices"))
     places = replace(choices, name=f"{layer}.moe.sort", table=LawTable(law, "places"))
@@ -84,40 +88,76 @@ def _uneven(stack: Stack, x: Tensor, logits: Tensor, experts: Experts) -> Tensor
     sort = SortChoices(name=places.name, layer=layer, inputs=(choices,), output=places, side_outputs=(first_rows,))
     build.ops.append(sort)
 
+    own, copies = None, ranks.exchanging
+    if ranks.expert > 1:
+        share = UnevenShare.busiest(ranks, law) if stack.rank is None else UnevenShare(ranks, law, stack.expert_rank)
+        sizes, own = share.sizes, share.own_rows if ranks.expert_subsets > 1 else None
+        first_rows = Tensor("moe.own_first_rows", (len(sizes) + 1,), INT32, table=FirstRows(sizes))
+
     def grouped(role: str, rows: Tensor, n: int, std: float) -> Tensor:
         name, (m, k) = f"moe.{role}", rows.shape
-        w = build.weight(f"{name}.weight", (law.experts, n, k), std)
-        bias = (build.weight(f"{name}.bias.weight", (law.experts, n), SMALL_PARAMETER_STD),) if model.bias else ()
+        w = build.weight(f"{name}.weight", (len(sizes), n, k), std)
+        bias = (build.weight(f"{name}.bias.weight", (len(sizes), n), SMALL_PARAMETER_STD),) if model.bias else ()
         return build.add(
             GroupedGemm, name, (rows, w, first_rows, *bias), m=m, n=n, k=k, x=Layout(k), w=Layout(k, n * k),
-            y=Layout(n), experts=f"{layer}.{name}", sizes=sizes, tokens=law.tokens,
+            y=Layout(n), experts=f"{layer}.{name}", sizes=sizes, tokens=copies * law.tokens,
         )  # fmt: skip
 
-    width = stack.share(experts.ffn or model.ffn_width) * (2 if model.gated else 1)
-    up = grouped("up", build.add(SpreadRows, "moe.dispatch", (x, places)), width, WEIGHT_STD)
+    sent = build.add(SpreadRows, "moe.dispatch", (x, places), own=own)
+    rows = _sent_to_experts(stack, sent, sum(sizes))
+    up = grouped("up", rows, _expert_width(stack, experts) * (2 if model.gated else 1), WEIGHT_STD)
     down = grouped("down", _activation(stack, "moe", up), model.hidden, stack.out_std)
-    return build.add(CombineRows, "moe.combine", (down, places, weights))
+    return build.add(CombineRows, "moe.combine", (*_brought_back(stack, (down,), sent.shape), places, weights), own=own)
+
+
+def _expert_width(stack: Stack, experts: Experts) -> int:
+    """The tensor-parallel ranks that have the same experts divide each one's width."""
+    return (experts.ffn or stack.model.ffn_width) * stack.ranks.expert_subsets // stack.ranks.tensor
+
+
+def _sent_to_experts(stack: Stack, sent: Tensor, rows: int) -> Tensor:
+    if stack.ranks.exchanging == 1:
+        return sent
+    return _exchange(stack, "moe.all_to_all", (sent,), (rows, stack.model.hidden))
+
+
+def _brought_back(stack: Stack, results: tuple[Tensor, ...], shape: Shape) -> tuple[Tensor, ...]:
+    return results if stack.ranks.exchanging == 1 else (_exchange(stack, "moe.all_to_all_back", results, shape),)
+
+
+def _exchange(stack: Stack, name: str, sent: tuple[Tensor, ...], shape: Shape) -> Tensor:
+    """A rank's link carries both directions at once, so the larger of them decides the time."""
+    nbytes = max(sum(each.nbytes for each in sent), stack.build.dtype.nbytes(shape))
+    transfer = Transfer("all_to_all", nbytes, stack.ranks.exchanging, stride=stack.ranks.tensor)
+    return stack.build.add(ExchangeRows, name, sent, shape, transfer=transfer, among="expert")
 
 
 def _balanced(stack: Stack, x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     build, model, choices = stack.build, stack.model, stack.tokens * experts.top_k
+    share, count = BalancedShare(stack.ranks, choices, stack.expert_rank), experts.count // stack.ranks.expert
     weights = build.add(Route, "moe.route", (logits,), **_scoring(experts))
-    rows = build.add(
-        Dispatch, "moe.dispatch", (x,), (choices, model.hidden),
-        sequences=stack.tokens, heads=experts.top_k, length=1, body=Columns(model.hidden),
-    )  # fmt: skip
+    if own := share.own_choices if stack.ranks.expert_subsets > 1 else None:
+        places = Tensor("moe.places", (stack.tokens, experts.top_k), INT32, table=OwnFirst(own))
+        sent = build.add(SpreadRows, "moe.dispatch", (x, places), own=range(len(own)))
+    else:
+        sent = build.add(
+            Dispatch, "moe.dispatch", (x,), (choices, model.hidden),
+            sequences=stack.tokens, heads=experts.top_k, length=1, body=Columns(model.hidden),
+        )  # fmt: skip
+    rows = _sent_to_experts(stack, sent, share.rows)
 
-    hit, ffn = min(experts.count, choices), stack.share(experts.ffn or model.ffn_width)
-    each, fuller = divmod(choices, hit)
+    hit, ffn = min(count, share.rows), _expert_width(stack, experts)
+    each, fuller = divmod(share.rows, hit)
     groups = [("moe", range(fuller), each + 1), ("moe.rest", range(fuller, hit), each)]
     outputs = []
     for name, members, m in groups if fuller else [("moe", range(hit), each)]:
         layout = Layout(hit * model.hidden, model.hidden, members.start * model.hidden)
         outputs.append(_experts(stack, name, rows, layout, m, len(members), ffn))
-    if hit < experts.count:
-        _experts(stack.idle(), "moe.idle", rows, Layout(model.hidden), 1, experts.count - hit, ffn)
+    if hit < count:
+        _experts(stack.idle(), "moe.idle", rows, Layout(model.hidden), 1, count - hit, ffn)
 
-    return build.add(Combine, "moe.combine", (weights, *outputs))
+    results = _brought_back(stack, tuple(outputs), (sent.shape[0], 1, model.hidden))
+    return build.add(Combine, "moe.combine", (weights, *results), own=own)
 
 
 def _experts(stack: Stack, group: str, x: Tensor, layout: Layout, rows: int, count: int, ffn: int) -> Tensor:

@@ -3,15 +3,17 @@
 from engine.graph.graph import Graph
 from engine.workload.model_fields import UNKNOWN, ModelFields
 from engine.workload.models.transformer import transformer_graph
+from engine.workload.splits import ranks_of
 from engine.workload.transformer import Transformer
 
 
 def parameters(model: ModelFields, graph: Graph) -> int | None:
-    """Count those of the whole model, although the graph may be one tensor-parallel rank's, or have an embedding."""
+    """Count those of the whole model, although the graph may be one rank's, or have an embedding."""
     if model.extra_parameters == UNKNOWN:
         return None
-    if isinstance(model, Transformer) and (model.tensor_parallel > 1 or model.trains):
-        graph = transformer_graph(model.model_copy(update={"tensor_parallel": 1, "mode": "forward"}))
+    if isinstance(model, Transformer) and (ranks_of(model).gpus > 1 or model.trains):
+        unsplit = dict.fromkeys(("tensor_parallel", "expert_parallel", "pipeline_parallel"), 1)
+        graph = transformer_graph(model.model_copy(update=unsplit | {"mode": "forward"}))
     return _weights(graph) + int(model.extra_parameters or 0)
 
 

@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from engine.base.dtypes import FP8_CACHE, DType
+from engine.graph.ranks import Ranks
 from engine.graph.tensor import Table, Tensor
+from engine.graph.transfer import CollectiveName, Transfer
 from engine.ops.builder import Builder
+from engine.ops.collective import Replicated, SumOfParts
+from engine.workload.splits import ranks_of
 from engine.workload.transformer import Transformer
 
 WEIGHT_STD = 0.02  # BERT's and GPT-2's initialisation
@@ -18,6 +22,8 @@ class Stack:
     model: Transformer
     """An encoder has a copy of the model with its own sizes."""
     prefix: str = ""
+    rank: int | None = None
+    """The graph is of the rank that has this place in a stage, or else of the busiest."""
     _tables: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -32,6 +38,33 @@ class Stack:
     def share(self, size: int) -> int:
         """Return one tensor-parallel rank's share. It gets a whole head or row even where the ranks outnumber them."""
         return math.ceil(size / self.model.tensor_parallel)
+
+    @property
+    def ranks(self) -> Ranks:
+        return ranks_of(self.model)
+
+    @property
+    def expert_rank(self) -> int:
+        """Return the rank's place among those that the experts are dealt to."""
+        return (self.rank or 0) * self.ranks.expert_subsets // self.ranks.tensor % self.ranks.expert
+
+    def among_tensor_ranks(self, op: CollectiveName, nbytes: int) -> dict[str, Any]:
+        """Return the fields of a collective between the tensor-parallel ranks."""
+        transfer = Transfer(op, nbytes, self.model.tensor_parallel, is_serving=not self.model.trains)
+        return {"transfer": transfer, "among": "tensor", "is_in_place": op == "all_reduce"}
+
+    def replicated(self, name: str, x: Tensor) -> Tensor:
+        """Mark a tensor from which each tensor-parallel rank computes its own part."""
+        if self.model.tensor_parallel == 1 or not self.model.trains:
+            return x
+        return self.build.add(Replicated, name, (x,), **self.among_tensor_ranks("all_reduce", x.nbytes))
+
+    def summed(self, name: str, partial_sums: Tensor) -> Tensor:
+        """Add up the tensor-parallel ranks' parts."""
+        if self.model.tensor_parallel == 1:
+            return partial_sums
+        fields = self.among_tensor_ranks("all_reduce", partial_sums.nbytes)
+        return self.build.add(SumOfParts, f"{name}.all_reduce", (partial_sums,), **fields)
 
     def idle(self) -> "Stack":
         """Return a copy of the stack, for building a part that this pass skips."""
@@ -69,7 +102,8 @@ class Stack:
         if not self.model.keeps_cache:
             return None
         kept = min(self.keys(window), window or math.inf)
-        self.build.deployment.cache_bytes += self.model.batch * int(kept) * elements * self.cache_dtype.itemsize
+        nbytes = self.model.batch * int(kept) * elements * self.cache_dtype.itemsize
+        self.build.deployment.layer_cache_bytes[self.build.layer] += nbytes
         return "past" if self.model.mode == "decode" else "new" if kept == self.queries else None
 
     def keys(self, window: int | None) -> int:

@@ -8,8 +8,8 @@ from engine.base.dtypes import DTYPES
 from engine.base.units import size_text
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
-from engine.ops.all_reduce import AllReduce
 from engine.ops.builder import SMALL_PARAMETER_STD, Builder
+from engine.ops.collective import GatherColumns
 from engine.ops.embed import Embed
 from engine.ops.lookup import Lookup
 from engine.ops.window import Window
@@ -17,14 +17,15 @@ from engine.workload.models.attention import cross_attention, self_attention
 from engine.workload.models.feed_forward import dense, mixture, routing_note
 from engine.workload.models.latent_attention import latent_attention
 from engine.workload.models.stack import WEIGHT_STD, Stack
-from engine.workload.transformer import LM_HEAD, Encoder, Patches, Transformer
+from engine.workload.transformer import LM_HEAD, TOKEN_TABLE, Encoder, Patches, Transformer
 
 Sublayer = Callable[[Tensor], Tensor]
 
 
-def transformer_graph(model: Transformer) -> Graph:
+def transformer_graph(model: Transformer, rank: int | None = None) -> Graph:
+    """Return all the layers of the rank that has this place in a stage, or else of the busiest."""
     build = Builder(model.activation_dtype)
-    stack, cross = Stack(build, model), None
+    stack, cross = Stack(build, model, rank=rank), None
     if model.encoder:
         encoded = _encode(build, model, model.encoder)
         cross = partial(cross_attention, stack, encoded=encoded, keys=model.encoder.seq_len or model.length)
@@ -35,20 +36,21 @@ def transformer_graph(model: Transformer) -> Graph:
     _task_head(stack, x)
     build.deployment.tokens = None if model.patches else stack.tokens
     build.deployment.embedding = _token_table(stack)
-    return build.graph(model.seed, *_notes(stack))
+    own_logits = build.ops[-1].inputs if isinstance(build.ops[-1], GatherColumns) else ()
+    return build.graph(model.seed, *_notes(stack), outputs=own_logits)
 
 
 def _token_table(stack: Stack) -> Tensor | None:
     model = stack.model
     if not model.vocab:
         return None
-    name = f"{LM_HEAD}.weight" if model.task_head == "lm" and model.tied_head else "embedding.weight"
+    name = f"{LM_HEAD}.weight" if model.ties_head and model.pipeline_parallel == 1 else TOKEN_TABLE
     shape = (stack.share(model.vocab), model.embedding_width or model.hidden)
     return Tensor(name, shape, stack.build.dtype, is_weight=True, std=WEIGHT_STD)
 
 
 def _notes(stack: Stack) -> Iterator[str]:
-    model, deployment, own = stack.model, stack.build.deployment, stack.model.activation_dtype
+    model, own = stack.model, stack.model.activation_dtype
     if not model.patches and not (model.trains and model.vocab):
         why = ", as there is no vocab" if model.trains else ""
         yield f"The embedding lookup is left out{why}: the input is hidden states."
@@ -72,12 +74,6 @@ def _notes(stack: Stack) -> Iterator[str]:
             f"ALiBi is read from a table of {size_text(elements * stack.build.dtype.itemsize)}, which counts among "
             "the activations and in attention's traffic. A kernel that computes it needs neither."
         )
-    if model.tensor_parallel > 1:
-        yield (
-            f"These are the shapes of one of {model.tensor_parallel} tensor-parallel ranks. Not timed: "
-            f"{deployment.all_reduces:,} all-reduces of {size_text(deployment.all_reduce_bytes)} in all"
-            f"{', and gathering the logits' if model.task_head == 'lm' else ''}."
-        )
 
 
 def _encode(build: Builder, model: Transformer, encoder: Encoder) -> Tensor | None:
@@ -91,7 +87,7 @@ def _encode(build: Builder, model: Transformer, encoder: Encoder) -> Tensor | No
     has_run = model.mode == "decode"
     stack = Stack(build.idle() if has_run else build, model.model_copy(update=sizes | unlike_decoder), "encoder.")
     encoded = _blocks(stack, _audio(stack, encoder.mel_bins) if encoder.mel_bins else _hidden_states(stack), None)
-    return None if has_run else encoded
+    return None if has_run else stack.replicated("output", encoded)
 
 
 def _hidden_states(stack: Stack) -> Tensor:
@@ -112,7 +108,7 @@ def _looked_up(stack: Stack, table: Tensor) -> Tensor:
     inputs = [table, build.indices("tokens", (model.length, model.batch), vocab)]
     if not (model.rope or model.alibi or model.relative_bias):
         inputs.append(build.weight("positions.weight", (model.length, width), WEIGHT_STD))
-    x = build.add(Lookup, "lookup", tuple(inputs))
+    x = stack.summed("lookup", build.add(Lookup, "lookup", tuple(inputs)))
     return stack.norm("norm", x) if model.norm_position == "post" else x
 
 
@@ -160,25 +156,19 @@ def _blocks(stack: Stack, x: Tensor, cross: Sublayer | None) -> Tensor:
 
 def _sublayer(stack: Stack, name: str, x: Tensor, body: Sublayer) -> Tensor:
     position = stack.model.norm_position
-    y = _all_reduce(stack, name, body(x if position == "post" else stack.norm(f"{name}.norm", x)))
+    normalised = x if position == "post" else stack.norm(f"{name}.norm", x)
+    y = stack.summed(name, body(stack.replicated(f"{name}.input", normalised)))
     y = stack.build.residual(f"{name}.residual", stack.norm(f"{name}.out_norm", y) if position == "both" else y, x)
     return stack.norm(f"{name}.norm", y) if position == "post" else y
 
 
 def _parallel_block(stack: Stack, x: Tensor, attention: Sublayer, mlp: Sublayer) -> Tensor:
-    normalised = stack.norm("attn.norm", x)
-    mlp_input = stack.norm("mlp.norm", x) if stack.model.parallel == "own_norms" else normalised
+    normalised = mlp_input = stack.replicated("attn.input", stack.norm("attn.norm", x))
+    if stack.model.parallel == "own_norms":
+        mlp_input = stack.replicated("mlp.input", stack.norm("mlp.norm", x))
     attended = stack.build.residual("attn.residual", attention(normalised), x)
     # One all-reduce serves both halves. Only one rank's sums then need to hold x.
-    return _all_reduce(stack, "mlp", stack.build.residual("mlp.residual", mlp(mlp_input), attended))
-
-
-def _all_reduce(stack: Stack, name: str, partial_sums: Tensor) -> Tensor:
-    if stack.model.tensor_parallel == 1:
-        return partial_sums
-    stack.build.deployment.all_reduces += 1
-    stack.build.deployment.all_reduce_bytes += partial_sums.nbytes
-    return stack.build.add(AllReduce, f"{name}.all_reduce", (partial_sums,))
+    return stack.summed("mlp", stack.build.residual("mlp.residual", mlp(mlp_input), attended))
 
 
 def _task_head(stack: Stack, x: Tensor) -> None:
@@ -197,4 +187,8 @@ def _task_head(stack: Stack, x: Tensor) -> None:
         x, rows = build.activation("act", x, model.head_activation), None
         x = stack.norm("norm", x) if is_lm else x
     has_bias = model.bias and not is_lm if model.head_bias is None else model.head_bias
-    build.linear(model.task_head, x, outputs, WEIGHT_STD, bias=has_bias, rows=rows)
+    x = stack.replicated("input", x) if is_lm else x
+    logits = build.linear(model.task_head, x, outputs, WEIGHT_STD, bias=has_bias, rows=rows)
+    if is_lm and (ranks := model.tensor_parallel) > 1:
+        fields = stack.among_tensor_ranks("all_gather", ranks * logits.nbytes)
+        build.add(GatherColumns, "all_gather", (logits,), rank=(stack.rank or 0) % ranks, **fields)

@@ -194,6 +194,8 @@ class Program(TrainableFields):
         fields = serializer(self)
         for field in () if self.trains else ("mode", "recorded_step", *TRAINING_FIELDS):
             fields.pop(field, None)
+        for field in self.unsplit_fields:
+            fields.pop(field, None)
         for call in () if self.trains else fields.get("calls", ()):
             call.pop("phase", None)
             call.pop("recomputed", None)
@@ -229,6 +231,9 @@ class Program(TrainableFields):
         for field in TRAINING_FIELDS:
             if getattr(self, field) != getattr(self.recorded_step, field):
                 raise FieldError(f"is fixed when a training step is recorded; {_RECORD_AGAIN}", field)
+        if self.sharding != "none":
+            way_out = "use none, or give a model that gemmscope describes itself"
+            raise FieldError(f"({self.sharding}) cannot divide a recorded optimizer's tensors; {way_out}", "sharding")
         self._require_among("tensors", [place for _, place in self.recorded_step.gradients], "recorded_step")
         return self
 

@@ -1,0 +1,123 @@
+"""This pass cuts a model's blocks into equal runs, and keeps one stage with what it receives and sends."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from engine.graph.graph import OPTIMIZER_LAYER, Graph
+from engine.graph.op import Op
+from engine.graph.ranks import Ranks
+from engine.graph.tensor import Tensor
+from engine.graph.transfer import Transfer
+from engine.ops.collective import Bubble, Collective, as_arriving
+
+BUBBLE_LAYER = "pipeline"
+
+_BLOCK = re.compile(r"layer(\d+)")
+
+
+class Load(NamedTuple):
+    flops: int
+    weight_bytes: int
+
+
+def stage_loads(graph: Graph, stages: int) -> list[Load]:
+    stage_of, flops, weights = _stage_of(graph, stages), Counter[int](), Counter[int]()
+    for op in graph.ops:
+        flops[stage_of(op.layer)] += op.flops
+    for op in (op for op in (*graph.ops, *graph.deployment.idle_ops) if op.phase == "forward"):
+        weights[stage_of(op.layer)] += sum(tensor.nbytes for tensor in op.inputs if tensor.is_weight)
+    return [Load(flops[place], weights[place]) for place in range(stages)]
+
+
+def stage_graph(graph: Graph, ranks: Ranks, stage: int) -> Graph:
+    """A stage sends while it receives, so each of its passes has one `send`: what it waits for, or else its own."""
+    if ranks.pipeline == 1:
+        return graph
+    stage_of = _stage_of(graph, ranks.pipeline)
+    passes = [op for op in graph.ops if op.layer != OPTIMIZER_LAYER]
+    own = [op for op in passes if stage_of(op.layer) == stage]
+    others = [op for op in passes if stage_of(op.layer) != stage]
+    ops: list[Op] = []
+    outputs = [tensor for tensor in graph.outputs if tensor.name in _written(own)]
+    for phase in dict.fromkeys(op.phase for op in own):
+        run = [op for op in own if op.phase == phase]
+        received, sent = _crossing(others, run, phase), _crossing(run, others, phase)
+        drawn = {tensor.name: as_arriving(tensor, phase).std for tensor in received}
+        run = [op.with_tensors(partial(_with_std, drawn)) for op in run]
+        send = _send(received or sent, run[0 if received else -1], ranks)
+        ops += [send, *run] if received else [*run, send]
+        outputs += sent
+
+    weights, deployment = {tensor.name for op in own for tensor in op.inputs if tensor.is_weight}, graph.deployment
+    updates = [op for op in graph.ops if op.layer == OPTIMIZER_LAYER and op.inputs[1].name in weights]
+    caches = {layer: nbytes for layer, nbytes in deployment.layer_cache_bytes.items() if stage_of(layer) == stage}
+    deployment = replace(
+        deployment,
+        layer_cache_bytes=Counter(caches),
+        idle_ops=[op for op in deployment.idle_ops if stage_of(op.layer) == stage],
+        embedding=None if stage else deployment.embedding,
+    )
+    training = graph.training and replace(
+        graph.training,
+        gradients={name: each for name, each in graph.training.gradients.items() if name in weights},
+        in_flight=min(ranks.pipeline - stage, graph.training.micro_batches),
+    )
+    return replace(
+        graph,
+        ops=(*ops, *updates),
+        outputs=(*outputs, *(op.output for op in updates)),
+        deployment=deployment,
+        convolutions=tuple(op for op in graph.convolutions if stage_of(op.layer) == stage),
+        training=training,
+    )
+
+
+def with_bubbles(graph: Graph) -> Graph:
+    """Begin each pass of a stage with its wait for the other stages."""
+    ops = list(graph.ops)
+    for send in (op for op in graph.ops if isinstance(op, Collective) and op.label == "send"):
+        name = f"{BUBBLE_LAYER}.{send.phase}.bubble"
+        bubble = Bubble(
+            name=name, layer=BUBBLE_LAYER, phase=send.phase, inputs=(), output=replace(send.output, name=name),
+            transfer=send.transfer, among="pipeline",
+        )  # fmt: skip
+        ops.insert(next(place for place, op in enumerate(ops) if op.phase == send.phase), bubble)
+    return replace(graph, ops=tuple(ops))
+
+
+def _stage_of(graph: Graph, stages: int) -> Callable[[str], int]:
+    """What comes before the blocks is in the first stage, and what follows them is in the last."""
+    layers = list(dict.fromkeys(op.layer for op in graph.ops))
+    blocks = [layer for layer in layers if _BLOCK.fullmatch(layer)]
+    places, stage = {}, 0
+    for layer in layers:
+        stage = places[layer] = blocks.index(layer) * stages // len(blocks) if layer in blocks else stage
+    return places.__getitem__
+
+
+def _written(ops: Iterable[Op]) -> set[str]:
+    return {tensor.name for op in ops for tensor in op.outputs}
+
+
+def _crossing(writers: Iterable[Op], readers: Iterable[Op], phase: str) -> list[Tensor]:
+    """A backward pass that reads a received activation again has kept it, so only reads in one phase count."""
+    written = _written(op for op in writers if op.phase == phase)
+    read = (tensor.base for op in readers if op.phase == phase for tensor in op.inputs if tensor.name in written)
+    return list({tensor.name: tensor for tensor in read}.values())
+
+
+def _with_std(stds: Mapping[str, float], tensor: Tensor) -> Tensor:
+    return replace(tensor, std=stds[tensor.name]) if tensor.name in stds else tensor
+
+
+def _send(tensors: list[Tensor], beside: Op, ranks: Ranks) -> Collective:
+    name = f"{beside.layer}.send" if beside.phase == "forward" else f"{beside.layer}.send_grad"
+    transfer = Transfer("send", sum(tensor.nbytes for tensor in tensors), 2, stride=ranks.in_stage)
+    return Collective(
+        name=name, layer=beside.layer, phase=beside.phase, inputs=tuple(tensors),
+        output=Tensor(name, (1,), tensors[0].dtype), transfer=transfer, among="pipeline",
+    )  # fmt: skip
