@@ -17,7 +17,7 @@ from engine.simulate.link_model import Cost, scaled_to_link, within_node
 from engine.tools.calibration.link_fit import Series, Times, fit_curve, fit_links, held_out_ratios
 
 CREDIT = (
-    "Its links are fitted to the times of NCCL's and vLLM's collectives in NVIDIA's aiconfigurator "
+    "Fitted to the times of NCCL's and vLLM's collectives in NVIDIA's aiconfigurator "
     "(ai-dynamo/aiconfigurator at 095f58a, Apache-2.0)."
 )
 _STRANGERS = {"a100": "h100", "h100": "a100", "h200": "a100", "b200": "h100", "b300": "h100"}

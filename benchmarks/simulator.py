@@ -17,7 +17,7 @@ import numpy as np
 import engine
 from benchmarks.whole_dtype import with_dtype_and_head
 from engine.result.measurements import Measurements, Sample
-from engine.result.profile import Profile, Score
+from engine.result.profile import COLLECTIVES, Profile, Score
 from engine.result.schema import Variant
 from engine.result.stored import write_readable
 from engine.simulate.catalogue import shipped
@@ -116,11 +116,15 @@ def _scored(label: str, found: Score) -> str:
     return _row(label, f"{found.count:,}", *map(_percent, (found.mean, found.p95, found.covered)))
 
 
+def _kernel_scores(gpu: str) -> list[Score]:
+    return [found for found in shipped(gpu).accuracy if found.cases != COLLECTIVES]
+
+
 def table() -> Iterator[str]:
     yield _row("Case", "Count", "Mean error", "95th percentile", "Within the 90% interval")
     yield "|---|---|---|---|---|"
     for gpu in CALIBRATED:
-        for found in shipped(gpu).accuracy:
+        for found in _kernel_scores(gpu):
             yield _scored(f"`{gpu}`: {found.cases}", found)
         for whole, worst, fused in (model_scores(gpu), model_scores(gpu, in_fp8=True)):
             yield _scored(f"`{gpu}`: {whole.cases} (worst {worst:.1%})", whole)
@@ -130,7 +134,7 @@ def table() -> Iterator[str]:
         transferred("h200").model_copy(update={"covered": None}),
     )
     for gpu in FROM_TABLES:
-        yield from (_scored(f"`{gpu}`: {found.cases}", found) for found in shipped(gpu).accuracy)
+        yield from (_scored(f"`{gpu}`: {found.cases}", found) for found in _kernel_scores(gpu))
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from engine.passes.precision import decompose
 from engine.plan.planner import Target, make_plan
 from engine.result.measurements import Measurements, Sample
 from engine.result.profile import Profile
-from engine.simulate.catalogue import read_profile
+from engine.simulate.catalogue import read_profile, shipped
 from engine.simulate.floors import floor_us
 from engine.simulate.simulator import Simulator
 from engine.simulate.work import Table, plain_gemm, work_of
@@ -140,6 +140,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for gpu in arguments.gpus or DEVICES:
         profile = with_experts(fitted(arguments.folder, gpu), _rows(arguments.folder / "experts.csv.gz", gpu))
+        profile = profile.with_links(shipped(gpu).links, shipped(gpu).accuracy)
         profile.save(Path(engine.__file__).parent / "simulate" / "profiles" / f"{gpu}.json")
         print(gpu, *(f"{each.cases}: {each.mean:.1%}" for each in profile.accuracy), sep="\n  ")
 

@@ -70,12 +70,6 @@ class LinkFit(StrictRecord):
     """`low` and `high` are the 5th and 95th percentiles of the measured time over the predicted one."""
     curves: Annotated[tuple[Curve, ...], Field(min_length=1)]
 
-    @model_validator(mode="after")
-    def _stands_alone(self) -> Self:
-        if self.source == "table" and any(curve.nodes > 1 for curve in self.curves):
-            raise ValueError("is of a table, whose curves must be of one node")
-        return self
-
 
 class Links(Topology):
     fit: LinkFit | None = None

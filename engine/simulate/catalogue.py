@@ -87,7 +87,13 @@ def read_profile(path: Path) -> Profile:
     """Read a stored profile, or a few lines that describe a GPU."""
     text = read_text(path, _MAX_FILE_MIB)
     if not claims_type(text):
-        return parse_description(text, path)
+        # Descriptions that are listed themselves could be like each other in a circle.
+        known = (
+            profile_names()
+            if path.parent != user_folder()
+            else [*shipped_files(), *(DATASHEET_GPUS.keys() - user_files())]
+        )
+        return parse_description(text, path, known, load_profile)
     profile = parse_stored(text, path, Profile, "profile", FORMAT)
     for kind, fit in profile.fits.items():
         if kind in KINDS:
@@ -133,6 +139,10 @@ def read_each(files: Mapping[str, Path]) -> tuple[dict[str, Profile], list[str]]
 def profile_of(gpu: str) -> tuple[Profile | None, list[str]]:
     """Return the user's newest calibration of the named GPU, or else the one that ships, and `read_each`'s notices."""
     kept, notices = read_each(user_files())
-    own = (profile for profile in kept.values() if profile.gpu == gpu and profile.source == "calibrated")
-    newest = max(own, key=lambda profile: str(profile.environment.get("created", "")), default=None)
+    own = (each for each in kept.values() if each.gpu == gpu and (each.source == "calibrated" or _has_logs(each)))
+    newest = max(own, key=lambda each: (str(each.environment.get("created", "")), _has_logs(each)), default=None)
     return newest or next((profile for profile in map(shipped, shipped_files()) if profile.gpu == gpu), None), notices
+
+
+def _has_logs(profile: Profile) -> bool:
+    return bool(profile.links and profile.links.fit and profile.links.fit.source == "nccl-tests")

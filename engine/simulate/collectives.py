@@ -62,7 +62,11 @@ def _cost_of(profile: Profile, transfer: Transfer) -> tuple[Cost, int]:
     # vLLM leaves an all-reduce between nodes to NCCL.
     library: Library = "vllm" if transfer.is_serving and transfer.op == "all_reduce" and nodes == 1 else "nccl"
     machine = _Machine(profile.gpu, profile.specs.capability, profile.links or _UNSET)
-    return _cost(machine, transfer.op, library, ranks, nodes), nodes
+    cost = _cost(machine, transfer.op, library, ranks, nodes)
+    if transfer.nbytes < cost.least_bytes:
+        note = "Collectives that are smaller than any in the logs are drawn toward this GPU's usual latency."
+        cost = cost.widened(OTHER_CURVE, "nccl-tests measured only larger sizes", note)
+    return cost, nodes
 
 
 @dataclass(frozen=True)
@@ -110,17 +114,17 @@ def _logged(fit: LinkFit, curve: Curve, usual_latency_us: float) -> Cost:
     def time_us(nbytes: float) -> float:
         return curve.time_us(nbytes) if nbytes >= size else latency_us + (first_us - latency_us) * nbytes / size
 
-    return replace(cost, time_us=time_us)
+    return replace(cost, time_us=time_us, least_bytes=size)
 
 
 def _usual(machine: _Machine, op: CollectiveName, library: Library, ranks: int, nodes: int) -> Cost:
-    """Return the cost on such GPUs, without the user's logs."""
-    local = math.ceil(ranks / nodes)
-    within = _usual_within(machine, op, library, max(local, 2))
+    """Return the cost without the user's logs of as many nodes. Logs of one node still time the part within each."""
     if nodes == 1:
-        return within
+        return _usual_within(machine, op, library, ranks)
+    local = math.ceil(ranks / nodes)
+    within = _cost(machine, op, library, max(local, 2), 1)
     if local == 1:  # only the kernel's launch is left
-        within = replace(within.stretched(0), notes=())
+        within = replace(within.stretched(0), notes=(), least_bytes=0)
     elif op == "all_to_all":
         within = within.stretched(1 / nodes)
     return past_node(within, machine.links, op, ranks, nodes)

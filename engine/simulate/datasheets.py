@@ -1,15 +1,17 @@
 """Profiles from specifications alone: NVIDIA's datasheets, and a user's few lines of YAML."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from engine.base.capabilities import HOPPER
-from engine.base.errors import InputError
-from engine.base.values import Name
+from engine.base.errors import InputError, suggest
+from engine.base.values import Name, shown
+from engine.result.links import Links, Topology
 from engine.result.profile import Profile
-from engine.result.specs import Specs, short_name
+from engine.result.specs import Specs, short_name, usual_name
 from engine.workload.document import Document
 
 # By the name that CUDA gives the card: its compute capability, SMs, boost MHz, the GiB that CUDA reports, GB/s, MiB of
@@ -78,12 +80,20 @@ def datasheet_profile(name: str) -> Profile:
     return Profile(name=name, gpu=gpu, source="specifications", specs=specs)
 
 
-class _Description(Specs):
+class _Description(Specs, Topology):
     name: Name
     gpu: Name | None = None
 
 
-def parse_description(text: str, path: Path) -> Profile:
+class _Likeness(Topology):
+    """This description keeps all of a known GPU but the way in which such GPUs are joined."""
+
+    name: Name
+    like: Name
+
+
+def parse_description(text: str, path: Path, known: Sequence[str], load: Callable[[str], Profile]) -> Profile:
+    """Return the described GPU. Its `like` may name one of the `known` profiles, which `load` opens."""
     from engine.workload.yaml_file import parse_value  # slow to import, and most runs never need it
 
     document = Document(str(path))
@@ -91,8 +101,17 @@ def parse_description(text: str, path: Path) -> Profile:
     if not isinstance(fields, dict):
         raise InputError(f"{path}: is not a profile; describe a GPU with the fields {', '.join(Specs.model_fields)}")
     try:
-        given = _Description.model_validate({"name": path.stem} | fields)
+        form = _Likeness if "like" in fields else _Description
+        given = form.model_validate({"name": path.stem} | fields)
     except ValidationError as error:
         raise document.explain(error) from None
-    specs = Specs.model_construct(**{field: getattr(given, field) for field in Specs.model_fields})
-    return Profile(name=given.name, gpu=given.gpu or given.name, source="specifications", specs=specs)
+    if isinstance(given, _Description):
+        specs = Specs.model_construct(**{field: getattr(given, field) for field in Specs.model_fields})
+        profile = Profile(name=given.name, gpu=given.gpu or given.name, source="specifications", specs=specs)
+    elif (like := given.like.lower()) in known:
+        profile = load(like).model_copy(update={"name": given.name})
+    else:
+        raise InputError(f"{path}: like ({shown(given.like)}) is no profile's name; {suggest(usual_name(like), known)}")
+    if joined := {field: getattr(given, field) for field in Topology.model_fields if field in fields}:
+        return profile.model_copy(update={"links": (profile.links or Links()).model_copy(update=joined)})
+    return profile

@@ -26,6 +26,8 @@ class Cost:
     interval: Interval
     outside: str | None = None
     notes: tuple[str, ...] = ()
+    least_bytes: int = 0
+    """No smaller size was measured."""
 
     def widened(self, widening: Interval, outside: str, *notes: str) -> Self:
         interval = combined_interval(self.interval, widening)

@@ -45,7 +45,8 @@ def runs_of(patterns, has_pytorch):
 )
 def test_a_refit_meets_the_targets_and_agrees_with_the_profile_that_ships(gpu, fitted_to, has_pytorch):
     refitted = fit_profile(list(runs_of(fitted_to, has_pytorch)), gpu).accuracy
-    stated = [score for score in shipped(gpu).accuracy if has_pytorch or "PyTorch" not in score.cases]
+    of_kernels = shipped(gpu).with_links(None, []).accuracy
+    stated = [score for score in of_kernels if has_pytorch or "PyTorch" not in score.cases]
     check_targets(refitted)
     for found, score in zip(refitted, stated, strict=True):
         assert "PyTorch" not in score.cases or found.mean == pytest.approx(score.mean, abs=0.005)
