@@ -7,12 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console
 
 from engine.analysis.context import warning_lines
 from engine.base.errors import InputError, MachineError
-from engine.base.files import check_writable
+from engine.base.files import check_writable, encoding_of, is_stream
 from engine.base.names import first_of
 from engine.base.progress import Progress
 from engine.base.values import parse_name, parse_note, shown
@@ -21,17 +22,30 @@ from engine.cli.output import csv_rows, deliver, drawn, print_notices
 from engine.cli.progress import shown_progress
 from engine.cli.table import print_table
 from engine.result.measurements import Measurements
-from engine.result.profile import Profile
+from engine.result.profile import COLLECTIVES, Profile, Score
 from engine.result.specs import short_name
+from engine.result.stored import claims_type
 from engine.runner.devices import cuda_index, open_gpu
 from engine.runner.runs import software
-from engine.simulate.catalogue import MEASUREMENTS_SUFFIX, load_profile, read_measurements, shipped_files, user_folder
+from engine.simulate.catalogue import (
+    MEASUREMENTS_SUFFIX,
+    load_profile,
+    read_each,
+    read_measurements,
+    shipped_files,
+    user_folder,
+)
 from engine.simulate.kinds import KINDS
 from engine.tools.calibration import calibrate_gpu
+from engine.tools.calibration.logged_links import Logs, logged_gpu, with_logs
+from engine.tools.calibration.nccl_log import read_log
 from engine.tools.calibration.profile_fit import beyond_limits, fit_profile
 from engine.tools.calibration.timing_table import read_timings
 
 _WITHOUT_HOME = Path("results", "profiles")
+_START_BYTES = 4096
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,18 +63,59 @@ class Request:
 
 def run_calibrate(request: Request) -> None:
     _check(request)
+    logs = {file: _noticed(*read_log(file)) for file in request.files if _is_log(file)}
+    others = [file for file in request.files if file not in logs]
+    profile, out = _taken(request, logs) if logs and not others else _fitted(request, others)
+    if logs:
+        profile = _noticed(*with_logs(profile, logs, request.credit))
+    usage = profile.name if out.parent == user_folder() and request.out is None else out
+    hints = [*_unfitted(profile), f"--device {usage} predicts with it."]
+    # Where only links were fitted, the kernels' scores are another profile's.
+    scores = [score for score in profile.accuracy if others or not logs or score.cases == COLLECTIVES]
+    deliver(out, profile.save, partial(_rendered, profile, scores, request.style), hints)
+
+
+def _noticed(value: T, notices: Sequence[str]) -> T:
+    print_notices(notices)
+    return value
+
+
+def _fitted(request: Request, files: Sequence[Path]) -> tuple[Profile, Path]:
+    """Fit the kernels to the files, or without any to the GPU. That tells nothing of links, so known ones are kept."""
     with shown_progress() as progress:
-        if request.files:
-            runs = [_read(file, request.gpu, request.operand_sets) for file in request.files]
+        if files:
+            runs = [_read(file, request.gpu, request.operand_sets) for file in files]
             name, out = _destination(request, runs[-1].gpu)
         else:
             name, out, run = _measure(request, progress)
             runs = [run]
         profile = fit_profile(runs, name, request.credit, progress)
     print_notices(warning_lines(beyond_limits(runs)))
-    usage = name if out.parent == user_folder() and request.out is None else out
-    hints = [*_unfitted(profile), f"--device {usage} predicts with it."]
-    deliver(out, profile.save, partial(_rendered, profile, request.style), hints)
+    # The links of a profile that ships are borrowed when they are needed, and must not displace the user's own.
+    described = load_profile(request.gpu) if request.gpu and request.gpu.lower() not in shipped_files() else None
+    for known in (described, _replaced(out)):
+        if known and known.links and known.gpu == profile.gpu:
+            return _noticed(
+                profile.with_links(known.links, known.accuracy), [f"It keeps the links of {known.name}."]
+            ), out
+    return profile, out
+
+
+def _taken(request: Request, logs: Logs) -> tuple[Profile, Path]:
+    """Return the profile that the logs' links go into, under its new name."""
+    profile = load_profile(request.gpu) if request.gpu else _noticed(*logged_gpu(logs))
+    name, out = _destination(request, profile.gpu)
+    if (earlier := _replaced(out)) and earlier.fits != profile.fits and not (request.name or request.out):
+        raise InputError(
+            f"{out}: has other fits than {profile.name}, and would be replaced; give --gpu {name} to add the links to "
+            "it, or --name for a new profile"
+        )
+    return profile.model_copy(update={"name": name}), out
+
+
+def _replaced(out: Path) -> Profile | None:
+    """Return the profile that saving will replace, if one is there and opens."""
+    return None if is_stream(out) else read_each({"": out})[0].get("")
 
 
 def _unfitted(profile: Profile) -> list[str]:
@@ -82,12 +137,28 @@ def _check(request: Request) -> None:
                 parse(text)
         except ValueError as error:
             raise InputError(f"{option} {error}") from None
-    if (request.gpu or request.operand_sets) and not any(map(_is_table, request.files)):
-        raise InputError("--gpu and --operand-sets describe a CSV of times, and --from names none")
+    if any(map(_is_table, request.files)):
+        return
+    if request.operand_sets:
+        raise InputError("--operand-sets describes a CSV of times, and --from names none")
+    if request.gpu and not (request.files and all(map(_is_log, request.files))):
+        raise InputError("--gpu is for a CSV or logs of nccl-tests in --from; a calibration knows its own GPU")
 
 
 def _is_table(file: Path) -> bool:
     return file.suffix.lower() in (".csv", ".tsv")
+
+
+def _is_log(file: Path) -> bool:
+    """A log has any name, so a file is told from measurements by its start. A pipe can be read only once."""
+    if _is_table(file) or file.suffix.lower() == ".json" or is_stream(file):
+        return False
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(_START_BYTES)
+    except OSError:
+        return True  # its reader says why it cannot be read
+    return not claims_type(start.decode(encoding_of(start), errors="replace"))
 
 
 def _destination(request: Request, gpu: str) -> tuple[str, Path]:
@@ -153,18 +224,18 @@ def _measure(request: Request, progress: Progress) -> tuple[str, Path, Measureme
     return name, out, run
 
 
-def _rendered(profile: Profile, style: str) -> str:
+def _rendered(profile: Profile, scores: Sequence[Score], style: str) -> str:
     if style == "json":
         return profile.model_dump_json(indent=1, ensure_ascii=True, exclude={"fits"}) + "\n"
     if style == "csv":
-        return csv_rows([score.model_dump() for score in profile.accuracy])
-    return drawn(partial(_print_accuracy, profile))
+        return csv_rows([score.model_dump() for score in scores])
+    return drawn(partial(_print_accuracy, profile, scores))
 
 
-def _print_accuracy(profile: Profile, console: Console) -> None:
+def _print_accuracy(profile: Profile, scores: Sequence[Score], console: Console) -> None:
     rows = [
         (score.cases, f"{score.count:,}", *(number(share, ".1%") for share in shares))
-        for score in profile.accuracy
+        for score in scores
         for shares in [(score.mean, score.p95, score.covered, score.kernels_right)]
     ]
     headers = ("cases", "held\nout", "mean\nerror", "95th\npercentile", "in the 90%\ninterval", "kernels\nright")

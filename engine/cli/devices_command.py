@@ -14,7 +14,7 @@ from engine.cli.output import csv_rows, drawn, print_output
 from engine.cli.table import print_table
 from engine.cuda import gpu_count
 from engine.cuda.libraries import LIBRARIES, TESTED_VERSIONS, TIMED_LIBRARIES, LibraryInfo, clashes, find, is_tested
-from engine.result.profile import HEADLINE, LAYERS_OF_EXPERTS, Profile
+from engine.result.profile import COLLECTIVES, HEADLINE, LAYERS_OF_EXPERTS, Profile
 from engine.runner.devices import open_gpu
 from engine.simulate.borrowing import bases
 from engine.simulate.catalogue import read_each, shipped_files, user_files
@@ -30,6 +30,7 @@ _KINDS = {
     "experts": ("experts", "grouped GEMMs", *LAYERS_OF_EXPERTS.values()),
     "attention": ("attention", "fused attention", "attention over a prompt", "attention in decoding"),
     "other": ("other\nkernels", "other kernels"),
+    "collectives": ("collectives", COLLECTIVES),
 }
 """Each kind has its column's header, and then the cases of a profile's accuracy that it stands for."""
 
@@ -70,6 +71,7 @@ def _row(name: str, profile: Profile, file: Path) -> dict[str, Any]:
         "credit": profile.credit,
         "file": str(file),
         **{f"{kind}_error": _mean_error(profile, cases) for kind, (_, *cases) in _KINDS.items()},
+        "links_credit": profile.links.fit.credit if profile.links and profile.links.fit else None,
     }
 
 
@@ -111,10 +113,14 @@ def _print(found: dict[str, Any], console: Console) -> None:
     ]
     headers = ("--device", "GPU", "source", "dtypes", "mean error", "95th", "90% interval")
     print_table(console, "Profiles, with their error on held-out cuBLAS GEMMs", headers, rows, 4, ("dtypes", "95th"))
-    _print_kinds([row for row in found["profiles"] if row["source"] != "specifications"], console)
-    for credit in dict.fromkeys(row["credit"] for row in found["profiles"] if row["credit"]):
-        names = ", ".join(row["name"] for row in found["profiles"] if row["credit"] == credit)
-        console.print(f"{names}: {credit}", end="\n\n", soft_wrap=True)
+    _print_kinds(
+        [row for row in found["profiles"] if row["source"] != "specifications" or row["collectives_error"] is not None],
+        console,
+    )
+    for field, subject in (("credit", ""), ("links_credit", "The links of ")):
+        for credit in dict.fromkeys(row[field] for row in found["profiles"] if row[field]):
+            names = ", ".join(row["name"] for row in found["profiles"] if row[field] == credit)
+            console.print(f"{subject}{names}: {credit}", end="\n\n", soft_wrap=True)
     console.print(f"Also from their datasheets alone: {', '.join(found['datasheets'])}", end="\n\n")
     machine = [(gpu["device"], "", gpu["gpu"] or f"unusable: {gpu['unusable_reason']}") for gpu in found["gpus"]]
     machine = machine or [("GPU", "", f"none: {found['no_gpu_reason']}")]
@@ -129,9 +135,8 @@ def _print_kinds(profiles: list[dict[str, Any]], console: Console) -> None:
         for row, own in zip(profiles, errors, strict=True)
     ]
     headers = ("--device", *(header for header, *_ in _KINDS.values()))
-    print_table(
-        console, "Mean error on held-out steps of other kinds; for any other GPU it is unknown", headers, rows, 1
-    )
+    title = "Mean error on held-out steps of other kinds; for any other GPU it is unknown"
+    print_table(console, title, headers, rows, 1, (_KINDS["other"][0], _KINDS["quantised"][0]))
 
 
 def _version_text(library: dict[str, Any]) -> str:
