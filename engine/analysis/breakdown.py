@@ -10,8 +10,9 @@ from engine.analysis.convolutions import fold_convolutions
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief, fold_unfused, ranked_shape
 from engine.result.frame import step_table
-from engine.result.in_pass import alone_us, shown_source, shown_us
+from engine.result.in_pass import WITH_WAITS, alone_us, shown_source, shown_us, total_source
 from engine.result.optimizer_steps import ops_text
+from engine.result.parallel import is_wait
 from engine.result.schema import PassPrediction, Prediction, Variant
 
 _VARIANT_LABELS = ("backend", "fusion", "dtype", "source", "status")
@@ -69,13 +70,14 @@ def variant_table(variants: Iterable[Variant]) -> pd.DataFrame:
         (
             v.id,
             *(getattr(v, field) for field in fields),
+            total_source(v),
             v.error_coverage.source,
             v.clocks and v.clocks.sm_mhz,
             *_predicted(v.prediction),
         )
         for v in variants
     ]
-    table = pd.DataFrame(rows, columns=["variant", *fields, "error_source", "sm_mhz", *_PREDICTED])
+    table = pd.DataFrame(rows, columns=["variant", *fields, "time_source", "error_source", "sm_mhz", *_PREDICTED])
     return table.astype(dict.fromkeys((*_VARIANT_FIGURES, "sm_mhz", *_PREDICTED), "float64"))
 
 
@@ -102,6 +104,7 @@ def shown_step_table(variants: Sequence[Variant]) -> pd.DataFrame:
         time_us=pd.Series([shown_us(step) for variant in variants for step in variant.steps], dtype="float64"),
         alone_us=steps["time_us"],
         time_source=steps["variant"].map({variant.id: shown_source(variant) for variant in variants}),
+        total_source=steps["variant"].map({variant.id: total_source(variant) for variant in variants}),
     )
 
 
@@ -115,7 +118,7 @@ def totals(steps: pd.DataFrame, field: str, *by: str) -> pd.DataFrame:
     Untimed collectives are left out, as they are from a result's own totals.
     """
     steps = without_untimed_collectives(steps)
-    source = steps["time_source" if field == "time_us" else "source"]
+    source = steps["time_source" if field == "time_us" else "total_source"]
     weighted = steps.assign(value=steps[field].astype("float64") * steps["count"], source=source)
     return sum_by(weighted, ["variant", "backend", "source", *by], ["value"])
 
@@ -149,7 +152,9 @@ def folded_step_table(variant: Variant, limit: int) -> Largest:
     ]
     numbers = ("calls", "total_us", "alone_us", "tflops", *_STEP_FIGURES, *_PREDICTED)
     table = pd.DataFrame(rows, columns=["step", "ops", "shape", "status", *_STEP_LABELS, *numbers, "outside", "place"])
-    table = table.astype(dict.fromkeys(numbers, "float64")).assign(source=shown_source(variant))
+    table = table.astype(dict.fromkeys(numbers, "float64"))
+    source = shown_source(variant).removesuffix(WITH_WAITS)
+    table["source"] = ["predicted" if is_wait(step.steps[0]) else source for step in folded]
     is_left_out = pd.Series([is_untimed_collective(step.steps[0]) for step in folded], dtype=bool)
     counted_us = table["total_us"].mask(is_left_out, 0)
     table["share"] = table["total_us"] / counted_us.sum(skipna=False)

@@ -37,7 +37,9 @@ def _details(each: Slice, variant: Variant) -> dict[str, Any]:
         return {"source": variant.source}
     fields = {"layer": step.layer, "source": step.source, "dtype": step.dtype, "phase": step.phase}
     fields |= {"ops": ops_text(step), "shape": shape_text(step.gemm), "backend": step.backend}
-    known = {key: value for key, value in fields.items() if value}
+    known: dict[str, Any] = {key: value for key, value in fields.items() if value}
+    if step.collective:
+        known |= step.collective.model_dump() | {"us hidden each": step.overlap_us}
     if each.kernel is not None:
         return known | {"kernel": each.kernel}
     return known | {"calls": step.count, "us each": shown_us(step), "kernels": step.kernels, "status": step.status}

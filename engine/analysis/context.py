@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from engine.base.names import first_of
+from engine.result.in_pass import waits_remark
 from engine.result.programs import is_program
 from engine.result.schema import Result, Variant
 
@@ -15,6 +16,7 @@ def headline(result: Result) -> str:
         if variant.source == "predicted"
         else f"{variant.source} on {result.environment.get('gpu') or variant.device or 'an unnamed GPU'}"
         + (" block by block and summed" if variant.summed_blocks else "")
+        + waits_remark(variant)
         for variant in result.variants
     )
     return ", ".join([str(result.workload.get("name") or "unnamed workload"), *places])

@@ -40,6 +40,8 @@ def fold_name(names: Sequence[str], layer: str | None) -> str:
     """Name steps that have one key, given the first one's layer."""
     if layer == OPTIMIZER:
         return fold_key(names[0], layer)
+    if layer == _SYNC:
+        return _ORDINAL.sub("", names[0])
     return path_pattern(names) if is_block(layer) else role(names[0], layer)
 
 

@@ -1,11 +1,11 @@
-"""The table of each variant's time, split into its work and its launch overhead."""
+"""The table of each variant's time, split into its own work and its launch overhead, without waits for other ranks."""
 
 import pandas as pd
 
 from engine.analysis.launches import HOST_US, eager_pass_us
 from engine.analysis.origins import own_profile
 from engine.graph.work import Work
-from engine.result.in_pass import waited_us
+from engine.result.parallel import own_steps
 from engine.result.schema import Result, Variant
 from engine.simulate.simulator import Simulator
 
@@ -20,7 +20,9 @@ def launch_table(result: Result) -> pd.DataFrame:
     ]
     table = pd.DataFrame(rows, columns=["variant", "backend", "source", *_FIGURES, "idle_source"])
     table = table.astype(dict.fromkeys(_FIGURES, "float64"))
-    return table.assign(work_us=table["steps_time_us"] - table["fixed_us"].fillna(0), fixed_source="predicted")
+    waits_us = [v.parallel.exposed_us + v.parallel.bubble_us if v.parallel else 0.0 for v in result.variants]
+    work_us = table["steps_time_us"] - table["fixed_us"].fillna(0) - waits_us
+    return table.assign(work_us=work_us, fixed_source="predicted")
 
 
 def _fixed_costs(result: Result, variant: Variant) -> tuple[float | None, float | None]:
@@ -29,7 +31,7 @@ def _fixed_costs(result: Result, variant: Variant) -> tuple[float | None, float 
     empty_us = Simulator(profile).rows([_EMPTY_KERNEL])[0].time_us if profile else None
     if empty_us is None or variant.steps_time_us is None:
         return empty_us, None
-    return empty_us, sum(min(waited_us(s) or 0, empty_us * (s.kernels or 0)) * s.count for s in variant.steps)
+    return empty_us, sum(min(s.time_us or 0, empty_us * (s.kernels or 0)) * s.count for s in own_steps(variant))
 
 
 def _idle(result: Result, variant: Variant) -> tuple[float | None, str]:

@@ -27,8 +27,9 @@ def layer_table(steps: pd.DataFrame, limit: int) -> Largest:
     table["share"] = table["time_us"] / table["time_us"].sum(skipna=False)
     table["alone_us"] = totals(steps, "alone_us", "layer").set_index("layer")["value"]
     table["kernels"] = totals(steps, "kernels", "layer").set_index("layer")["value"]
-    table["error"] = steps["error"].groupby(layer).max(skipna=False)
-    table["accumulated_error"] = steps["accumulated_error"].groupby(layer).last(skipna=False)
+    computed = steps[~steps["kind"].isin(["communication", "bubble"])].groupby("layer")  # a wait has no error
+    table["error"] = computed["error"].max(skipna=False)
+    table["accumulated_error"] = computed["accumulated_error"].last(skipna=False)
     table["status"] = steps["status"].where(steps["status"] != "ok").groupby(layer).first().fillna("ok")
     is_gemm = (steps["kind"] == "gemm") | steps["weight_format"].notna()
     typed = pd.DataFrame({"layer": layer, "dtype": steps["weight_format"].fillna(steps["dtype"])})

@@ -9,6 +9,7 @@ from engine.analysis.breakdown import Largest, largest, variant_table
 from engine.analysis.error_summary import ErrorSummary, covered_error, excess, range_share, summaries
 from engine.analysis.folding import is_block
 from engine.analysis.summary import fold_steps, is_untimed_collective
+from engine.result.parallel import is_wait, own_steps
 from engine.result.schema import Result, StepResult, Variant
 
 _ERRORS = ("error", "accumulated_error")
@@ -52,7 +53,7 @@ def _with_depths(variant: Variant) -> Iterator[tuple[StepResult, int]]:
     """Pair each step that computes with its depth. Converting a format adds no depth, since other dtypes lack it."""
     depth = 0
     for step in variant.steps:
-        if not is_untimed_collective(step):
+        if not (is_wait(step) or is_untimed_collective(step)):
             depth += (len(step.covers) or 1) - step.ops.count("quantise") - step.ops.count("dequantise")
             yield step, depth
 
@@ -69,8 +70,8 @@ def summary_table(variants: Iterable[Variant]) -> pd.DataFrame:
 def _worst_of_blocks(variant: Variant) -> list[tuple[str, StepResult]]:
     """Return each step with its name. Of a step in a program's repeated blocks, keep the one that errs most."""
     if not any(is_block(layer.name) for layer in variant.layers):
-        return [(step.name, step) for step in variant.steps]
-    folded = fold_steps(variant)
+        return [(step.name, step) for step in own_steps(variant)]
+    folded = [step for step in fold_steps(variant) if not is_wait(step.steps[0])]
     return [(name, max(steps, key=lambda step: (step.status != "ok", excess(step) or 0))) for name, steps, _ in folded]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from engine.result.in_pass import shown_source, shown_us
+from engine.result.in_pass import has_waits, shown_source, shown_us
 from engine.result.schema import StepResult, Variant
 from engine.result.traced_records import Timeline
 from engine.result.training import is_training, phase_of
@@ -32,7 +32,8 @@ def slices(variant: Variant) -> Iterator[Slice]:
 def description(variant: Variant) -> str:
     """Describe what the variant's time axis means."""
     if variant.timeline is None:
-        return f"{variant.id}: steps, {shown_source(variant)}, laid end to end"
+        exposed = "; a collective has only its exposed time" if has_waits(variant) else ""
+        return f"{variant.id}: steps, {shown_source(variant)}, laid end to end{exposed}"
     kept = len(variant.timeline.step)
     which = f"the first {kept:,} of {variant.kernels:,} kernels" if (variant.kernels or 0) > kept else "kernels"
     return f"{variant.id}: {which}, as {variant.source}"

@@ -22,11 +22,12 @@ from engine.analysis.summary import borrows_backends, fold_steps, layer_order, s
 from engine.base.units import with_human_times
 from engine.cli.advice_screen import top_advice
 from engine.cli.cells import MAX_ROWS, Row, duration, energy, interval, largest, number, path_lines, size
+from engine.cli.parallel_report import print_collectives
 from engine.cli.savings_report import print_rule_savings, print_site_savings
 from engine.cli.table import print_filled, print_side_by_side, print_table
 from engine.cli.training_report import print_layer_phases, print_peaks, print_phases
 from engine.result.figures import total
-from engine.result.in_pass import alone_us, shown_source, shown_sources, shown_sum_us, shown_us
+from engine.result.in_pass import alone_us, has_waits, shown_source, shown_sources, shown_sum_us, shown_us, total_source
 from engine.result.optimizer_steps import shown_ops
 from engine.result.programs import program_lines
 from engine.result.schema import Figures, LayerResult, Prediction, Result, StepResult, Variant
@@ -61,6 +62,7 @@ def print_report(result: Result, console: Console) -> None:
         print_peaks(result.variants, console)
     elif result.workload.get("kind") != "gemm":
         _print_memory(result.variants, console)
+    print_collectives(result.variants, console)
     print_rule_savings(result.variants, console)
     _print_precision(result.variants, console)
     _print_variants(result, console)
@@ -254,7 +256,7 @@ def _print_variants(result: Result, console: Console) -> None:
     rows = [
         (
             variant.id,
-            variant.source,
+            total_source(variant),
             f"{'summed ' if variant.summed_blocks else ''}{_time(variant.time_us, variant.status)}",
             *_prediction_cells(variant),
             duration(variant.host_time_us),
@@ -311,6 +313,8 @@ def _print_notes(result: Result, console: Console) -> None:
             lines.append(f"{variant.id}: {overflow_text(overflowed)}.")
     if any(variant.in_pass_us is not None for variant in result.variants):
         lines.append("The steps' sum is of their times in the pass. Savings and predictions are of steps alone.")
+    if any(map(has_waits, result.variants)):
+        lines.append("A collective's time for each call is its whole duration. Shares and sums count the exposed part.")
     lines += _prediction_lines(result.variants)
     is_list, (coverage, *others) = result.workload.get("kind") == "gemm", coverages(result.variants)
     for variant in result.variants:

@@ -10,7 +10,7 @@ from engine.analysis.error_summary import coverages, covered_error
 from engine.analysis.folded_savings import BASELINES, Saved, against, saved_us_by_rule
 from engine.analysis.summary import fold_steps, is_untimed_collective, shape_text
 from engine.analysis.trace_summary import brief
-from engine.base.training_fields import TRAINING_FIELDS, TrainableFields
+from engine.base.training_fields import SPLIT_FIELDS, TRAINING_FIELDS, TrainableFields
 from engine.base.units import time_text, with_human_times
 from engine.cli.advice_screen import top_advice
 from engine.cli.cells import Row, counted, duration, energy, interval, number, share, size
@@ -22,6 +22,7 @@ from engine.cli.training_screen import layers_part, memory_part, percent
 from engine.result.figures import SAME_WITHIN
 from engine.result.in_pass import shown_source, shown_sum_us
 from engine.result.optimizer_steps import ops_text
+from engine.result.parallel import parallel_lines
 from engine.result.programs import EAGER_MEANING, count_text, is_eager, is_program, main_program_lines
 from engine.result.schema import Result, Saving, Variant
 from engine.result.training import is_planned_training
@@ -29,7 +30,7 @@ from engine.tools.standing import fits, is_tie, leaders, subject
 
 _LEAST_VARIANTS, _MOST_VARIANTS = 5, 12
 _MOST_RULES = 3
-_SIZES = ("mode", "batch", "seq_len", "context", "layers", "tensor_parallel", *TRAINING_FIELDS)
+_SIZES = ("mode", "batch", "seq_len", "context", "layers", *SPLIT_FIELDS, *TRAINING_FIELDS)
 _UNREMARKABLE = (
     *(("mode", "forward"), ("tensor_parallel", 1)),
     *((field, TrainableFields.model_fields[field].default) for field in TRAINING_FIELDS),
@@ -53,9 +54,8 @@ def run_screen(result: Result, profile: str | None) -> Screen:
         ]
     else:
         body = [variants, legend, program, budget, _steps(usual), sentences([*fusion, *advice], "finding", least=3)]
-    return Screen(
-        _finding(result, winner, baseline), [_workload_text(result)], alarms(result), body, screen_notes(result)
-    )
+    context = [_workload_text(result), *filter(None, [" ".join(parallel_lines(winner or usual))])]
+    return Screen(_finding(result, winner, baseline), context, alarms(result), body, screen_notes(result))
 
 
 def _finding(result: Result, winner: Variant | None, baseline: Variant | None) -> str:
@@ -91,7 +91,8 @@ def _workload_text(result: Result) -> str:
         sizes.append(f"{count_text(trained)} trained by LoRA")
     flops = result.variants[0].flops or 0
     unit, scale = next(((u, s) for u, s in (("T", 1e12), ("G", 1e9), ("M", 1e6)) if flops >= s), ("k", 1e3))
-    return f"Workload: {', '.join([*sizes, f'{flops / scale:,.1f} {unit}FLOP'])}."
+    where = " on the busiest GPU" if result.variants[0].parallel else ""
+    return f"Workload: {', '.join([*sizes, f'{flops / scale:,.1f} {unit}FLOP'])}{where}."
 
 
 def _variants(result: Result, winner: Variant | None, baseline: Variant | None, usual: Variant) -> Part:

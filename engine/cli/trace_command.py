@@ -28,6 +28,7 @@ from engine.workload.loading import read
 from engine.workload.overrides import parse_settings
 from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList
+from engine.workload.splits import ranks_of
 
 
 def run_capture(
@@ -65,6 +66,12 @@ def run_capture(
     if isinstance(reading.workload, GemmList) and any(row.count > 1 for row in reading.workload.gemms):
         for variant in result.variants:
             variant.notes.append("A pass calls each row once, whatever its count.")
+    if (gpus := ranks_of(reading.workload).gpus) > 1:
+        for variant in result.variants:
+            variant.notes.append(
+                f"The trace is of the busiest of {gpus:,} ranks, run alone: it has no collectives and no waits for "
+                "other ranks. `gemmscope run` adds them, predicted."
+            )
     failure = WrongOutputError("a kernel's output is wrong; the skipped variants say which") if is_wrong else None
     terminal.reserve(failure)
     _deliver(result, terminal, out)

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from engine.result.floors import floors_us
 from engine.result.schema import EAGER, Figures, Roofline, StepResult, Variant
 
+WITH_WAITS = ", with predicted waits"
+
 
 def shown_us(figures: Figures) -> float | None:
     """Return the time to show for a step or a layer."""
@@ -28,7 +30,17 @@ def shown_source(variant: Variant) -> str:
     if variant.source != "measured":
         return variant.source
     own = "measured alone" if variant.in_pass_us is None and variant.fusion != EAGER else "measured in the pass"
-    return f"{own}, with predicted waits" if has_waits(variant) else own
+    return own + waits_remark(variant)
+
+
+def total_source(variant: Variant) -> str:
+    """Say how the variant's whole time was found."""
+    return variant.source + waits_remark(variant)
+
+
+def waits_remark(variant: Variant) -> str:
+    """Return the words that keep a measured time from passing its collectives off as measured."""
+    return WITH_WAITS if variant.source == "measured" and has_waits(variant) else ""
 
 
 def has_waits(variant: Variant) -> bool:

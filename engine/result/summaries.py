@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from engine.base.display import Row, Summary, figure_text
 from engine.base.units import energy_text, size_text, time_text
 from engine.result.advice import OVERFLOW, Advice, Item, memory_change_text
+from engine.result.in_pass import waits_remark
+from engine.result.parallel import UNTIMED, has_untimed_collectives, parallel_lines
 from engine.result.programs import count_text, main_program_lines
 from engine.result.schema import Result, Variant
 from engine.result.training import (
@@ -30,7 +32,7 @@ def result_summary(result: Result) -> Summary:
     """Summarise the variants. The fastest comes first, and those with a fault last."""
     gpu = result.environment.get("gpu")
     places = dict.fromkeys(
-        place_text(each.source, each.device if each.source == "predicted" else gpu or each.device)
+        place_text(each.source, each.device if each.source == "predicted" else gpu or each.device) + waits_remark(each)
         for each in result.variants
     )
     ranked = sorted(result.variants, key=lambda each: (bool(_faults(each)), not each.time_us, each.time_us or 0))
@@ -44,7 +46,7 @@ def result_summary(result: Result) -> Summary:
 def variant_line(variant: Variant) -> str:
     row = _variant_row(variant)
     figures = (f"{header} {row[header]}" for header in ("host", "kernels", "memory", "error") if row[header])
-    time = f"{row['time'] or 'no time'} {place_text(variant.source, variant.device)}"
+    time = f"{row['time'] or 'no time'} {place_text(variant.source, variant.device)}{waits_remark(variant)}"
     return ", ".join([time, *figures, *_faults(variant)])
 
 
@@ -96,9 +98,9 @@ def _result_notes(result: Result, best: list[Variant]) -> Iterator[str]:
     faults = Counter(fault for variant in result.variants for fault in _faults(variant))
     if faults and len(result.variants) > 1:
         yield "; ".join(f"{fault}: {count} of {len(result.variants)} variants" for fault, count in faults.items())
-    yield from (note for variant in best for note in _training_notes(variant))
-    if any(variant.all_reduce and not variant.all_reduce.timed for variant in result.variants):
-        yield "Figures are one rank's, and its all-reduces are not timed."
+    yield from (note for variant in best for note in (*parallel_lines(variant), *_training_notes(variant)))
+    if any(map(has_untimed_collectives, result.variants)):
+        yield UNTIMED
     if budget := result.error_budget:
         yield f"Chosen for an error budget of {budget.error_limit}: {budget.chosen or 'nothing keeps to it'}."
     yield from (f"Skipped {each.id}: {each.reason}" for each in result.skipped)

@@ -103,9 +103,8 @@ def peak_parts_text(memory: Memory) -> str:
 
 
 def peak_text(memory: Memory) -> str:
-    return (
-        f"Memory, computed, peaks at {size_text(memory.total_bytes)} in {memory.peak_step}: {peak_parts_text(memory)}."
-    )
+    whose, peak = f" of stage {memory.stage}" if memory.stage else "", size_text(memory.total_bytes)
+    return f"Memory{whose}, computed, peaks at {peak} in {memory.peak_step}: {peak_parts_text(memory)}."
 
 
 def room_text(memory: Memory) -> str:

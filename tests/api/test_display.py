@@ -70,8 +70,11 @@ def test_the_fastest_comes_first_and_faults_are_told_even_of_variants_that_are_n
 
 
 def test_untimed_all_reduces_are_told():
+    stored = gemmscope.Result.load(FORMAT1 / "result-predicted.json")
+    assert "all-reduces are not timed" in stored._repr_html_()
     workload = gemmscope.load("bert", layers=1, tensor_parallel=2)
-    assert "all-reduces" in repr(gemmscope.profile(workload, device="h100", backend="cublas", error=False))
+    text = repr(gemmscope.profile(workload, device="h100", backend="cublas", error=False))
+    assert "busiest of 2 GPUs" in text and "Communication, predicted" in text and "not timed" not in text
 
 
 def test_advice_comparisons_and_sweeps_show_their_figures():

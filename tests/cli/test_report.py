@@ -71,7 +71,8 @@ def test_layers_are_matched_by_name(result):
     best.layers = [layer for layer in best.layers if layer.name != "final"]
     *_, final, head = rows(report(result), "Each layer")
     assert final == ["final", time_text(unfused.layers[-2].time_us), "1"]
-    assert head == ["head", time_text(best.layers[-1].time_us), "1", time_text(unfused.layers[-1].time_us), "1"]
+    kernels = "2"  # the GEMM and the all-gather of its logits
+    assert head == ["head", time_text(best.layers[-1].time_us), kernels, time_text(unfused.layers[-1].time_us), kernels]
 
 
 def test_equal_layers_share_a_row_until_their_errors_differ(result):

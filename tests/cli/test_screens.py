@@ -86,7 +86,7 @@ def test_a_run_leads_with_its_fastest_variant_and_has_each_answer(result, shown)
         saved_us = sum(s.before.time_us - s.after.time_us for s in best.savings if s.baseline == baseline)
         assert re.search(rf"{time_text(saved_us)} and \d+ kernels against {baseline}", text)
     assert "PyTorch's fusions on our kernels" in text and "advice" in text
-    assert text.count("all-reduces") == 1 and "embedding" not in text
+    assert text.count("Communication, predicted") == 1 and "embedding" not in text
 
 
 def test_details_has_the_notes_of_every_run_and_the_next_command_works(cli):

@@ -36,7 +36,8 @@ def rank_graph(graph: Graph, workload: TrainableFields, stage: int) -> Graph:
 def _notes(workload: TrainableFields, ranks: Ranks, stage: int) -> Iterator[str]:
     where = f", in stage {stage + 1} of {ranks.pipeline}" if ranks.pipeline > 1 else ""
     batches = f" Each of the {ranks.data} data-parallel copies has a batch of its own." if ranks.data > 1 else ""
-    yield f"The steps and the memory are those of the busiest of {ranks.gpus:,} ranks{where}.{batches}"
+    what = "steps" if ranks.pipeline > 1 else "steps and the memory"  # another stage may need more memory
+    yield f"The {what} are those of the busiest of {ranks.gpus:,} ranks{where}.{batches}"
     if ranks.pipeline > 1 and not workload.trains:
         yield "One batch goes through the stages in turn. A server fills the bubble with other batches."
     if ranks.tensor > 1 and workload.trains:

@@ -89,6 +89,14 @@ def test_a_capture_leaves_its_report_beside_its_result(install, cli):
     result = engine.Result.load("deep/a.json")
     assert (result.workload["name"], result.environment["trace"], len(result.variants)) == ("mine", "a.nsys-rep", 5)
     assert Path("deep/a.nsys-rep").exists()
+    assert not any("collectives" in note for note in result.variants[0].notes)
+
+
+def test_a_capture_of_one_rank_says_that_it_has_no_collectives(install, cli):
+    install()
+    status, _, err = cli("trace", "capture", "bert", "--set", "tensor_parallel=2", "--out", "a.json")
+    assert status == 0 and "busiest of 2 ranks" in err
+    assert all("no collectives" in " ".join(variant.notes) for variant in engine.Result.load("a.json").variants)
 
 
 @pytest.mark.parametrize("name", ["a.nsys-rep", "-a.nsys-rep", "100%p.nsys-rep", "50%/a.nsys-rep", "renamed.bin"])
