@@ -64,7 +64,7 @@ def _change_text(pair: Pair) -> str:
     change = pair.total
     if change.verdict == "unknown":
         return f"The totals of A and B do not compare{_matched_text(pair)}"
-    times = f"{duration(change.b_us)} {pair.b.source}, against {duration(change.a_us)} {pair.a.source}"
+    times = f"{duration(change.b_us)} {pair.b.time_source}, against {duration(change.a_us)} {pair.a.time_source}"
     return f"B {_speed_text(change)}: {times}"
 
 

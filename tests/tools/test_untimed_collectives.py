@@ -1,4 +1,4 @@
-"""A collective that is listed without a time changes no figure of a report, a comparison, advice or a sweep."""
+"""An earlier release listed collectives without a time. They change no figure of a report, a comparison or advice."""
 
 import json
 from pathlib import Path
@@ -14,6 +14,7 @@ from engine.tools.advice.advise import advise_result
 from engine.tools.comparison.as_predicted import as_predicted, has_prediction
 from engine.tools.comparison.compare import compare
 from engine.tools.comparison.gate import judge
+from tests.helpers import ROOT
 
 NOTE = "It is not timed."
 
@@ -80,7 +81,8 @@ def test_the_commands_know_every_total_of_one_rank(cli):
     assert status == 0 and all(pair[part]["verdict"] != "unknown" for pair in pairs for part in ("total", "matched"))
     assert all(pair[side]["steps_time_us"] and pair[side]["matched_share"] for pair in pairs for side in "ab")
 
-    items = json.loads(cli("advise", *options, "--format", "json")[1])["items"]
+    stored = str(ROOT / "tests/formats/format1/result-predicted.json")
+    items = json.loads(cli("advise", stored, "--no-error", "--format", "json")[1])["items"]
     assert items and all(item["share"] and "all_reduce" not in str(item["steps"]) for item in items)
 
     assert cli("sweep", *options, "--over", "batch=1,2", "--out", "s.json")[0] == 0

@@ -22,8 +22,8 @@ from engine.runner.predictor import Predictor
 from engine.runner.profiling import Selection, time_variants
 from engine.runner.runs import separated, with_errors
 from engine.simulate.simulator import Simulator
-from engine.tools.advice import kernels, precision, recorded, rows, sizes, training
-from engine.tools.advice.fitting import fit_item
+from engine.tools.advice import kernels, precision, recorded, rows, sizes, splits, training
+from engine.tools.advice.fitting import fit_item, more_ranks
 from engine.tools.advice.overflow import can_overflow, overflow_item
 from engine.tools.advice.programs import eager
 from engine.tools.advice.programs import fusion as program_fusion
@@ -34,6 +34,7 @@ from engine.tools.comparison.matching import timed_steps
 from engine.tools.standing import subject
 from engine.workload.programs.schema import Program
 from engine.workload.schema import GemmList, Workload, without_real_values
+from engine.workload.transformer import Transformer
 
 _MOST_STEPS_AFTER_A_RUN = 1000  # for the many changes of architecture, which would take longer than the run
 _NEEDS_RECORDING = (
@@ -147,13 +148,14 @@ def _advice(
         workload, indices = rows.costliest_rows(workload, variant)
     else:
         items += (eager.launches if is_pytorchs else recorded.launches)(variant)
+    notes += splits.split_notes(variant)
     if limit(variant) == "host":
         notes.append("The host is the limit, so the GPU's time that a change saves shows only in a CUDA graph.")
     if device is None:
         return ranked(name, variant, items, notes, False, [])
     trials = Trials(workload, strategy, device, variant.time_us, progress, recorder)
-    if trains(workload) and (memory := trials.before.memory) and not memory.fits:
-        items.append(fit_item(trials, memory))
+    if way_to_fit := _way_to_fit(trials):
+        items.append(way_to_fit)
         if only_top:
             return ranked(name, variant, items, notes + trials.notes, False, device.warnings())
     first, second = _stages(trials, indices, error and not only_top)
@@ -171,6 +173,15 @@ def _advice(
     return ranked(name, variant, items, notes + trials.notes + doubts, is_complete, device.warnings())
 
 
+def _way_to_fit(trials: Trials) -> Item | None:
+    model, memory = trials.workload, trials.before.memory
+    if memory is None or memory.fits:
+        return None
+    if trains(model):
+        return fit_item(trials, memory)
+    return more_ranks(trials, model, memory) if isinstance(model, Transformer) else None
+
+
 def _stages(trials: Trials, indices: dict[str, int], error: bool) -> tuple[list[Item], Iterator[Item]]:
     """Return every change that keeps the model's function, and the others, which are tried only as they are read."""
     workload, before = trials.workload, trials.before
@@ -182,8 +193,9 @@ def _stages(trials: Trials, indices: dict[str, int], error: bool) -> tuple[list[
     padding, padded = sizes.paddings(trials)
     if trains(workload):
         reshaped = chain(sizes.architecture_tails(trials, padded), sizes.head_sizes(trials))
-        altering = chain(training.other_steps(trials, workload), reshaped, precision.narrower(trials, error))
-        return [*padding, *others, *training.faster_steps(trials, workload)], altering
+        larger = chain(splits.more_micro_batches(trials, workload), training.other_steps(trials, workload))
+        others += [*training.faster_steps(trials, workload), *splits.smaller_micro_batches(trials, workload)]
+        return [*padding, *others], chain(larger, reshaped, precision.narrower(trials, error))
     is_weight_bound = bool(sizes.weight_bound_cause(before))
     if before.memory and not before.memory.fits:
         trials.notes.append("It does not fit in the GPU's memory, which comes first; no other batch was tried.")

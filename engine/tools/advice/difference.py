@@ -10,6 +10,7 @@ from engine.analysis.summary import shape_text
 from engine.result.advice import Item
 from engine.result.figures import SAME_WITHIN
 from engine.result.in_pass import waited_us
+from engine.result.parallel import is_wait
 from engine.result.schema import Source, StepResult
 
 Steps = Sequence[StepResult]
@@ -31,7 +32,12 @@ class Difference(NamedTuple):
 
     @property
     def source(self) -> Source:
-        return (self.after or self.before)[0].source
+        """A saving is predicted if most of it is in waits for other ranks, whatever the kernels' times are."""
+        before, after = ([step for step in side if not is_wait(step)] for side in self)
+        own_us = time_us(before) - time_us(after)
+        if not (before or after) or abs(self.saved_us - own_us) > abs(own_us):
+            return "predicted"
+        return (after or before)[0].source
 
     @property
     def saved_us(self) -> float:

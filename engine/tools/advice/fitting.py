@@ -1,9 +1,10 @@
-"""This module finds the cheapest change with which a training step fits in the GPU's memory."""
+"""This module finds the cheapest change with which a model fits in the GPU's memory."""
 
 from collections.abc import Iterator
 
 from engine.base.units import size_text
 from engine.result.advice import FIT, Item
+from engine.result.parallel import gpu_count
 from engine.result.schema import Memory, Variant
 from engine.result.training import held_bytes, missing_bytes
 from engine.runner.runs import Run
@@ -11,8 +12,12 @@ from engine.tools.advice import training
 from engine.tools.advice.training import Model
 from engine.tools.advice.trials import Changes, Trials, variant_of
 from engine.workload.programs.schema import Program
+from engine.workload.transformer import Transformer
 
-_OTHER_GPU = "use a GPU with more memory, or shard the model"
+_SHARDINGS = ("none", "optimizer", "full")
+_TENSOR_RANKS = (2, 4, 8)
+_DATA_FACTORS = (2, 4, 8, 16, 32, 64)
+_OTHER_GPU = "use a GPU with more memory, or split the model over more GPUs"
 _UNTRIED = "record it again with recompute=full, master_weights=false or lora.rank=16, none of which was tried"
 
 
@@ -23,23 +28,47 @@ def fit_item(trials: Trials, memory: Memory) -> Item:
     worked_out = _worked_out(memory, model) if isinstance(model, Program) else None
     if isinstance(model, Program) and not trials.recorder:
         return _untimed(trials.before, why, worked_out or f"{_UNTRIED}; or {_OTHER_GPU}")
-    for base in _bases(model):
-        if found := list(_fitting(trials, model, base)):
+    for bases, keeps_function in _tiers(model):
+        if found := [each for base in bases for each in _fitting(trials, model, base)]:
             changes, after = min(found, key=lambda each: each[1].time_us or 0)
-            words = {"change": training.change_text(changes), "options": training.options_of(changes)}
-            return training.item_between(trials.before, after, cause=FIT, why=why, keeps_function=not base, **words)
+            return _timed(trials.before, after, changes, why, keeps_function)
         if worked_out:  # the module's function has no parameter for its batch
             return _untimed(trials.before, why, worked_out)
     return _untimed(trials.before, why, f"{_OTHER_GPU}, since no change that was tried fits")
 
 
-def _bases(model: Model) -> Iterator[Changes]:
-    """Yield the changes to the weights' and the optimizer's memory, from the mildest on."""
-    yield {}
+def more_ranks(trials: Trials, model: Transformer, memory: Memory) -> Item | None:
+    """Return the item for the fewest tensor-parallel ranks on which a model that does not train fits, if any do."""
+    for ranks in (each for each in _TENSOR_RANKS if each > model.tensor_parallel):
+        changes = {"tensor_parallel": ranks}
+        if (after := _variant(trials, changes)) and after.memory and after.memory.fits:
+            return _timed(trials.before, after, changes, f"it is {size_text(missing_bytes(memory))} too large", True)
+    return None
+
+
+def _timed(before: Variant, after: Variant, changes: Changes, why: str, keeps_function: bool) -> Item:
+    words, (was, now) = [training.change_text(changes)], map(gpu_count, (before, after))
+    if now > was:
+        how = "by tensor parallelism" if "tensor_parallel" in changes else f"with {now // was} times the samples a step"
+        words.insert(0, f"use {now:,} GPUs in place of {was:,}, {how}")
+    told = {"change": ", and ".join(filter(None, words)), "options": training.options_of(changes)}
+    return training.item_between(before, after, cause=FIT, why=why, keeps_function=keeps_function, **told)
+
+
+def _tiers(model: Model) -> Iterator[tuple[list[Changes], bool]]:
+    """Yield rival changes to the weights' and the optimizer's memory, and whether they keep what is learnt.
+
+    The mildest come first, and more GPUs last.
+    """
+    can_shard = not isinstance(model, Program)
+    further = _SHARDINGS[_SHARDINGS.index(model.sharding) + 1 :] if can_shard and model.data_parallel > 1 else ()
+    yield [{}, *({"sharding": each} for each in further)], True
     if training.can_drop_masters(model):
-        yield training.NO_MASTERS
+        yield [training.NO_MASTERS], False
     if training.can_adapt(model):
-        yield training.LORA
+        yield [training.LORA], False
+    for factor in _DATA_FACTORS if can_shard else ():
+        yield [{"data_parallel": factor * model.data_parallel, "sharding": "full"}], False
 
 
 def _fitting(trials: Trials, model: Model, base: Changes) -> Iterator[tuple[Changes, Variant]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from engine.analysis.launches import HOST_US, QUICK_HOST_US, eager_pass_us
 from engine.result.advice import Item
+from engine.result.parallel import is_wait, own_steps
 from engine.result.schema import Variant
 from engine.result.training import whole_name
 from engine.tools.advice.difference import Difference, margin_us, time_us
@@ -41,7 +42,8 @@ def launches(variant: Variant) -> Iterator[Item]:
     graph_us = variant.time_us
     eager_us, quick_us = eager_pass_us(variant.steps, HOST_US), eager_pass_us(variant.steps, QUICK_HOST_US)
     if graph_us and quick_us - QUICK_HOST_US > 1.1 * graph_us:
-        each_us = graph_us / sum(step.count for step in variant.steps)
+        waits_us = time_us(list(filter(is_wait, variant.steps)))
+        each_us = (graph_us - waits_us) / sum(step.count for step in own_steps(variant))
         why = f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f}"
         change = f"replay the {whole_name(variant)} as a CUDA graph, as this run's time assumes"
         yield graph_item(variant, why, change, eager_us, graph_us, eager_us - quick_us)
@@ -54,7 +56,7 @@ def graph_item(
         cause="launch",
         why=why,
         change=change,
-        steps=[step.name for step in variant.steps],
+        steps=[step.name for step in own_steps(variant)],
         source="predicted",
         before_us=eager_us,
         after_us=graph_us,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from engine.base.dtypes import DTYPES
 from engine.result.advice import Item
+from engine.result.parallel import own_steps
 from engine.result.schema import Variant
 from engine.simulate.nearby import VECTOR_BYTES
 from engine.tools.advice.difference import Difference, time_us
@@ -146,10 +147,11 @@ def _tail(trials: Trials, field: str, value: int, candidates: list[Changes], kee
 def weight_bound_cause(variant: Variant) -> str:
     """Say how much of the time goes on reading weights, or return an empty string if that is little."""
     thin = [s for s in variant.steps if s.gemm and s.gemm.m <= _FEW_ROWS and s.bound in ("memory", "launch")]
-    share = time_us(thin) / time_us(variant.steps)
+    share = time_us(thin) / time_us(own_steps(variant))
     if share < _WEIGHT_BOUND_SHARE:
         return ""
-    return f"{share:.0%} of the time is in GEMMs of few rows, which wait for their weights"
+    whole = "a rank's own work" if variant.parallel else "the time"
+    return f"{share:.0%} of {whole} is in GEMMs of few rows, which wait for their weights"
 
 
 def larger_batch(trials: Trials, batch: int) -> Iterator[Item]:

@@ -25,6 +25,7 @@ _LEAST_FREED = 0.05  # of the peak
 _NOTABLE_UNDERFLOW = 0.01
 _ATTENDING = re.compile("attention|(?<!log)_softmax")
 _RECOMPUTING = {"none": "recompute nothing", "attention": "recompute attention", "full": "recompute each block"}
+_SHARDING = {"optimizer": "shard the optimizer's states", "full": "shard the weights, gradients and states"}
 
 
 def recomputations(model: Model) -> list[str]:
@@ -50,8 +51,10 @@ def rebatched(model: Model, batch: int) -> Changes:
 
 
 def change_text(changes: Changes) -> str:
-    words = [_RECOMPUTING[changes["recompute"]]] if "recompute" in changes else []
-    if passes := changes.get("micro_batches"):
+    words = [_SHARDING[changes["sharding"]]] if "sharding" in changes else []
+    if "recompute" in changes:
+        words.append(_RECOMPUTING[changes["recompute"]])
+    if "batch" in changes and (passes := changes.get("micro_batches")):
         split = f"{passes:,} micro-batches" if passes > 1 else "one batch"
         words.append(f"run each step as {split} of {changes['batch']:,}")
     if "master_weights" in changes:
@@ -80,7 +83,7 @@ def item_between(before: Variant, after: Variant, work_ratio: float = 1.0, /, **
     return found.item(work_ratio, **memory, **words)
 
 
-def _tried(trials: Trials, changes: Changes, work_ratio: float = 1.0, **words: Any) -> Iterator[Item]:
+def tried(trials: Trials, changes: Changes, work_ratio: float = 1.0, **words: Any) -> Iterator[Item]:
     options = options_of(changes)
     what = " ".join(options[1::2])
     if after := trials.after(what, trials.changed(what, changes), None):
@@ -92,11 +95,11 @@ def faster_steps(trials: Trials, model: Model) -> list[Item]:
     """Return the changes that spend spare memory on speed, and leave the step's gradients as they are."""
     extents, why = recomputations(model), "the backward pass computes activations again that there is room to keep"
     less = reversed(extents[: extents.index(model.recompute)])
-    items = trials.best([i for each in less for i in _tried(trials, {"recompute": each}, cause="recompute", why=why)])
+    items = trials.best([i for each in less for i in tried(trials, {"recompute": each}, cause="recompute", why=why)])
     larger = (batch_of(model) * factor for factor in divisors(model.micro_batches)[1:])
     batches = [batch for batch in larger if batch <= _largest_batch(trials.before)]
     why = "each micro-batch reads the weights and adds to the gradients again"
-    merged = (_tried(trials, rebatched(model, batch), cause="micro-batches", why=why) for batch in batches[-2:])
+    merged = (tried(trials, rebatched(model, batch), cause="micro-batches", why=why) for batch in batches[-2:])
     return items + trials.best([item for each in merged for item in each])
 
 
@@ -111,10 +114,10 @@ def other_steps(trials: Trials, model: Model) -> Iterator[Item]:
         why = "a small batch fills the GPU less well"
         why += f", and the optimizer takes {optimizer_us:,.0f} us whatever the batch" if optimizer_us else ""
         change = f"double the batch to {twice:,}, and with it the samples in a step"
-        doubled = _tried(trials, {"batch": twice}, 2, cause="batch", why=why, change=change)
+        doubled = tried(trials, {"batch": twice}, 2, cause="batch", why=why, change=change)
         yield from (item.model_copy(update={"keeps_function": False}) for item in doubled if trials.keeps(item))
     for changes, cause, why, keeps_function in _leaner(trials.before, model):
-        for item in _tried(trials, changes, cause=cause, why=why, keeps_function=keeps_function):
+        for item in tried(trials, changes, cause=cause, why=why, keeps_function=keeps_function):
             if is_worthwhile(item, trials.total_us):
                 yield item
             elif (item.memory_after_bytes or 0) <= (1 - _LEAST_FREED) * (item.memory_before_bytes or 0):
@@ -127,7 +130,8 @@ def _leaner(variant: Variant, model: Model) -> Iterator[tuple[Changes, str, str,
         extents = recomputations(model)
         for extent in extents[extents.index(model.recompute) + 1 :]:
             yield {"recompute": extent}, "recompute", "the backward pass keeps the forward pass's activations", True
-        for batch in divisors(batch_of(model))[-2:-1]:
+        has_bubble = variant.parallel and variant.parallel.bubble_us  # then smaller ones are tried for their speed
+        for batch in () if has_bubble else divisors(batch_of(model))[-2:-1]:
             yield rebatched(model, batch), "micro-batches", "activations grow with the batch of one pass", True
     if can_drop_masters(model):
         why = "the optimizer keeps its weights and states in fp32; in 16 bits, small updates are rounded away"

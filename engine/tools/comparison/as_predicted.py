@@ -12,7 +12,10 @@ def has_prediction(variant: Variant) -> bool:
 
 
 def as_predicted(variant: Variant) -> Variant:
-    """Return the same steps with their predicted times and no errors, so that only the time model's miss shows."""
+    """Return the same steps with their predicted times and no errors, so that only the time model's miss shows.
+
+    A wait for other ranks is predicted already, so it keeps its time and its overlap.
+    """
     steps = [step.model_copy(update=_figures(step.prediction)) for step in timed_steps(variant)]
     totals = {"steps": steps, "sustained_time_us": None, "summed_blocks": None}
     return variant.model_copy(update=_figures(variant.prediction) | totals)

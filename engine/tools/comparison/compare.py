@@ -1,5 +1,6 @@
 """This module pairs the variants of two results, and compares the totals of each pair."""
 
+import math
 from collections.abc import Sequence
 
 from engine.analysis.context import headline
@@ -71,11 +72,18 @@ def _pair(side_a: tuple[Result, Variant], side_b: tuple[Result, Variant]) -> Pai
             noise_us = predicted_noise(matches, a.time_us, b.time_us, is_pass and _are_calibrated(one, other))
         else:
             noise_us = noise(a, b, sources, is_pass)
+        if noise_us is not None and sources == ("measured", "measured") and _sent_us(one) != _sent_us(other):
+            collectives = [match for match in matches if match.lead.low_us is not None]  # no other step is predicted
+            noise_us = math.hypot(noise_us, predicted_noise(collectives, a.time_us, b.time_us, False) or 0)
         overall = change(a.time_us, b.time_us, noise_us)
         reason = "a prediction has no interval" if noise_us is None else None
     in_common = _matched(matched, sources, extent_a == extent_b == "pass" and _are_calibrated(one, other))
     phases = phase_changes(one, other, matches, _are_calibrated(one, other)) if training else {}
     return Pair(a, b, overall, reason, in_common, variant_differences(one, other), matches, phases)
+
+
+def _sent_us(variant: Variant) -> float:
+    return variant.parallel.communication_us if variant.parallel else 0.0
 
 
 def _are_calibrated(*variants: Variant) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from engine.analysis.context import plain_fields, workload_fields
 from engine.base.units import time_text
+from engine.result.parallel import gpu_count, has_untimed_collectives
 from engine.result.schema import Result, Variant
 from engine.tools.comparison.records import Comparison, Difference
 
@@ -32,7 +33,7 @@ def result_differences(a: Result, b: Result) -> list[Difference]:
 
 
 def variant_differences(a: Variant, b: Variant) -> list[Difference]:
-    found = _differences("variant", _settings(a), _settings(b))
+    found = _differences("variant", _settings(a), _settings(b)) + _split_differences(a, b)
     if a.host_time_us and b.host_time_us and abs(b.host_time_us / a.host_time_us - 1) > _HOST_WANDER:
         found.append(Difference("variant", "host_time", time_text(a.host_time_us), time_text(b.host_time_us)))
     if a.clocks and b.clocks:
@@ -41,6 +42,21 @@ def variant_differences(a: Variant, b: Variant) -> list[Difference]:
             if abs(now - was) > _CLOCK_WANDER * was:
                 found.append(Difference("variant", field, str(was), str(now)))
     return found
+
+
+def _split_differences(a: Variant, b: Variant) -> list[Difference]:
+    """Two times compare fairly only with the GPUs that each takes, and the batches that they work on at once."""
+    if any(map(has_untimed_collectives, (a, b))):
+        states = ("not timed" if has_untimed_collectives(each) else "timed" for each in (a, b))
+        sides = [{"all_reduces": state} if a.parallel or b.parallel else {} for state in states]
+    elif "traced" in (a.source, b.source):
+        return []
+    else:
+        sides = [
+            plain_fields({"gpus": gpu_count(v), "batches_at_once": v.parallel.data_parallel if v.parallel else 1})
+            for v in (a, b)
+        ]
+    return _differences("variant", sides[0], sides[1])
 
 
 def _settings(variant: Variant) -> dict[str, str]:

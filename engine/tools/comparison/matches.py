@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from engine.analysis.summary import shape_text
 from engine.result.figures import total
 from engine.result.in_pass import shown_us
-from engine.result.schema import Status, StepResult, Variant
+from engine.result.parallel import exposed_end_us
+from engine.result.schema import Source, Status, StepResult, Variant
 from engine.tools.comparison.matching import Group, Part, match_steps
 from engine.tools.comparison.noise import change, noise
 from engine.tools.comparison.records import Match, Side
@@ -21,7 +22,7 @@ def matches_of(a: Variant, b: Variant) -> list[Match]:
     for group in match_steps(a, b):
         left, right = group.a and _side(group.a, a), group.b and _side(group.b, b)
         if left and right:
-            noise_us = noise(left, right, (a.source, b.source))
+            noise_us = noise(left, right, (_source(group.a, a), _source(group.b, b)))
             if noise_us is not None:
                 noise_us += _second_stream_us(left, a, right, b) + _second_stream_us(right, b, left, a)
                 if a.in_pass_us is not None:
@@ -37,6 +38,11 @@ def matches_of(a: Variant, b: Variant) -> list[Match]:
             notes = list(_packing(right, shapes_a, "A"))
         matches.append(Match(group.by, left, right, per_call, impact_us, notes))
     return matches
+
+
+def _source(part: Part | None, variant: Variant) -> Source:
+    """A collective is predicted in any variant. A bubble follows from the variant's own steps, and has their noise."""
+    return "predicted" if part and part.steps[0].collective else variant.source
 
 
 def _second_stream_us(side: Side, variant: Variant, other_side: Side, other: Variant) -> float:
@@ -59,13 +65,13 @@ def _side(part: Part, variant: Variant) -> Side:
         return summed
 
     time_us, calls = per_call(shown_us), part.calls / (variant.passes or 1)
-    is_predicted = variant.source == "predicted"
+    is_predicted = _source(part, variant) == "predicted"
     statuses = {step.status for step in steps}
     return Side(
         time_us=time_us,
         spread_us=per_call(lambda step: step.spread_us),
-        low_us=per_call(lambda step: step.prediction.low_us if step.prediction else None) if is_predicted else None,
-        high_us=per_call(lambda step: step.prediction.high_us if step.prediction else None) if is_predicted else None,
+        low_us=per_call(lambda step: exposed_end_us(step, "low_us")) if is_predicted else None,
+        high_us=per_call(lambda step: exposed_end_us(step, "high_us")) if is_predicted else None,
         steps=[step.name for step in steps],
         layer=first.layer,
         phase=first.phase,

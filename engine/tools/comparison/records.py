@@ -11,6 +11,7 @@ from engine.base.arguments import path_text
 from engine.base.display import Summarised, Summary
 from engine.base.files import write_atomically
 from engine.result.gemm_shape import GemmShape
+from engine.result.in_pass import WITH_WAITS
 from engine.result.schema import Source, Status
 
 if TYPE_CHECKING:
@@ -95,6 +96,10 @@ class VariantTotals(Timed):
     memory_bytes: int | None
     error: float | None
     error_source: Source | None
+
+    @property
+    def time_source(self) -> str:
+        return self.source + (WITH_WAITS if self.steps_source.endswith(WITH_WAITS) else "")
 
 
 @dataclass(frozen=True)

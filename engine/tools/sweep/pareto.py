@@ -11,7 +11,7 @@ from operator import neg
 
 from engine.result.sweep import Point
 
-RANK_FIELDS = ("tensor_parallel",)
+RANK_FIELDS = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
 """These fields of a workload set how many GPUs it takes."""
 
 _THROUGHPUTS = ("tokens_per_s", "samples_per_s")
@@ -33,11 +33,10 @@ class Fronts:
 
 
 def pareto_front(points: Sequence[Point]) -> Fronts:
-    """Find a front for each device and each number of GPUs.
+    """Find a front for each device and each split over GPUs.
 
-    No objective is a cost, so on one shared front the largest GPU would beat every smaller one. More ranks would beat
-    fewer too, since their figures are one rank's and lack its all-reduces. Nor may a prediction, which can miss, push
-    a measured time off.
+    No objective is a cost, so on one shared front the largest GPU would beat every smaller one, and more GPUs would
+    beat fewer. Nor may a prediction, which can miss, push a measured time off.
     """
     sound = [point for point in points if point.status == "ok" and point.time_us is not None]
     known = (name for name in _THROUGHPUTS if sound and all(getattr(point, name) is not None for point in sound))

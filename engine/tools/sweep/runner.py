@@ -155,6 +155,7 @@ class Runner:
 def _figures(variant: Variant, workload: Workload) -> dict[str, Any]:
     time_us, interval = variant.time_us, variant.prediction if variant.source == "predicted" else None
     samples = (getattr(workload, "batch", None) or 0) * getattr(workload, "micro_batches", 1)
+    samples *= variant.parallel.data_parallel if variant.parallel else 1
     return {
         "source": variant.source,
         "time_us": time_us,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from engine.result.parallel import UNTIMED
 from engine.result.sweep import Sweep
 from engine.tools.sweep.grid import OPTIONS
 from engine.tools.sweep.pareto import RANK_FIELDS, pareto_front
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 _FLOATS = ("time_us", "spread_us", "low_us", "high_us", "tokens_per_s", "samples_per_s", "tflops", "error")
 _OWN = (*OPTIONS, "source", "status", *_FLOATS, "error_sampled", "memory_bytes", "reason", "node", "gpu")
+_UNTIMED_NOTE = "tensor-parallel ranks. Not timed: "
+"""Only this note of its points tells that a sweep was stored by a release which did not time all-reduces."""
 
 
 def columns(sweep: Sweep) -> list[str]:
@@ -45,8 +48,20 @@ def front_notes(sweep: Sweep) -> Iterator[str]:
         yield "Each device has its own front, so a larger GPU does not hide a smaller one."
         sound = {point.device for point in sweep.points if point.status == "ok"}
         yield from (f"{name} has no point that is ok, and so no front." for name in sweep.devices if name not in sound)
-    if "tensor_parallel" in sweep.axes:
-        yield "Each tensor_parallel has its own front. Figures are one rank's, and its all-reduces are not timed."
+    if swept := [field for field in RANK_FIELDS if field in sweep.axes]:
+        yield f"Each {' and '.join(swept)} has its own front, so more GPUs do not hide fewer."
+    if note := split_note(sweep):
+        yield note
+
+
+def split_note(sweep: Sweep) -> str:
+    """Say what the figures of a model on several GPUs are of, or return an empty string if no point is of one."""
+    if any(_UNTIMED_NOTE in note for point in sweep.points for note in point.notes):
+        return UNTIMED
+    ranks = (value for field in RANK_FIELDS for value in sweep.axes.get(field, [sweep.workload.get(field, 1)]))
+    if all(value == 1 for value in ranks):
+        return ""
+    return "Times include predicted waits. Tokens and samples a second are of all GPUs; TFLOP/s and memory are of one."
 
 
 def fronts_in_turn(table: "pd.DataFrame") -> "pd.DataFrame":
