@@ -15,7 +15,8 @@ class Communication:
     def __init__(self, plan: Plan, timing: PlanTiming) -> None:
         self._plan, self._timing = plan, timing
         self._collectives = [step for step in plan.listed_steps if step.collective]
-        self.waits_us = waits_us(plan, self._own_us, self._transfer_us) if self._collectives else {}
+        own_us = timing.whole.time_us if timing.whole else None
+        self.waits_us = waits_us(plan, own_us, self._own_us, self._transfer_us) if self._collectives else {}
         self.total_us = summed_us(plan, self.waits_us) if self._collectives else 0.0
         self._kernels = sum(self._count(step) for step in self._collectives if step in timing.transfers)
 
@@ -71,8 +72,8 @@ class Communication:
             return own
 
         def total_us(own_us: float, end: str) -> float:
-            share, transfers = own_us / own.time_us, self._timing.transfers
-            found = waits_us(plan, lambda step: share * steps[step].time_us, lambda step: getattr(transfers[step], end))
+            transfers = self._timing.transfers
+            found = waits_us(plan, own_us, lambda step: steps[step].time_us, lambda step: getattr(transfers[step], end))
             return own_us + summed_us(plan, found)
 
         time_us = total_us(own.time_us, "time_us")

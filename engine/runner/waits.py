@@ -14,8 +14,16 @@ from engine.plan.steps import Plan, Step
 TimeOf = Callable[[Step], float]
 
 
-def waits_us(plan: Plan, own_us: TimeOf, transfer_us: TimeOf) -> dict[str, float]:
-    """Return the wait in one call of each collective and bubble, by its name."""
+def waits_us(plan: Plan, pass_us: float | None, step_us: TimeOf, transfer_us: TimeOf) -> dict[str, float]:
+    """Return the wait in one call of each collective and bubble, by its name.
+
+    `pass_us` is the time of all the rank's own work. The steps share what it has beyond their sum.
+    """
+    steps_us = sum(step_us(step) * plan.graph.counts.get(step.layer, 1) for step in plan.steps)
+
+    def own_us(step: Step) -> float:
+        return step_us(step) * (pass_us / steps_us if pass_us and steps_us else 1)
+
     waits = _exposed_us(plan, own_us, transfer_us)
     bubbles = (step for step in plan.listed_steps if isinstance(step.anchor, Bubble))
     return waits | {step.name: _bubble_us(plan, step.anchor.phase, own_us, waits) for step in bubbles}

@@ -68,16 +68,16 @@ def test_a_rank_has_its_share_and_lists_what_it_sums():
     whole, rank = (predicted("llama3-8b-prefill", tensor_parallel=ranks) for ranks in (1, 4))
     assert (4 * rank.flops, 4 * rank.memory.cache_bytes) == (whole.flops, whole.memory.cache_bytes)
     assert whole.all_reduce is None
-    assert rank.all_reduce.model_dump() == {"count": 64, "bytes": 64 * 2048 * 4096 * 2, "timed": False}
+    assert rank.all_reduce.model_dump() == {"count": 64, "bytes": 64 * 2048 * 4096 * 2, "timed": True}
 
 
-def test_an_all_reduce_is_a_step_before_its_residual_and_leaves_the_totals_known():
+def test_an_all_reduce_is_a_step_before_its_residual_and_counts_in_the_totals():
     (rank,) = engine.profile(small("decoder", tensor_parallel=2), device="h100", backend="hgemm").variants
-    places = [place for place, step in enumerate(rank.steps) if step.kind == "communication"]
+    places = [place for place, step in enumerate(rank.steps) if step.ops == ["all_reduce"]]
     assert len(places) == rank.all_reduce.count == 4
     for before, step, after in (rank.steps[place - 1 : place + 2] for place in places):
         assert (before.ops, step.ops, after.ops) == (["gemm", "bias"], ["all_reduce"], ["residual"])
-        assert (step.time_us, step.kernels, step.status, step.prediction) == (None, 0, "ok", None) and step.notes
+        assert (step.time_us, step.kernels, step.source) == (step.prediction.time_us, 1, "predicted")
     assert rank.steps_time_us == pytest.approx(sum(step.time_us or 0 for step in rank.steps))
     assert all(layer.time_us and layer.error for layer in rank.layers) and 0 < rank.error < 2e-3
 
