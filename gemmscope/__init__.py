@@ -13,6 +13,7 @@ __all__ = [
     "InputError",
     "MachineError",
     "Result",
+    "Sizing",
     "Sweep",
     "advise",
     "compare",
@@ -22,6 +23,7 @@ __all__ = [
     "load",
     "profile",
     "quantise",
+    "size",
     "sweep",
 ]
 
@@ -29,11 +31,13 @@ __all__ = [
 _HOMES = dict.fromkeys(engine.__all__, "engine") | {
     "Advice": "engine.result.advice",
     "Comparison": "engine.tools.comparison.records",
+    "Sizing": "engine.result.sizing",
     "Sweep": "engine.api.sweeping",
     "advise": "engine.api.advising",
     "compare": "engine.api.comparing",
     "from_module": "engine.api.recording",
     "import_trace": "engine.api.importing",
+    "size": "engine.api.sizing",
     "sweep": "engine.api.sweeping",
 }
 
@@ -43,8 +47,10 @@ if TYPE_CHECKING:
     from engine.api.comparing import compare
     from engine.api.importing import import_trace
     from engine.api.recording import from_module
+    from engine.api.sizing import size
     from engine.api.sweeping import Sweep, sweep
     from engine.result.advice import Advice
+    from engine.result.sizing import Sizing
     from engine.tools.comparison.records import Comparison
 else:  # a type checker that saw it would accept any misspelt name
 

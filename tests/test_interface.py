@@ -89,7 +89,8 @@ def package_lines():
     advice = gemmscope.advise(result, error=False)
     comparison = gemmscope.compare(result, result, fail_over="5%")
     sweep = gemmscope.Sweep.load(ROOT / "tests" / "formats" / "format1" / "sweep.json")
-    for found in (advice, comparison, sweep):
+    sizing = gemmscope.Sizing.load(ROOT / "tests" / "formats" / "format2" / "sizing.json")
+    for found in (advice, comparison, sweep, sizing):
         name = f"gemmscope.{type(found).__name__}"
         for method in (each for each in ("to_frame", "save", "load") if hasattr(found, each)):
             yield f"{name}.{method}"

@@ -271,6 +271,51 @@ def sweep(
     sweep_workload(request, ray, _terminal(output_format, details), out)
 
 
+@app.command(cls=ListingCommand)
+def size(
+    workload: Annotated[str, typer.Argument(help="A language model: its config.json or folder, hf:org/name, or YAML.")],
+    prompt: Annotated[str, typer.Option(metavar="TOKENS", help="The length of a request's prompt.")],
+    output: Annotated[str, typer.Option(metavar="TOKENS", help="The length of its answer.")],
+    device: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Profiles of GPUs; default h100.")] = None,
+    dtype: DTypes = None,
+    concurrency: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Users at once; by default up to the limits.")
+    ] = None,
+    gpus: Annotated[list[str] | None, typer.Option(metavar="A,B", help="GPUs in a server; default 1,2,4,8.")] = None,
+    max_ttft: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The limit on the mean time to the first token, such as 500ms.")
+    ] = None,
+    max_tpot: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The limit on the mean time per output token, such as 30ms.")
+    ] = None,
+    price: Annotated[
+        list[str] | None, typer.Option(metavar="DEVICE=AMOUNT", help="One GPU's for an hour; repeatable.")
+    ] = None,
+    settings: Settings = None,
+    output_format: Style = Format.table,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The saved sizing; default under results/.")] = None,
+    details: Details = False,
+) -> None:
+    """Find the cheapest GPUs, split and load that serve a language model within limits on latency."""
+    from engine.cli.size_command import parse_prices, run_size
+    from engine.tools.sizing.request import Request
+
+    request = Request(
+        workload,
+        prompt,
+        output,
+        devices=[name for each in device or () for name in each.split(",")],
+        dtype=joined(dtype),
+        concurrency=joined(concurrency),
+        gpus=joined(gpus),
+        max_ttft=max_ttft,
+        max_tpot=max_tpot,
+        prices=parse_prices(price or []),
+        settings=settings or [],
+    )
+    run_size(request, _terminal(output_format, details), out)
+
+
 @trace.command(cls=ListingCommand)
 def capture(
     workload: WorkloadName,

@@ -1,7 +1,7 @@
 """Predict a whole forward pass from its steps, in a burst and under continuous load."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from engine.base.capabilities import HOPPER
@@ -25,10 +25,13 @@ class Boundaries(NamedTuple):
     """The steps with it that follow one without."""
 
     @classmethod
-    def of(cls, steps: Sequence[Step], capability: int) -> "Boundaries":
+    def of(cls, steps: Sequence[Step], capability: int, counts: Mapping[str, int] | None = None) -> "Boundaries":
+        """A layer that is called more than once has its number of calls in `counts`."""
         pdl = [uses_pdl(step, capability) for step in steps]
-        pairs = zip([*pdl[-1:], *pdl], pdl, strict=False)  # replays form a ring
-        return cls(pdl.count(False), sum(second and not first for first, second in pairs))
+        calls = [counts.get(step.layer, 1) if counts else 1 for step in steps]
+        changes = list(zip([*pdl[-1:], *pdl], pdl, calls, strict=False))  # replays form a ring
+        late = sum(count for _, second, count in changes if not second)
+        return cls(late, sum(count for first, second, count in changes if second and not first))
 
 
 def pass_us(steps_us: float, boundaries: Boundaries, fit: PassFit) -> float:

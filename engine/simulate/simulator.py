@@ -78,8 +78,8 @@ class Simulator:
         if plan.is_eager:  # its time is that of its kernels alone, and they are calibrated one by one
             interval = combined_interval(interval, _IN_A_REAL_PASS)
         elif plan.graph.is_model:
-            boundaries = Boundaries.of(plan.steps, self.profile.specs.capability)
-            time_us = pass_us(steps_us, Boundaries(*(plan.graph.passes * each for each in boundaries)), self._passes)
+            boundaries = Boundaries.of(plan.steps, self.profile.specs.capability, plan.graph.counts)
+            time_us = pass_us(steps_us, boundaries, self._passes)
             interval = combined_interval(interval, self._passes.interval)
         cost = self._bases["vendor"].second_stream
         return PassPrediction(
@@ -145,7 +145,7 @@ class Simulator:
         return zip(*(column.tolist() for column in found._replace(kernels=found.kernels.astype(int))), strict=True)
 
     def _fits_l2(self, graph: Graph) -> bool:
-        if not graph.is_model:
+        if not graph.is_model or (graph.counts and not graph.training):  # layers that stand for many have other weights
             return False
         touched = sum(tensor.nbytes for tensor in graph.sources.values()) + 2 * max(
             op.output.nbytes for op in graph.ops

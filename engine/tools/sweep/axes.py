@@ -42,13 +42,13 @@ def parse_axis(text: str) -> Axis:
     return _axis(key, values)
 
 
-def python_axis(key: object, values: Any) -> Axis:
-    """Return the axis of an entry of `sweep`'s `over`. A str is read as the command reads it."""
+def python_axis(key: object, values: Any, name: str = "") -> Axis:
+    """Return the axis of an entry of `sweep`'s `over`, or of the argument `name`. A str is read as in a command."""
     if not isinstance(key, str) or "=" in key or not key.strip():
         raise wrong_type("a key of over", key, 'the name of a field, such as "batch"')
     if isinstance(values, str):
         return parse_axis(f"{key}={values}")
-    name, values = f"over[{shown(key)}]", _plain(values)
+    name, values = name or f"over[{shown(key)}]", _plain(values)
     if isinstance(values, int | float | os.PathLike):
         values = [values]
     if not isinstance(values, Iterable) or isinstance(values, Mapping | bytes | bytearray):

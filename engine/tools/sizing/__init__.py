@@ -1,0 +1,1 @@
+"""`gemmscope size` finds the cheapest way to serve a model within limits on its latency."""

@@ -1,0 +1,141 @@
+"""This tries every server at a range of loads, and ranks the points."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from engine.base.errors import InputError, MachineError
+from engine.base.progress import Progress, silent
+from engine.result.sizing import ServingPoint, Sizing, misses
+from engine.runner.predictor import Predictor
+from engine.runner.runs import software, stored_workload
+from engine.simulate.collectives import gpus_per_node
+from engine.tools.sizing.passes import USUAL_SKEW
+from engine.tools.sizing.request import Search
+from engine.tools.sizing.server import Server
+from engine.tools.sweep.grid import Request, Task, make_grid
+from engine.workload.splits import ranks_of
+from engine.workload.transformer import BALANCED, REAL, Transformer
+
+_USUAL_GPUS, _MORE_GPUS = (1, 2, 4, 8), (16, 32)
+_MOST_USUAL_USERS = 512
+_HALVINGS = 2
+_WAYS = ("tensor_parallel", "expert_parallel")
+_CAVEAT = "Prefix caching, speculative decoding and separate prefill workers are not modelled."
+
+
+def find(search: Search, progress: Progress = silent) -> Sizing:
+    found = _Findings(search, progress)
+    given = [getattr(search.model, way) for way in _WAYS if way in search.model.model_fields_set]
+    found.add(search.gpus or sorted({*_USUAL_GPUS, *given}))
+    if not search.gpus and not any(point.fits for point in found.points):
+        found.add([gpus for gpus in _MORE_GPUS if gpus not in given])
+    if not found.points:
+        raise found.failures[0]
+    asked = search.asked
+    sizing = Sizing(
+        workload=stored_workload(search.model),
+        prompt=asked.prompt,
+        output=asked.output,
+        max_ttft_us=asked.max_ttft_us,
+        max_tpot_us=asked.max_tpot_us,
+        prices=dict(asked.prices),
+        devices=search.targets.devices,
+        environment=software(),
+        points=found.points,
+    )
+    sizing.points.sort(key=lambda point: _rank(sizing, point))
+    sizing.notes = list(dict.fromkeys([*found.left_out, *_notes(search, sizing.points[0])]))
+    return sizing
+
+
+def _rank(sizing: Sizing, point: ServingPoint) -> tuple[float, ...]:
+    """Of two points that cost the same, as do all whose requests wait, the one with fewer users is better."""
+    if not point.fits:
+        return 2, point.memory_bytes / point.device_bytes
+    cost = point.cost_per_million_tokens or 1 / point.tokens_per_s_per_gpu
+    worst_miss = max(misses(sizing, point).values(), default=0)
+    return bool(worst_miss), worst_miss, float(f"{cost:.9g}"), point.gpus, point.concurrency
+
+
+@dataclass
+class _Findings:
+    search: Search
+    progress: Progress
+    points: list[ServingPoint] = field(default_factory=list)
+    failures: list[InputError | MachineError] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+    def add(self, gpus: Sequence[int]) -> None:
+        search, tasks = self.search, [task for count in gpus for task in self._tasks(count)]
+        devices = {name: Predictor(profile) for name, profile in search.targets.profiles.items()}
+        for done, task in enumerate(tasks):
+            self.progress("Servers", done, len(tasks))
+            model = task.workload
+            assert isinstance(model, Transformer)
+            try:
+                server = Server(model, task.point.device, devices[task.point.device], search.asked)
+                self.points += map(server.point, search.concurrency) if search.concurrency else _under_loads(server)
+            except MachineError as error:
+                self.failures.insert(0, MachineError(f"no server can run: {error}"))
+                self.left_out.append(f"{model.dtype} on {task.point.device} is left out: {error}.")
+
+    def _tasks(self, gpus: int) -> Iterator[Task]:
+        """Yield a task for each device, dtype and split. A split that the workload gives is the only one."""
+        search, model = self.search, self.search.model
+        refusals, tasks = list[InputError](), list[Task]()
+        for split in _splits(model, gpus):
+            axes = [(way, [str(ranks)]) for way, ranks in zip(_WAYS, split, strict=True)]
+            axes.append(("device", list(search.targets.profiles)))
+            try:
+                tasks += make_grid(Request(model, axes, _decoding(model), dtype=search.dtype, error=False)).tasks()
+            except InputError as error:
+                refusals.append(error)
+        if not tasks:
+            why = refusals[0] if refusals else "the workload's own split takes another number"
+            self.failures.append(refusals[0] if refusals else InputError(f"gpus ({gpus}) cannot be used: {why}"))
+            self.left_out += [f"{gpus} GPUs are left out: {why}."] if search.gpus else []
+        yield from tasks
+
+
+def _decoding(model: Transformer) -> list[str]:
+    """A router's real scores are not known without running it, so the usual skew stands for them."""
+    is_real = model.experts and model.experts.routing == REAL
+    return ["mode=decode", *([f"experts.routing={USUAL_SKEW}"] if is_real else [])]
+
+
+def _splits(model: Transformer, gpus: int) -> list[tuple[int, int]]:
+    """Experts may be dealt among the tensor-parallel ranks, or among copies of the attention."""
+    splits = [(gpus, ranks) for ranks in range(1, gpus + 1 if model.experts else 2) if gpus % ranks == 0]
+    splits += [(model.tensor_parallel, gpus)] if model.experts and model.tensor_parallel < gpus else []
+    given = [(place, getattr(model, way)) for place, way in enumerate(_WAYS) if way in model.model_fields_set]
+    return [split for split in splits if all(split[place] == ranks for place, ranks in given)]
+
+
+def _under_loads(server: Server) -> Iterator[ServingPoint]:
+    """Double the users until the cache is full or a limit is missed, and then close in on that limit."""
+    most, kept, users = min(server.capacity, _MOST_USUAL_USERS * server.ranks.data), 0, 1
+    while (point := server.point(users)).meets_limits and users < most:
+        yield point
+        kept, users = users, min(2 * users, most)
+    yield point
+    for _ in range(_HALVINGS if kept and not point.meets_limits else 0):
+        if (middle := (kept + users) // 2) > kept:
+            yield (point := server.point(middle))
+            kept, users = (middle, users) if point.meets_limits else (kept, middle)
+
+
+def _notes(search: Search, best: ServingPoint) -> Iterator[str]:
+    model, profile = search.model, search.targets.profiles[best.device]
+    if profile.source == "specifications":
+        yield f"{best.device} is known only from its datasheet, so its intervals are wider."
+    if best.gpus > gpus_per_node(profile):
+        yield f"{best.gpus} GPUs span more than one node, and those collectives' times are unchecked."
+    if ranks_of(model.model_copy(update={way: getattr(best, way) for way in _WAYS})).data > 1:
+        yield "Each prefill is taken to hold up all the copies of the attention. No real server has checked that."
+    if model.experts and model.experts.routing in (None, REAL):
+        yield f"Tokens are taken to choose experts by a power law with the exponent {USUAL_SKEW}; see experts.routing."
+    elif model.experts and model.experts.routing == BALANCED:
+        yield "Routing is balanced, so a decoding step reads more experts than a real one would."
+    if not model.kv_dtype and best.concurrency >= best.capacity > 0:
+        yield "The KV cache is full. With --set kv_dtype=fp8 it holds twice as many requests."
+    yield from (*search.targets.notices, *model.notes, _CAVEAT)
