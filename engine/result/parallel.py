@@ -1,5 +1,6 @@
 """These figures and sentences say where the time of a model that is split over GPUs goes, alike in every view."""
 
+import math
 from collections.abc import Iterator
 
 from engine.base.units import time_text
@@ -56,7 +57,7 @@ def parallel_lines(variant: Variant) -> Iterator[str]:
     fullest = variant.memory and variant.memory.stage
     memory = f"; memory is that of stage {fullest}, the fullest" if fullest else ""
     yield f"The busiest of {split.gpus:,} GPUs{stage} computes for {work}{memory}."
-    overlaps = any(step.collective and step.overlap_us for step in variant.steps)
+    overlaps = not math.isclose(split.exposed_us, split.communication_us)
     communication = part(split.exposed_us) + ", all of it exposed"
     if overlaps:
         communication = f"{time_text(split.communication_us)}, of which {part(split.exposed_us)} is exposed"

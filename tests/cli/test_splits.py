@@ -33,6 +33,8 @@ def test_the_rule_of_overlap_is_told_only_where_something_overlaps():
     assert f"takes {time_text(hidden.parallel.communication_us)}, of which" in text and "beside the kernels" in text
     text = " ".join(parallel_lines(exposed))
     assert "all of it exposed" in text and "beside" not in text and "bubble" not in text
+    rounded = exposed.parallel.model_copy(update={"exposed_us": exposed.parallel.exposed_us * (1 - 1e-15)})
+    assert " ".join(parallel_lines(exposed.model_copy(update={"parallel": rounded}))) == text
 
 
 def test_a_measurement_does_not_claim_its_waits():
