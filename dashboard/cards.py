@@ -29,7 +29,8 @@ from engine.analysis.folded_savings import baselines
 from engine.analysis.layers import layer_table
 from engine.analysis.savings import baseline_us
 from engine.analysis.trace_summary import brief, judged_lines
-from engine.result.in_pass import shown_source
+from engine.result.in_pass import shown_source, total_source
+from engine.result.parallel import has_untimed_collectives, mean_kernel_us
 from engine.result.programs import count_text, host_text
 from engine.result.schema import Result, Variant
 
@@ -52,7 +53,7 @@ def time_by_layer(opened: OpenResult, variant: Variant) -> Card:
         line += f" Costliest step: {brief(top['step'])} ({top['share']:.0%})."
     if variant.parameters:
         line += f" The model has {count_text(variant.parameters)} parameters."
-    if variant.all_reduce and not variant.all_reduce.timed:
+    if has_untimed_collectives(variant):
         line += " All-reduces are not timed."
     if is_model and (variant.source != "traced" or variant.passes) and MAX_BARS < len(layers) <= MAX_LAYERS:
         by_kind = opened.cached(layer_totals, steps, "time_us", MAX_LAYERS, "kind").table
@@ -71,7 +72,7 @@ def time_by_layer(opened: OpenResult, variant: Variant) -> Card:
 
 def kernel_counts(opened: OpenResult, variant: Variant) -> Card:
     figure = number(variant.kernels, "{:,} launches" if variant.kernels != 1 else "1 launch")
-    mean_us = variant.time_us / variant.kernels if variant.time_us and variant.kernels else None
+    mean_us = mean_kernel_us(variant)
     line = f"A kernel of {variant.id} averages {duration(mean_us)}." if mean_us else "Their time is unknown."
     line = host_text(variant) or line
     rivals = [v for v in opened.result.variants if v.dtype == variant.dtype and v.backend and v.kernels]
@@ -102,7 +103,7 @@ def fusion_savings(variant: Variant) -> Card:
     marker["color"] = [*[OTHER_COLOUR] * len(levels), *marker["color"][-1:]]
     times = [*levels.values(), own_us]
     title = "All steps" if "eager" in against else "All steps, on the same backend"
-    chart = few_bars([*levels, variant.id], times, list(map(duration, times)), marker, title, variant.source)
+    chart = few_bars([*levels, variant.id], times, list(map(duration, times)), marker, title, total_source(variant))
     return Card(speedup_text(own_us, nearest_us, name), answers.what_fusion_saves(variant, against), chart)
 
 

@@ -14,6 +14,7 @@ from engine.analysis.breakdown import shown_step_table
 from engine.analysis.context import headline
 from engine.base.errors import InputError, MachineError
 from engine.result.benchmark import Bench
+from engine.result.in_pass import has_waits
 from engine.result.schema import Result, Variant
 from engine.result.sweep import Sweep
 
@@ -91,7 +92,9 @@ def chosen_result() -> OpenResult:
     """Draw the result's headline and return it. If the file has no steps, the page says so and ends."""
     found = chosen()
     if isinstance(found, OpenResult) and found.result.variants:
-        widgets.sources((variant.source for variant in found.result.variants), headline(found.result))
+        variants = found.result.variants
+        kinds = [*(variant.source for variant in variants), *("predicted" for _ in filter(has_waits, variants))]
+        widgets.sources(kinds, headline(found.result))
         widgets.show_warnings(found.result.warnings)
         return found
     if isinstance(found, OpenResult):

@@ -1,6 +1,7 @@
 """The panel with all that a result holds about one step."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 import streamlit as st
@@ -10,8 +11,9 @@ from dashboard.style import duration, number, with_dtypes
 from engine.analysis.layers import dtypes_by_name
 from engine.base.names import told_apart
 from engine.base.units import size_text, with_human_times
-from engine.result.in_pass import alone_us, shown_source
+from engine.result.in_pass import alone_us
 from engine.result.optimizer_steps import ops_text
+from engine.result.parallel import is_wait
 from engine.result.schema import StepResult, Variant
 
 _ORDERS = {"trans_x": "X transposed", "trans_w": "W transposed"}
@@ -24,14 +26,7 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
         places = dict(zip(names, folded.index, strict=True))
         row = folded.loc[places[url.select("One step", "step", list(places))]]
         step = variant.steps[int(row["place"])]
-        widgets.metrics(
-            {
-                f"One call, {shown_source(variant)}": duration(row["time_us"]),
-                "TFLOP/s": "none" if step.flops == 0 else number(row["tflops"], "{:,.1f}"),
-                "Traffic, computed": "unknown" if step.bytes is None else size_text(step.bytes),
-                "Kernels": number(step.kernels, "{:,}"),
-            }
-        )
+        widgets.metrics(_wait_figures(step, row) if is_wait(step) else _work_figures(step, row))
         with st.expander("Its shape, kernels and notes"):
             kernels = [f"Kernel: {name}" for name in step.kernel_names or ()]
             widgets.text("\n".join(_facts(variant, step, int(row["calls"]), row["roofline_share"])))
@@ -43,10 +38,32 @@ def draw(variant: Variant, folded: pd.DataFrame) -> None:
             tables.table("candidates", rows, {**columns, "failure": "failure"}, step=step.name, source=step.source)
 
 
+def _work_figures(step: StepResult, row: "pd.Series[Any]") -> dict[str, str]:
+    return {
+        f"One call, {row['source']}": duration(row["time_us"]),
+        "TFLOP/s": "none" if step.flops == 0 else number(row["tflops"], "{:,.1f}"),
+        "Traffic, computed": "unknown" if step.bytes is None else size_text(step.bytes),
+        "Kernels": number(step.kernels, "{:,}"),
+    }
+
+
+def _wait_figures(step: StepResult, row: "pd.Series[Any]") -> dict[str, str]:
+    if (sent := step.collective) is None:
+        return {"Idle, predicted": duration(row["time_us"])}
+    return {
+        "One call, predicted": duration(row["time_us"]),
+        "Exposed, on average": duration(row["total_us"] / row["calls"]),
+        "Message, computed": size_text(sent.bytes),
+        "Ranks": f"{sent.ranks:,}",
+    }
+
+
 def _facts(variant: Variant, step: StepResult, calls: int, roofline_share: float) -> Iterator[str]:
     yield f"Step: {step.name}, the first of {calls:,} calls" if calls > 1 else f"Step: {step.name}"
     how = [f"{word} {value}" for word, value in (("in", step.dtype), ("on", step.backend)) if value]
     yield " ".join(["Work:", ops_text(step) or step.kind, *how])
+    if step.collective:
+        yield f"Among: the {step.collective.among}-parallel ranks"
     if step.weight_format:
         yield f"Weights: {step.weight_format}"
     if gemm := step.gemm:

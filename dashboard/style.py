@@ -11,6 +11,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from engine.base.units import time_text
+from engine.result.in_pass import WITH_WAITS
 
 OTHER_COLOUR = "#999999"
 # Backends take Okabe and Ito's colours and kinds of step Paul Tol's muted ones; both suit colour-blind readers.
@@ -40,9 +41,10 @@ KIND_COLOURS = {
     "recurrent": "#7F3C8D",
     "loss": "#EE7733",
     "optimizer": "#AA3377",
-    # Only traces and programs have these, so they can share the colours of kinds that only our own models have.
+    "communication": "#0077BB",
+    "bubble": "#CFCFCF",
+    # Only traces and programs have this, so it can share the colour of a kind that only our own models have.
     "convolution": "#AA4499",
-    "communication": "#117733",
 }
 # Dtypes take Tol's bright colours, in a chart that has several.
 DTYPE_COLOURS = {
@@ -213,7 +215,9 @@ def rows_by_place(labels: list[str]) -> dict[str, object]:
 
 def titled(figure: go.Figure, title: str, sources: Iterable[object], height: int) -> go.Figure:
     """Finish a chart. Its title ends with its figures' sources, and a trace's tooltip is its `hovertext` alone."""
-    known = " and ".join(dict.fromkeys(source for source in sources if isinstance(source, str)))
+    names = [source for source in sources if isinstance(source, str)]
+    is_mixed = any(WITH_WAITS in name for name in names)  # in full, this would not fit over a narrow chart
+    known = "measured and predicted" if is_mixed else " and ".join(dict.fromkeys(names))
     figure.update_traces(hoverinfo="text", selector=lambda trace: trace.hovertext is not None)
     return figure.update_layout(
         title={"text": f"{title}, {known}" if known else title, "y": 1, "yanchor": "top", "pad": {"t": 12}},

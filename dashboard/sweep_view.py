@@ -16,7 +16,7 @@ from engine.base.units import size_text
 from engine.result.sweep import Point, Sweep
 from engine.tools.sweep.grid import OPTIONS
 from engine.tools.sweep.pareto import RANK_FIELDS, pareto_front
-from engine.tools.sweep.table import front_notes, fronts_in_turn, series_table, sweep_table, varied
+from engine.tools.sweep.table import front_notes, fronts_in_turn, series_table, split_note, sweep_table, varied
 
 MAX_SERIES = 12
 MAX_POINTS = 3000
@@ -111,8 +111,8 @@ def _draw_best(sweep: Sweep, limit_us: float | None) -> Point | None:
         )
         if limit_us and best.high_us and best.high_us > limit_us:
             st.warning(f"It may miss the limit: its 90% interval reaches {duration(best.high_us)}.")
-        if "tensor_parallel" in sweep.axes or sweep.workload.get("tensor_parallel", 1) != 1:
-            st.caption("Figures are one rank's, without its all-reduces.")
+        if note := split_note(sweep):
+            st.caption(note)
         figures = (f"{duration(p.time_us)}, {number(getattr(p, throughput), form)} {unit}, {p.source}" for p in others)
         widgets.lines([f"{named(point)}: {said}" for point, said in zip(others, figures, strict=True)])
     return best

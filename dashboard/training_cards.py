@@ -3,11 +3,12 @@
 from dashboard import answers
 from dashboard.cards import Card
 from dashboard.charts.cards import MAX_BARS, few_bars, small_with_legend
-from dashboard.charts.training import memory_areas, phase_bars
+from dashboard.charts.training import memory_areas, peak_bars, phase_bars
 from dashboard.style import dtype_colour, duration, number
 from engine.analysis.trace_summary import brief
 from engine.analysis.training_tables import held_table, layer_phase_table
 from engine.base.units import size_text
+from engine.result.in_pass import total_source
 from engine.result.schema import Result, Variant
 from engine.result.training import gradients_text, peak_parts_text, phases_text, room_text, speed_text
 
@@ -17,7 +18,7 @@ _MOST_STEPS = 200
 def step_time(variant: Variant) -> Card:
     layers = layer_phase_table(variant, MAX_BARS, folds=True)
     title = "Layers" if layers.shown == layers.total else "Slowest layers"
-    chart = small_with_legend(phase_bars(layers.table, title, variant.source))
+    chart = small_with_legend(phase_bars(layers.table, title, total_source(variant)))
     line = ". ".join(filter(None, (phases_text(variant).capitalize(), speed_text(variant))))
     return Card(duration(variant.time_us), f"{line}.", chart)
 
@@ -25,8 +26,12 @@ def step_time(variant: Variant) -> Card:
 def memory(variant: Variant) -> Card:
     assert variant.memory
     held = variant.memory
-    chart = small_with_legend(memory_areas(held_table(variant, _MOST_STEPS).table, held, variant.source))
-    line = f"It peaks in {brief(held.peak_step or '')}: {peak_parts_text(held)}. {room_text(held)}".strip()
+    if variant.has_own_memory:
+        chart = small_with_legend(memory_areas(held_table(variant, _MOST_STEPS).table, held, total_source(variant)))
+    else:
+        chart = peak_bars(held)
+    who = f"Stage {held.stage}" if held.stage else "It"
+    line = f"{who} peaks in {brief(held.peak_step or '')}: {peak_parts_text(held)}. {room_text(held)}".strip()
     return Card(f"{size_text(held.total_bytes)} of {size_text(held.device_bytes)}", line, chart)
 
 

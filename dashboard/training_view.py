@@ -3,11 +3,11 @@
 import streamlit as st
 
 from dashboard import answers, tables, widgets
-from dashboard.charts.training import gradient_bars, memory_areas, phase_columns
+from dashboard.charts.training import gradient_bars, memory_areas, peak_bars, phase_columns
 from dashboard.library import OpenResult
 from dashboard.tables import SHARED_TIME
 from engine.analysis.training_tables import HELD_PARTS, held_table, layer_phase_table, peak_table
-from engine.result.in_pass import shown_source
+from engine.result.in_pass import shown_source, total_source
 from engine.result.schema import Result, Variant
 from engine.result.training import HELD_NAMES, gradients_text, peak_text, phases_text, room_text, speed_text
 
@@ -48,9 +48,12 @@ def draw_phases(variant: Variant) -> None:
 
 def draw_memory(opened: OpenResult, variant: Variant) -> None:
     assert variant.memory
-    held = opened.cached(held_table, variant, _MOST_STEPS)
     widgets.text(f"{peak_text(variant.memory)} {room_text(variant.memory)}")
-    widgets.chart(memory_areas(held.table, variant.memory, variant.source), "memory")
+    if not variant.has_own_memory:
+        widgets.chart(peak_bars(variant.memory), "memory")
+        return
+    held = opened.cached(held_table, variant, _MOST_STEPS)
+    widgets.chart(memory_areas(held.table, variant.memory, total_source(variant)), "memory")
     if (passes := max(step.count for step in variant.steps)) > 1:
         st.caption(
             f"Each of the {passes:,} micro-batches rises and falls like this. One is drawn, over the time of all."

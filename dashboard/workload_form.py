@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from dashboard import files, library, training_form, uploads, url, widgets
+from dashboard import files, library, split_form, training_form, uploads, url, widgets
 from dashboard.library import OpenResult
 from engine.analysis.origins import own_profile, own_workload
 from engine.backends.registry import BACKENDS
@@ -31,7 +31,11 @@ from engine.workload.schema import KINDS, GemmList, Workload, with_dtype, withou
 from engine.workload.transformer import Transformer
 
 OPEN_RESULT = "result"
-FIELDS = ("mode", "batch", "seq_len", "precision", "set", "over", "values", "swept", *training_form.BOXES)
+FIELDS = (
+    *("mode", "batch", "seq_len", "precision", "set", "over", "values", "swept"),
+    *training_form.BOXES,
+    *split_form.PARAMETERS,
+)
 """The URL's parameters that belong to one workload."""
 
 _CACHED_MODES = ("prefill", "decode")
@@ -66,7 +70,7 @@ class _BaseWorkload(NamedTuple):
 
 def draw() -> Scenario | None:
     """Draw the form and return what it asks for. Without a workload, the page says why and this returns None."""
-    row = st.container(horizontal=True, gap="xsmall")
+    row = st.container(horizontal=True, gap="xsmall", vertical_alignment="bottom")
     try:
         with row:
             name, path = _choose_workload()
@@ -115,6 +119,10 @@ def _draw_fields(start: _BaseWorkload, result_path: Path | None, below: DeltaGen
             boxes += training_form.BOXES
         else:
             resets = training_form.resets(original)
+    if isinstance(original, TrainableFields):
+        split = split_form.values(original, sizes.get("mode", original.mode) == TRAIN)
+        changed |= {field: value for field, value in split.items() if value != getattr(original, field)}
+        boxes += split
     try:
         settings = _settings(typed, boxes)
         reading = start.read(resets | changed | settings)

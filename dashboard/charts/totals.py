@@ -60,7 +60,7 @@ def variant_bars(variants: pd.DataFrame, field: str, title: str) -> go.Figure:
     figure = go.Figure([trace, end_labels(names, ends, labels)])
     span = room_for_labels(ends, 0.9 if summed.any() else 0.45)
     figure.update_xaxes(_axis(field, span, remark))
-    sources = variants["error_source" if field == "error" else "source"]
+    sources = variants[{"error": "error_source", "time_us": "time_source"}.get(field, "source")]
     return titled_bars(figure, title, sources, rows_of(variants["variant"]))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 import plotly.graph_objects as go
 
+from dashboard.charts.cards import few_bars
 from dashboard.charts.parts import GUIDE, bars, nan_to_none, room_for_labels, time_axis
 from dashboard.style import (
     ALARM_COLOUR,
@@ -23,7 +24,7 @@ from dashboard.style import (
 from engine.analysis.training_tables import HELD_PARTS
 from engine.base.units import size_text
 from engine.result.schema import Memory
-from engine.result.training import HELD_NAMES, PHASES
+from engine.result.training import HELD_NAMES, PHASES, at_peak
 
 PHASE_COLOURS = dict(zip(PHASES, ("#4477AA", "#EE7733", "#AA3377"), strict=True))
 
@@ -98,6 +99,12 @@ def memory_areas(held: pd.DataFrame, memory: Memory, source: str) -> go.Figure:
     figure.update_xaxes(time_axis(f"time, {source}", [0, end_us], 4))
     figure.update_yaxes(title=unit, range=[0, 1.25 * top], fixedrange=True)
     return titled(figure, "Memory through the step", ["computed"], 340).update_layout(legend=LEGEND_BELOW)
+
+
+def peak_bars(memory: Memory) -> go.Figure:
+    """Chart what a pipeline's fullest stage holds at its peak. Its steps are not listed, so it has no time axis."""
+    sizes, title = at_peak(memory) or (), f"Stage {memory.stage} at its peak"
+    return few_bars(HELD_NAMES, sizes, list(map(size_text, sizes)), {"color": _HELD_COLOURS}, title, "computed")
 
 
 def gradient_bars(layers: pd.DataFrame, field: str, title: str, source: object) -> go.Figure:

@@ -13,6 +13,7 @@ from dashboard.style import duration, number, speedup_text
 from engine.analysis.breakdown import first_rows
 from engine.analysis.context import headline
 from engine.base.units import size_text
+from engine.result.in_pass import total_source
 from engine.result.schema import Result, Variant
 from engine.tools.comparison.as_predicted import as_predicted, has_prediction
 from engine.tools.comparison.compare import compare_variants
@@ -83,7 +84,7 @@ def draw_totals(pair: Pair) -> None:
     verdict = {"same": "within noise", "unknown": "unknown"}.get(pair.total.verdict, change)
     sides, cells = (pair.a, pair.b), st.columns(3)
     for cell, name, side in zip(cells, "AB", sides, strict=False):
-        cell.metric(f"{name}, {side.source}", duration(side.time_us))
+        cell.metric(f"{name}, {side.time_source}", duration(side.time_us))
     sums = " and B's to ".join(duration(side.steps_time_us) for side in sides)
     about = f"Totals are of whole passes. In the table below{pair.how_measured}, A's steps sum to {sums}. {NOISE}"
     cells[2].metric("B against A", verdict, help=about)
@@ -127,10 +128,10 @@ def draw_phases(pair: Pair) -> None:
     columns: tables.Columns = {
         "phase": "phase",
         "change": "B against A",
-        "a_time_us": (f"A, {pair.a.source}", tables.TIME),
-        "b_time_us": (f"B, {pair.b.source}", tables.TIME),
+        "a_time_us": (f"A, {pair.a.time_source}", tables.TIME),
+        "b_time_us": (f"B, {pair.b.time_source}", tables.TIME),
     }
-    tables.table("phases", rows, columns, a_source=pair.a.source, b_source=pair.b.source)
+    tables.table("phases", rows, columns, a_source=pair.a.time_source, b_source=pair.b.time_source)
 
 
 def size(nbytes: int | None) -> str:
@@ -171,8 +172,8 @@ if not matches.empty:
     columns: tables.Columns = {
         "step": "step",
         "change": "B against A",
-        "a_time_us": (f"A, {a.source}", tables.TIME),
-        "b_time_us": (f"B, {b.source}", tables.TIME),
+        "a_time_us": (f"A, {total_source(a)}", tables.TIME),
+        "b_time_us": (f"B, {total_source(b)}", tables.TIME),
         "a_calls": ("A's calls", "%,.4g"),
         "saved_us": ("B saves in all", tables.TIME),
         "a_kernels": ("A's kernels", "%,.4g"),

@@ -14,7 +14,7 @@ from engine.analysis.savings import baseline_us, refusals, saved_by_site, saving
 from engine.base.names import first_of
 from engine.base.units import size_text
 from engine.passes.fusion_rules import PDL
-from engine.result.in_pass import alone_source
+from engine.result.in_pass import alone_source, waits_remark
 from engine.result.schema import Variant
 from engine.tools.standing import subject
 
@@ -35,9 +35,10 @@ def draw_totals(opened: OpenResult, variant: Variant, baseline: str) -> None:
     name, total = answers.BASELINE_NAMES[baseline], opened.cached(total_saved, variant, baseline)
     before_us, kernels, traffic = opened.cached(baseline_us, variant, baseline), total["kernels"], total["bytes"]
     widgets.heading(f"Against {answers.FULL_BASELINE_NAMES[baseline]}", EAGER_HELP if baseline == "eager" else HELP)
+    whole_source = alone_source(variant) + waits_remark(variant)
     widgets.metrics(
         {
-            f"Speed, {alone_source(variant)}": speedup_text(variant.steps_time_us, before_us),
+            f"Speed, {whole_source}": speedup_text(variant.steps_time_us, before_us),
             f"Time, {alone_source(variant)}": saved_text(total["time_us"]),
             f"Kernels, {variant.source}": change_text(kernels, "{:,.0f}".format, "fewer"),
             "Traffic, computed": change_text(traffic, size_text),
@@ -47,7 +48,7 @@ def draw_totals(opened: OpenResult, variant: Variant, baseline: str) -> None:
         widgets.text(caveat)
     rows = opened.cached(waterfall, variant, baseline)
     named = rows.assign(name=[name, *rows["name"].iloc[1:-1].replace(RULE_NAMES), variant.id])
-    widgets.chart(charts.waterfall(named, f"Rule by rule, against {name}", alone_source(variant)), "rules")
+    widgets.chart(charts.waterfall(named, f"Rule by rule, against {name}", whole_source), "rules")
     tables.download(f"rules-against-{baseline}", rows, variant=variant.id, source=variant.source)
 
 

@@ -12,6 +12,7 @@ from engine.analysis.launches import HOST_US
 from engine.analysis.layers import dtypes_by_name
 from engine.analysis.trace_summary import gap_lines
 from engine.base.units import with_human_times
+from engine.result.parallel import mean_kernel_us
 from engine.result.programs import host_text
 from engine.result.schema import Variant
 from engine.tools.standing import subject
@@ -23,11 +24,10 @@ def share(part_us: float, whole_us: float | None) -> str:
 
 def draw_overhead(variants: list[Variant], variant: Variant, costs: pd.DataFrame) -> None:
     own, is_traced = costs[costs["variant"] == variant.id].iloc[0], variant.source == "traced"
-    mean_us = variant.time_us / variant.kernels if variant.time_us and variant.kernels else None
     fixed = "Launch cost, predicted"
     figures = {
         f"Launches, {variant.source}": number(variant.kernels, "{:,}"),
-        "Mean kernel time": duration(mean_us),
+        "Mean kernel time": duration(mean_kernel_us(variant)),
         fixed: share(own["fixed_us"], variant.steps_time_us),
     }
     idle = "GPU idle, traced" if is_traced else "Eager wait, predicted"
@@ -41,6 +41,8 @@ def draw_overhead(variants: list[Variant], variant: Variant, costs: pd.DataFrame
         "a CUDA graph. Programmatic dependent launch hides some of it."
     )
     widgets.metrics(figures, {fixed: fixed_help, own_idle: idle_help(variant)})
+    if variant.parallel:
+        widgets.text("The launches include the collectives', predicted. The mean and the work leave out all waits.")
     if verdict := host_text(variant):
         widgets.text(verdict)
     if lines := list(gap_lines(variant, "us")):

@@ -2,7 +2,18 @@
 
 import streamlit as st
 
-from dashboard import answers, library, missing, step_view, tables, trace_view, training_view, url, widgets
+from dashboard import (
+    answers,
+    library,
+    missing,
+    parallel_view,
+    step_view,
+    tables,
+    trace_view,
+    training_view,
+    url,
+    widgets,
+)
 from dashboard.charts.timeline import timeline
 from dashboard.charts.totals import kind_bars, layer_map, layers_by_kind, layers_by_variant
 from dashboard.library import OpenResult
@@ -101,6 +112,7 @@ def draw_steps(opened: OpenResult, variant: Variant, folded: Largest) -> None:
         f"Steps, {shown_source(variant)}",
         "A step is one op, or several that are fused. Steps that do the same work in different layers share a row. "
         + ("" if variant.in_pass_us is None else "A prediction is for the step alone, whose time the panel below has. ")
+        + ("A collective's total has only what is exposed of its calls. " if variant.parallel else "")
         + ("" if variant.source == "traced" else widgets.ROOFLINE_NOTE),
     )
     if lines := list(filter(None, (kept_text(variant), unknown_text(variant)))):
@@ -167,6 +179,7 @@ if is_planned_training(variant):
     training_view.draw_memory(opened, variant)
 else:
     draw_table(opened, variant)
+parallel_view.draw_collectives(variant)
 draw_charts(opened, variant)
 folded = opened.cached(folded_step_table, variant, widgets.MAX_ROWS)
 draw_steps(opened, variant, folded)

@@ -10,6 +10,7 @@ from dashboard import (
     cards,
     lacks,
     library,
+    parallel_view,
     sweep_view,
     tables,
     training_cards,
@@ -30,6 +31,7 @@ from engine.analysis.precision import known_errors
 from engine.analysis.summary import has_wrong_kernel
 from engine.base.units import with_human_times
 from engine.result.benchmark import Bench
+from engine.result.in_pass import total_source
 from engine.result.programs import main_program_lines
 from engine.result.schema import Result, Variant
 from engine.result.sweep import Sweep
@@ -64,6 +66,7 @@ CARDS = {
         "FLOPs, without recomputation, over that time and the dtype's quoted peak.",
     ),
     "memory": ("Memory", "layers", "The tensors' peak, computed. Dotted lines divide the phases."),
+    "parallel": ("Split over GPUs", "layers", f"The bars add up to the whole time. {parallel_view.EXPOSED_HELP}"),
     "gradients": (
         "Gradient error",
         "precision",
@@ -135,6 +138,7 @@ def draw_answers(opened: OpenResult, variant: Variant) -> DeltaGenerator:
     found: dict[str, Card | None] = {
         **({"ranking": opened.cached(cards.gemm_ranking, variant)} if variant.recoverable else {}),
         **timing,
+        **({"parallel": opened.cached(parallel_view.card, variant)} if variant.parallel else {}),
         "kernels": opened.cached(cards.kernel_counts, opened, variant),
         "fusion": opened.cached(cards.fusions_undone, variant) if is_traced else cards.nothing_to_fuse(result),
     }
@@ -187,7 +191,7 @@ def draw_variants(opened: OpenResult) -> None:
     columns: tables.Columns = {
         "variant": "variant",
         **({"status": "status"} if (variants["status"] != "ok").any() else {}),
-        "time_us": (f"time, {result.variants[0].source}", TIME),
+        "time_us": (f"time, {total_source(result.variants[0])}", TIME),
         **({"source": "source"} if variants["source"].nunique() > 1 else {}),
         "host_time_us": ("host's time", TIME),
         "idle_us": ("idle", TIME),

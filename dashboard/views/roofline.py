@@ -8,6 +8,7 @@ from engine.analysis.breakdown import first_rows, folded_step_table
 from engine.analysis.origins import profile_name
 from engine.analysis.roofline import ceilings, roofline_table
 from engine.result.in_pass import shown_source
+from engine.result.parallel import is_wait
 from engine.tools.standing import subject
 
 MAX_POINTS = 1500
@@ -44,6 +45,8 @@ if lacking := len(folded) - len(known):
     share = folded.drop(known.index)["share"].sum(min_count=1)
     with_share = f" ({share:.0%} of the time)" if share >= 0 else ""
     why = "Their time or their traffic is unknown."
+    if any(map(is_wait, variant.steps)):
+        why = "A wait for other ranks lies under none of a GPU's ceilings. Any others' time or traffic is unknown."
     if variant.source == "traced":
         why += " A trace gives sizes only for GEMMs, and only from `torch.profiler.profile(record_shapes=True)`."
     st.markdown(f"{lacking:,} of {len(folded):,} steps{with_share} are not drawn.", help=why)

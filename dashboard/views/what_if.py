@@ -13,6 +13,7 @@ from engine.analysis.breakdown import totals, variant_table
 from engine.analysis.context import headline, note_lines
 from engine.base.errors import InputError, MachineError
 from engine.base.units import size_text
+from engine.result.parallel import parallel_lines
 from engine.result.programs import program_lines
 from engine.result.schema import Result, Variant
 from engine.result.training import is_planned_training
@@ -46,7 +47,7 @@ def draw_figures(variant: Variant, before: Variant | None) -> None:
         about = "The baseline is the same variant of the workload before your changes, on its first GPU."
         cells[1].metric("Against unchanged", change, f"was {duration(before.time_us)}", help=about, **quiet)
     if variant.tokens_per_s:
-        cells[-2].metric("Tokens/s", f"{variant.tokens_per_s:,.0f}")
+        cells[-2].metric("Tokens/s, of all GPUs" if variant.parallel else "Tokens/s", f"{variant.tokens_per_s:,.0f}")
     else:
         cells[-2].metric("TFLOP/s", number(variant.tflops, "{:,.1f}"))
     title, reserved = f"Memory, of {size_text(memory.device_bytes)}", size_text(memory.reserved_bytes or 0)
@@ -83,7 +84,7 @@ def draw_prediction(scenario: Scenario, opened: OpenResult, variant: Variant) ->
     result = opened.result
     draw_figures(variant, unchanged(scenario, variant))
     widgets.warn_of_size(result.variants)
-    if lines := list(program_lines([variant])):
+    if lines := [*program_lines([variant]), *filter(None, [" ".join(parallel_lines(variant))])]:
         widgets.lines(lines)
     if is_planned_training(variant):
         training_view.draw_phases(variant)

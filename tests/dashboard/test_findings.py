@@ -312,7 +312,7 @@ def test_a_served_model_shows_its_rate_memory_and_backends(dashboard, experts):
     assert list(rates["tokens_per_s"]) == pytest.approx([2048e6 / variant.time_us for variant in experts.variants])
     assert set(memory["cache"]) == {2 * 2 * 2048 * 4 * 128 * 2 / 2**30} and set(memory["fits"]) == {"yes"}
     assert ["experts.top_k", "2"] in workload.to_numpy().tolist()
-    assert "Not timed: 4 all-reduces" in dashboard.said("text")
+    assert dashboard.says("busiest of 2 GPUs", "Communication, predicted", "all of it exposed")
     steps = dashboard.page("layers").choose(variant="best/full/bf16").tables["steps"]
     assert steps.set_index("step")["backend"]["attn.scores"] == "cudnn"
     colours = dashboard.charts["By kind, predicted"]["data"][0]["marker"]["color"]
