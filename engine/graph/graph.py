@@ -139,7 +139,8 @@ class Graph:
     @cached_property
     def dtypes(self) -> tuple[DType, ...]:
         """Return the dtypes that the ops do arithmetic in."""
-        return tuple(dtype for dtype in dict.fromkeys(op.dtype for op in self.ops) if dtype.name in GEMM_DTYPES)
+        dtypes = dict.fromkeys(op.dtype for op in self.ops if op.is_launched)
+        return tuple(dtype for dtype in dtypes if dtype.name in GEMM_DTYPES)
 
 
 OPTIMIZER_LAYER = "optimizer"

@@ -46,6 +46,8 @@ class Op:
     """An op is not checked against its reference only if the library that runs it is also what defines it."""
     is_checked_whole: ClassVar[bool] = True
     """`output_blocks` holds all of the op's operands in float64 at once."""
+    is_launched: ClassVar[bool] = True
+    """An op that passes tensors between ranks is a step too, but no pass launches it."""
     backend: ClassVar[str | None] = None
     """Only this backend can run the op, whichever one a variant has."""
 

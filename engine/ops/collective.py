@@ -29,6 +29,7 @@ class Collective(Op):
     """
 
     kind = "communication"
+    is_launched = False
     reads_strided = True
     transfer: Transfer
     among: Parallelism

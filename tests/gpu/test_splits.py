@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import engine
+import gemmscope
 from engine.passes.precision import decompose
 from engine.plan.planner import make_plan
 from tests.gpu.test_quick import checked_outputs
@@ -38,8 +39,8 @@ def test_a_recorded_training_step_is_measured_with_its_all_reduces():
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     net = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 64)).bfloat16()
-    program = engine.from_module(net, torch.randn(128, 256).bfloat16(), mode="train")
-    result = engine.profile(program.model_copy(update={"data_parallel": 4}), device="cuda")
+    program = gemmscope.from_module(net, torch.randn(128, 256).bfloat16(), mode="train", data_parallel=4)
+    result = engine.profile(program, device="cuda")
     assert len(result.variants) == 3
     for variant in result.variants:
         assert_waits_are_predicted(variant)
