@@ -22,6 +22,11 @@ class Ranks:
         return self.tensor * self.data
 
     @property
+    def pipeline_span(self) -> int:
+        """Return how far a rank of the first stage is from its counterpart in the last."""
+        return self.gpus - self.in_stage
+
+    @property
     def expert_subsets(self) -> int:
         """Return the number of sets of experts among tensor-parallel ranks, which all have the same tokens."""
         return min(self.tensor, self.expert)

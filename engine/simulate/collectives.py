@@ -55,10 +55,7 @@ def transfer_notes(profile: Profile, transfers: Iterable[Transfer]) -> list[str]
 def _cost_of(profile: Profile, transfer: Transfer) -> tuple[Cost, int]:
     """Return the transfer's cost, and the nodes that it spans."""
     ranks, per_node = transfer.ranks, gpus_per_node(profile)
-    if transfer.op == "send":
-        ranks, nodes = 2, 2 if transfer.stride >= per_node else 1
-    else:
-        nodes = min(ranks, math.ceil(ranks * transfer.stride / per_node))
+    nodes = min(ranks, (ranks - 1) * transfer.stride // per_node + 1)
     # vLLM leaves an all-reduce between nodes to NCCL.
     library: Library = "vllm" if transfer.is_serving and transfer.op == "all_reduce" and nodes == 1 else "nccl"
     machine = _Machine(profile.gpu, profile.specs.capability, profile.links or _UNSET)

@@ -190,3 +190,12 @@ def test_an_unsplit_workload_is_stored_without_the_new_fields():
 def test_a_split_that_cannot_be_made_names_the_way_out(name, fields, message):
     with pytest.raises(engine.InputError, match=message):
         engine.load(name, **fields)
+
+
+@pytest.mark.parametrize(("copies", "leaves_node"), [(2, False), (4, True)])
+def test_a_pipeline_that_spans_nodes_sends_over_the_network(copies, leaves_node):
+    variant = predicted("gpt2", mode="train", pipeline_parallel=4, data_parallel=copies)
+    between_stages = [step for step in collectives(variant) if step.collective.among == "pipeline"]
+    assert {step.ops[0] for step in between_stages} == {"send", "all_reduce"}  # of the tied embedding
+    assert {step.bound == "network" for step in between_stages} == {leaves_node}
+    assert any("unchecked" in note for note in variant.notes) == leaves_node

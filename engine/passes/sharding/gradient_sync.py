@@ -41,7 +41,7 @@ class _Sync:
             passes, ops, self._weights, self._gradients = full.holding(passes), full.ops, full.weights, full.gradients
         else:
             ops = list(with_buckets(passes, self._training.gradients, ranks, self._reduced))
-        ends = Replicas(2, (ranks.pipeline - 1) * ranks.in_stage)
+        ends = Replicas(2, ranks.pipeline_span)
         ops += self._completed(shared_by_tensor_ranks(model), Replicas(ranks.tensor, 1), "tensor")
         ops += self._completed(shared_with_other_end(model), ends, "pipeline")
         updates, gathers = self._optimizer()

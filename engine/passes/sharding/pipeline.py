@@ -115,8 +115,9 @@ def _with_std(stds: Mapping[str, float], tensor: Tensor) -> Tensor:
 
 
 def _send(tensors: list[Tensor], beside: Op, ranks: Ranks) -> Collective:
+    """The slowest link sets a pipeline's pace, so the send is priced as one from the first stage to the last."""
     name = f"{beside.layer}.send" if beside.phase == "forward" else f"{beside.layer}.send_grad"
-    transfer = Transfer("send", sum(tensor.nbytes for tensor in tensors), 2, stride=ranks.in_stage)
+    transfer = Transfer("send", sum(tensor.nbytes for tensor in tensors), 2, stride=ranks.pipeline_span)
     return Collective(
         name=name, layer=beside.layer, phase=beside.phase, inputs=tuple(tensors),
         output=Tensor(name, (1,), tensors[0].dtype), transfer=transfer, among="pipeline",
