@@ -1,8 +1,8 @@
 """Widgets that keep their choice in the URL, and links that carry the choices to another page.
 
-Draw every choice with `select`, `toggle`, `integer`, `span` or `text`. The `key` is the parameter's name and the
-widget's key. It is shared by all pages, so two widgets have the same key only if they mean the same. Other keywords go
-to Streamlit's widget, and `resets` names the parameters that a change makes meaningless. Link to a page with `link`,
+Draw every choice with `select`, `several`, `toggle`, `integer`, `span` or `text`. The `key` is the parameter's name and
+the widget's key. It is shared by all pages, so two widgets have the same key only if they mean the same. Other keywords
+go to Streamlit's widget, and `resets` names the parameters that a change makes meaningless. Link to a page with `link`,
 never with `st.page_link`, which drops the parameters.
 
     view = url.select("Layers", "view", {"folded": "Repeats folded", "all": "Every layer"}, width=260)
@@ -16,7 +16,7 @@ Streamlit's `bind="query-params"` is not used, since it drops a bad value in sil
 leaving it, and writes an option's label in place of its name.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import streamlit as st
@@ -73,13 +73,17 @@ def go(page: str, **changes: str | None) -> None:
 
 
 def _bound(
-    key: str, parse: Callable[[str], Value], default: Value, resets: Collection[str], show: Callable[[Any], str] = str
+    key: str,
+    parse: Callable[[str], Value],
+    default: Value,
+    resets: Collection[str],
+    show: Callable[[Any], str | None] = str,
 ) -> dict[str, Any]:
     """Give a widget the URL's value, and return the keywords with which it writes the next one."""
 
     def remember() -> None:
         value = st.session_state[key]
-        write(**dict.fromkeys(resets) | {key: None if value in (None, "") else show(value)})
+        write(**dict.fromkeys(resets) | {key: None if value is None else show(value)})
 
     st.session_state[key] = read(key, parse, default)
     return {"key": key, "on_change": remember}
@@ -99,6 +103,17 @@ def select(
     start = default if default in labels else names[0]
     bound = _bound(key, lambda given: names[names.index(given)], start, resets)
     chosen: str = st.selectbox(label, names, format_func=lambda name: labels.get(name, name), **bound, **keywords)
+    return chosen
+
+
+def several(label: str, key: str, options: Sequence[str], default: Iterable[str], **keywords: Any) -> list[str]:
+    """Draw a box for any number of names, which the URL joins by commas. Defaults that are no options are left out."""
+
+    def parse(given: str) -> list[str]:
+        return [options[options.index(name)] for name in dict.fromkeys(given.split(",")) if name]
+
+    bound = _bound(key, parse, [name for name in default if name in options], (), ",".join)
+    chosen: list[str] = st.multiselect(label, options, **bound, **keywords)
     return chosen
 
 
@@ -133,7 +148,11 @@ def span(
     return ends
 
 
-def text(label: str, key: str, default: str = "", **keywords: Any) -> str:
-    """Draw a text box. Its caller checks the text, as it would if the user had typed it."""
-    typed: str = st.text_input(label, **_bound(key, str, default, ()), **keywords)
+def text(label: str, key: str, default: str = "", is_optional: bool = False, **keywords: Any) -> str:
+    """Draw a text box. Its caller checks the text, as it would if the user had typed it.
+
+    A box that is cleared goes back to its default, unless it `is_optional`.
+    """
+    bound = _bound(key, str, default, (), lambda typed: typed if typed or is_optional else None)
+    typed: str = st.text_input(label, **bound, **keywords)
     return typed
