@@ -17,6 +17,7 @@ PAGES = {
     "Precision": "What does each dtype cost?",
     "Roofline": "How near is each step to the GPU's ceilings?",
     "What if": "What if the model or the GPU were different?",
+    "Size": "What does it take to serve this model?",
     "Compare": "What changed, step by step?",
     "HGEMM": "How do our kernels do against the vendor's?",
 }
@@ -30,6 +31,8 @@ STYLE = """<style>
 .stMain [data-testid=stPageLink-NavLink] {padding-left: 0}
 .st-key-menu {gap: .6rem}
 [data-trigger=ComboBox]:has([aria-label=Result], [aria-label=Workload], [aria-label="B is from"]) {min-width: 32rem}
+.st-key-question [data-testid=stElementContainer]:has([data-testid=stText]) {flex: 1 1 0; min-width: 0}
+.st-key-finding [data-testid=stText] * {font-size: 1.1rem; font-weight: 600}
 [data-testid=stText] {overflow-wrap: anywhere}
 </style>"""
 

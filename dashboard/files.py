@@ -12,9 +12,10 @@ from engine.cli.dashboard_command import GIVEN
 from engine.result.benchmark import Bench
 from engine.result.reference import split_reference
 from engine.result.schema import Result
+from engine.result.sizing import Sizing
 from engine.result.sweep import Sweep
 
-Content = Result | Sweep | Bench
+Content = Result | Sweep | Sizing | Bench
 
 RESULTS = Path("results")
 SWEEPS, UPLOADS = RESULTS / "sweeps", RESULTS / "uploads"
@@ -22,7 +23,7 @@ SWEEPS, UPLOADS = RESULTS / "sweeps", RESULTS / "uploads"
 _PATTERNS = ("*.json", "*.json.gz", "*.sqlite", "*.nsys-rep")
 _UNFIT, _MOST_NAME_BYTES = re.compile(r"[^\w=,.+-]+"), 150
 _SNIFFED_BYTES = 1 << 16
-_OUR_TYPE = re.compile(rb'"type"\s*:\s*"(result|sweep|bench|profile|advice|comparison|measurements)"')
+_OUR_TYPE = re.compile(rb'"type"\s*:\s*"(result|sweep|sizing|bench|profile|advice|comparison|measurements)"')
 _RUNG = re.compile(rb'"rung"\s*:\s*"')
 _TRACE_STARTS = (b"SQLite format 3", b"NVIDIA ", b"\x1f\x8b", b"[")
 _TRACE_KEY = re.compile(rb'"(traceEvents|schemaVersion|deviceProperties)"\s*:')
@@ -149,6 +150,8 @@ def load(path: Path) -> Content:
             from engine.tools.sweep.journal import load_sweep
 
             return load_sweep(path)
+        case "sizing":
+            return Sizing.load(path)
         case "bench" | "ladder":
             return Bench.load(path)
         case "result" | None:

@@ -10,6 +10,7 @@ from dashboard.jobs import Job, Jobs, Task
 from engine.base.errors import MachineError
 
 _AWAITED = "awaited"
+_PAGES = {"bench": "hgemm", "size": "size"}
 _WITH_ANOTHER_OUT = re.compile(r"(delete it,? or )?choose another --out$")  # which the button "Start over" does
 
 
@@ -57,7 +58,7 @@ def draw() -> None:
         with st.container(horizontal=True):
             if job.task.out.exists() and st.button("Open it", key="open_job", type="primary"):
                 jobs().dismiss(job)
-                url.go("hgemm" if job.task.command == "bench" else "overview", result=files.label_of(job.task.out))
+                url.go(_PAGES.get(job.task.command, "overview"), result=files.label_of(job.task.out))
             st.button("Close", key="close_job", on_click=jobs().dismiss, args=(job,))
 
 

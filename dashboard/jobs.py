@@ -55,7 +55,10 @@ class Job:
         arguments = [*task.options, "--format=csv", f"--out={task.out}"]
         if task.workload:
             file = Path(self._folder.name, "workload.yaml")
-            file.write_text(json.dumps(stored_workload(task.workload), indent=1), encoding="utf-8")
+            fields = stored_workload(task.workload)
+            if fields.get("tensor_parallel") == 1:  # if it is spelt out, `size` tries no other split
+                del fields["tensor_parallel"]
+            file.write_text(json.dumps(fields, indent=1), encoding="utf-8")
             arguments.insert(0, str(file))
         self._process = subprocess.Popen(
             [*_GEMMSCOPE, task.command, *arguments],

@@ -16,6 +16,7 @@ from engine.base.errors import InputError, MachineError
 from engine.result.benchmark import Bench
 from engine.result.in_pass import has_waits
 from engine.result.schema import Result, Variant
+from engine.result.sizing import Sizing
 from engine.result.sweep import Sweep
 
 Value = TypeVar("Value")
@@ -49,7 +50,9 @@ def _rows_of(steps: pd.DataFrame, variant: str) -> pd.DataFrame:
     return steps[steps["variant"] == variant]
 
 
-OpenFile = OpenResult | Sweep | Bench
+OpenFile = OpenResult | Sweep | Sizing | Bench
+
+_SHOWN_ELSEWHERE = {Sweep: ("sweep", "overview"), Sizing: ("sizing", "size"), Bench: ("benchmark", "hgemm")}
 
 
 def open_file(path: Path) -> OpenFile:
@@ -100,7 +103,7 @@ def chosen_result() -> OpenResult:
     if isinstance(found, OpenResult):
         missing.example("This result has no variants.")
     else:
-        is_sweep = isinstance(found, Sweep)
-        st.info(f"This page shows results, and the open file is a {'sweep' if is_sweep else 'benchmark'}.")
-        url.link("overview" if is_sweep else "hgemm", "Show it")
+        noun, page = _SHOWN_ELSEWHERE[type(found)]
+        st.info(f"This page shows results, and the open file is a {noun}.")
+        url.link(page, "Show it")
     st.stop()

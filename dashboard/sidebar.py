@@ -4,13 +4,14 @@ from pathlib import Path
 
 import streamlit as st
 
-from dashboard import files, job_panel, uploads, url, widgets, workload_form
+from dashboard import files, job_panel, sizing_form, uploads, url, widgets, workload_form
 from engine.base.errors import InputError, MachineError
 
 _FITTING_LABEL = 27
 _UPLOAD_HELP = (
-    "A result, sweep or benchmark; a PyTorch or Nsight Systems trace; a Hugging Face `config.json`; a workload's YAML; "
-    "a program from `gemmscope record`; a CSV of GEMMs; a cuBLASLt or TunableOp log; or a GPU's profile."
+    "A result, sweep, sizing or benchmark; a PyTorch or Nsight Systems trace; a Hugging Face `config.json`; a "
+    "workload's YAML; a program from `gemmscope record`; a CSV of GEMMs; a cuBLASLt or TunableOp log; or a GPU's "
+    "profile."
 )
 
 
@@ -20,7 +21,7 @@ def draw(page: str, titles: dict[str, str]) -> None:
         menu, picker = st.container(key="menu", gap=None), st.container(gap=None)
         job_panel.open_if_awaited()
         with picker:
-            label = _choose_file()
+            label = _choose_file(page)
         with menu:
             for name, title in titles.items():
                 url.link(name, title, icon=None, result=label)
@@ -28,7 +29,7 @@ def draw(page: str, titles: dict[str, str]) -> None:
         _take_upload(page)
 
 
-def _choose_file() -> str | None:
+def _choose_file(page: str) -> str | None:
     """Draw the list of files, and return the label of the one that is open."""
     listed = files.listed()
     st.session_state["path"] = None
@@ -39,6 +40,8 @@ def _choose_file() -> str | None:
         given = files.given()
         st.session_state["first_label"] = next(iter(listed))
         url.write(result=next(iter(listed)), variant=st.query_params.get("variant", given and given[1]) or None)
+        if page == "overview" and files.type_of(next(iter(listed.values()))) == "sizing":
+            url.go("size")
     resets = workload_form.FIELDS if st.query_params.get("workload") == workload_form.OPEN_RESULT else ()
     label = url.select("Result", "result", list(listed), st.session_state.get("first_label"), resets)
     st.session_state["path"] = path = listed[label]
@@ -109,11 +112,15 @@ def _take_upload(page: str) -> None:
 
 def _show(kept: uploads.Kept, page: str) -> None:
     """Go to a page that shows the upload, which is the present one if it can."""
-    if kept.kind == "workloads":
+    if kept.kind == "workloads" and page == "size":
+        url.go("size", model=kept.key, **dict.fromkeys(sizing_form.FIELDS))
+    elif kept.kind == "workloads":
         url.go("what_if", workload=kept.key, **dict.fromkeys(workload_form.FIELDS))
     elif kept.kind == "profiles":
         url.go("what_if", gpu=kept.key)
     elif (found := files.type_of(files.RESULTS / kept.key)) in ("bench", "ladder"):
         url.go("hgemm", result=kept.key)
+    elif found == "sizing":
+        url.go("size", result=kept.key)
     else:
-        url.go("overview" if found == "sweep" or page in ("what_if", "hgemm") else page, result=kept.key)
+        url.go("overview" if found == "sweep" or page in ("what_if", "size", "hgemm") else page, result=kept.key)

@@ -68,7 +68,7 @@ def _digest(content: bytes) -> str:
 
 
 def _keep_result(path: Path, content: bytes) -> Kept:
-    """Keep a result, a sweep or a benchmark as it is, and a trace as its result."""
+    """Keep a result, a sweep, a sizing or a benchmark as it is, and a trace as its result."""
     found, kept = files.load(path), files.UPLOADS / f"{path.name.partition('.')[0]}-{_digest(content)}.json"
     if isinstance(found, Result) and files.type_of(path) == "trace":
         found.save(kept)

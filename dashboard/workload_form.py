@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from engine.base.training_fields import TRAIN, TrainableFields
 from engine.base.values import MAX_SIZE, keyword
 from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.result.schema import Result
+from engine.result.sizing import Sizing
 from engine.runner.devices import DEFAULT_PROFILE
 from engine.runner.runs import stored_workload
 from engine.simulate.catalogue import profile_names
@@ -63,7 +65,7 @@ class Scenario(NamedTuple):
         return ",".join(filter(None, [*words, self.backend, swept and f"by-{swept}"]))
 
 
-class _BaseWorkload(NamedTuple):
+class BaseWorkload(NamedTuple):
     read: Reader
     device: str = DEFAULT_PROFILE
 
@@ -73,8 +75,8 @@ def draw() -> Scenario | None:
     row = st.container(horizontal=True, gap="xsmall", vertical_alignment="bottom")
     try:
         with row:
-            name, path = _choose_workload()
-        if (start := _of_open_file() if path is None else _BaseWorkload(_reader(path, name))) is None:
+            path = choose_workload("workload", bundled_workloads(), FIELDS)
+        if (start := base_workload(path)) is None:
             return None
         below = st.container()
         with row:
@@ -84,24 +86,33 @@ def draw() -> Scenario | None:
         return None
 
 
-def _choose_workload() -> tuple[str, Path | None]:
-    shipped = {path.stem: path for path in sorted(bundled("workloads").glob("*.yaml"))}
+def bundled_workloads() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(bundled("workloads").glob("*.yaml"))}
+
+
+def choose_workload(
+    key: str, shipped: dict[str, Path], resets: Sequence[str], default: str | None = None
+) -> Path | None:
+    """Draw the choice of a bundled or uploaded workload, and return its file, or None for that of the open file."""
     own = uploads.inputs("workloads")
     labels = {name: name for name in shipped} | uploads.labels(own)
     if library.chosen_path():
         labels[OPEN_RESULT] = "That of the open result"
     about = "To add your own, open its `config.json`, YAML, CSV or saved program in the sidebar."
-    key = url.select("Workload", "workload", labels, resets=FIELDS, width=210, help=about)
-    path = (shipped | own).get(key)
-    return printable(path.name) if path else "", path
+    return (shipped | own).get(url.select("Workload", key, labels, default, resets, width=210, help=about))
+
+
+def base_workload(path: Path | None) -> BaseWorkload | None:
+    """Return a chosen workload. If that is the open file's and it has none, the page says so and this returns None."""
+    return _of_open_file() if path is None else BaseWorkload(file_reader(path))
 
 
 @st.cache_resource(max_entries=16, show_spinner=False)
-def _reader(path: Path, name: str) -> Reader:
-    return uploads.workload_reader(path, name)
+def file_reader(path: Path) -> Reader:
+    return uploads.workload_reader(path, printable(path.name))
 
 
-def _draw_fields(start: _BaseWorkload, result_path: Path | None, below: DeltaGenerator) -> Scenario:
+def _draw_fields(start: BaseWorkload, result_path: Path | None, below: DeltaGenerator) -> Scenario:
     original, profiles = start.read({}).workload, uploads.inputs("profiles")
     sizes = _size_fields(original)
     dtype_place = st.container(width="content")
@@ -124,7 +135,7 @@ def _draw_fields(start: _BaseWorkload, result_path: Path | None, below: DeltaGen
         changed |= {field: value for field, value in split.items() if value != getattr(original, field)}
         boxes += split
     try:
-        settings = _settings(typed, boxes)
+        settings = typed_settings(typed, boxes)
         reading = start.read(resets | changed | settings)
         workload = reading.workload
     finally:  # it is drawn last, since the other fields can give rows and steps dtypes of their own
@@ -159,9 +170,11 @@ def _choose_dtype(workload: Workload) -> str | None:
     return None if chosen == default else chosen
 
 
-def _of_open_file() -> _BaseWorkload | None:
+def _of_open_file() -> BaseWorkload | None:
     """Return the open result's workload, in the dtypes and on the GPU of the variant that other pages start with."""
     found = library.chosen()
+    if isinstance(found, Sizing):
+        return BaseWorkload(sealed_reader(Document("the open sizing", dict(found.workload))))
     if not (
         isinstance(found, OpenResult) and found.result.variants and str(found.result.workload.get("kind")) in KINDS
     ):
@@ -170,7 +183,7 @@ def _of_open_file() -> _BaseWorkload | None:
     return found.cached(_own_start, found.result)
 
 
-def _own_start(result: Result) -> _BaseWorkload:
+def _own_start(result: Result) -> BaseWorkload:
     variant = subject(result)
     workload, (profile, notes) = own_workload(result, variant), own_profile(result, variant)
     document = Document("the open result", stored_workload(without_real_values(workload)))
@@ -178,9 +191,9 @@ def _own_start(result: Result) -> _BaseWorkload:
         document.notices.append("Its real weights and input are left out, and random ones used.")
     if profile and profile.name in profile_names():
         document.notices.extend(notes)
-        return _BaseWorkload(sealed_reader(document), profile.name)
+        return BaseWorkload(sealed_reader(document), profile.name)
     document.notices.append("This machine has no profile of the result's GPU, so the prediction is for another.")
-    return _BaseWorkload(sealed_reader(document))
+    return BaseWorkload(sealed_reader(document))
 
 
 def _size_fields(workload: Workload) -> dict[str, Any]:
@@ -195,7 +208,7 @@ def _size_fields(workload: Workload) -> dict[str, Any]:
     return values
 
 
-def _settings(text: str, boxes: list[str]) -> dict[str, Any]:
+def typed_settings(text: str, boxes: list[str]) -> dict[str, Any]:
     try:
         settings = parse_settings(shlex.split(text))
     except ValueError as error:

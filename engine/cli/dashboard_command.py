@@ -18,7 +18,7 @@ def serve(reference: str | None, port: int | None) -> None:
     if reference is not None:
         path, variant = split_reference(reference)
         if not os.path.isfile(path):  # noqa: PTH113 - Path's raises on a name too long
-            raise InputError(f"{path}: is no file; give a saved result, sweep or benchmark, or a trace")
+            raise InputError(f"{path}: is no file; give a saved result, sweep, sizing or benchmark, or a trace")
         if variant:
             open_reference(reference)
         os.environ[GIVEN] = reference

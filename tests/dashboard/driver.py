@@ -15,7 +15,7 @@ from engine.base.files import bundled
 from engine.result.schema import Result
 
 RESULT_PAGES = ("overview", "layers", "kernels", "fusion", "precision", "roofline", "compare")
-PAGES = (*RESULT_PAGES, "what_if", "hgemm")
+PAGES = (*RESULT_PAGES, "what_if", "size", "hgemm")
 FUSED = "hgemm/epilogues/fp16"
 FUSED_ROW = 3
 RECORDED_SWEEP = bundled("traces") / "sweeps" / "bert-batch.json"
@@ -75,7 +75,8 @@ class Dashboard:
         return self.run()
 
     def field(self, label):
-        (found,) = (w for w in (*self.app.selectbox, *self.app.number_input, *self.app.text_input) if w.label == label)
+        boxes = (*self.app.selectbox, *self.app.multiselect, *self.app.number_input, *self.app.text_input)
+        (found,) = (box for box in boxes if box.label == label)
         return found
 
     def click(self, key):

@@ -5,6 +5,7 @@ from urllib.parse import parse_qsl
 import pytest
 
 from dashboard.job_panel import jobs as servers_jobs
+from tests.dashboard.driver import PAGES
 
 CHOICES = {
     "what_if": {"Workload": "gpt2", "Other fields": "layers=1", "Mode": "decode", "Batch": 3, "Seq length": 64,
@@ -21,7 +22,7 @@ def test_the_url_alone_gives_the_same_page_and_every_link_carries_it(dashboard, 
         dashboard.enter({label: value})
     url, charts = dashboard.url, dashboard.charts
     links = [dict(parse_qsl(link.proto.query_string)) for link in dashboard.app.sidebar.get("page_link")]
-    assert links == 9 * [url]
+    assert links == len(PAGES) * [url]
     assert dashboard.visit(name, **url).charts == charts and not dashboard.app.warning
     assert {label: dashboard.field(label).value for label in CHOICES[name]} == CHOICES[name]
 
