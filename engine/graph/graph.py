@@ -27,6 +27,8 @@ class Deployment:
     """The pass skips these ops but holds their weights, as with experts without tokens or an encoder that has run."""
     embedding: Tensor | None = None
     """No op reads the token embedding. It has the name of the LM head's weight if the two are tied."""
+    excess_flops: float = 0.0
+    """Its experts give this rank so many more FLOPs than the mean rank has."""
     parameters: int | None = None
     """The whole model has this many parameters, with tied ones counted once."""
     idle_bytes: int = 0
@@ -145,6 +147,8 @@ class Graph:
 
 OPTIMIZER_LAYER = "optimizer"
 """The optimizer's ops are in this layer. Those of the backward pass are in the layers whose gradients they compute."""
+SYNC_LAYER = "gradients"
+"""Collectives that run once a step, however many micro-batches it has, are in this layer."""
 
 
 @dataclass(frozen=True)
@@ -166,8 +170,8 @@ class Split:
     ranks: Ranks
     all_stages: Graph
     stage: int = 0
-    others: tuple[Graph, ...] = ()
-    """These other stages have less work, but may need more memory."""
+    others: tuple[tuple[Graph, int], ...] = ()
+    """Each kind of stage that is unlike this one has the graph of its first, and the number of such stages."""
 
 
 class LiveBytes(NamedTuple):

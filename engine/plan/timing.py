@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from engine.base.arrays import NonFinite
-from engine.plan.steps import Step
+from engine.plan.steps import Plan, Step
 from engine.result.figures import total
 from engine.result.schema import Clocks, PassPrediction, Prediction, Roofline, Source, Tuning
 
@@ -39,6 +39,16 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class OtherStage:
+    """So many of a pipeline's other stages have this plan, whose times are always predicted."""
+
+    plan: Plan
+    count: int
+    pass_us: float
+    predictions: Mapping[Step, Prediction]
+
+
+@dataclass(frozen=True)
 class PlanTiming:
     source: Source
     device: str
@@ -63,6 +73,7 @@ class PlanTiming:
     predictions: Mapping[Step, Prediction] = field(default_factory=dict)
     transfers: Mapping[Step, Prediction] = field(default_factory=dict)
     """The collectives' predictions. No other time here includes them."""
+    other_stages: tuple[OtherStage, ...] = ()
     prediction: PassPrediction | None = None
     """The simulator's prediction, which measured times have beside them too."""
     notes: tuple[str, ...] = ()

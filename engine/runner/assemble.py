@@ -55,7 +55,7 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
     if whole := between.after(timing.whole):
         totals |= rates(summed.useful_flops, summed.floor_us, whole.time_us)
         totals |= {"kernels": whole.kernels, "spread_us": whole.spread_us, "clocks": whole.clocks}
-    memory, deployment = memory_of(plan, timing.memory_bytes), plan.graph.deployment
+    memory, deployment = memory_of(plan, timing), plan.graph.deployment
     sustained, parallel = between.after(timing.sustained), between.parallel()
     tokens = (deployment.tokens or 0) * (parallel.data_parallel if parallel else 1)
     notes = [*plan.graph.notes, *expansion_notes(plan), *timing.notes]
@@ -96,9 +96,10 @@ def assemble(plan: Plan, timing: PlanTiming, errors: PlanErrors | None, has_savi
 
 
 def _mfu(graph: Graph, timing: PlanTiming, time_us: float | None) -> float | None:
-    """The stages of a pipeline have their mean."""
+    """Ranks whose work differs have their mean."""
     peak_tflops, stages = timing.quoted_tflops.get(graph.dtype_label), graph.split.ranks.pipeline if graph.split else 1
-    flops = (graph.training.model_flops if graph.training else graph.all_stages.flops) / stages
+    forward_flops = graph.all_stages.flops - graph.deployment.excess_flops
+    flops = (graph.training.model_flops if graph.training else forward_flops) / stages
     return flops / time_us / peak_tflops / 1e6 if graph.is_model and peak_tflops and time_us else None
 
 

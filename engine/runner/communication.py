@@ -6,18 +6,19 @@ from dataclasses import replace
 
 from engine.ops.collective import Bubble
 from engine.plan.steps import Plan, Step
-from engine.plan.timing import PlanTiming, Timing
+from engine.plan.timing import OtherStage, PlanTiming, Timing
 from engine.result.schema import AllReduce, Exchange, Parallel, PassPrediction, Prediction, StepResult
-from engine.runner.waits import summed_us, waits_us
+from engine.runner.waits import Phases, Timeline, TimeOf
 
 
 class Communication:
     def __init__(self, plan: Plan, timing: PlanTiming) -> None:
         self._plan, self._timing = plan, timing
         self._collectives = [step for step in plan.listed_steps if step.collective]
+        self._others = [phases for each in timing.other_stages for phases in [_phases_us(each)] * each.count]
         own_us = timing.whole.time_us if timing.whole else None
-        self.waits_us = waits_us(plan, own_us, self._own_us, self._transfer_us) if self._collectives else {}
-        self.total_us = summed_us(plan, self.waits_us) if self._collectives else 0.0
+        self.waits_us = self._waits_us(own_us, self._own_us, "time_us") if self._collectives else {}
+        self.total_us = self._summed_us(self.waits_us)
         self._kernels = sum(self._count(step) for step in self._collectives if step in timing.transfers)
 
     def after(self, own: Timing | None) -> Timing | None:
@@ -67,14 +68,12 @@ class Communication:
 
     def prediction(self) -> PassPrediction | None:
         """The links' error is independent of the kernels', and all of a pass's collectives share it."""
-        own, plan, steps = self._timing.prediction, self._plan, self._timing.predictions
+        own, steps = self._timing.prediction, self._timing.predictions
         if own is None or not self._collectives:
             return own
 
         def total_us(own_us: float, end: str) -> float:
-            transfers = self._timing.transfers
-            found = waits_us(plan, own_us, lambda step: steps[step].time_us, lambda step: getattr(transfers[step], end))
-            return own_us + summed_us(plan, found)
+            return own_us + self._summed_us(self._waits_us(own_us, lambda step: steps[step].time_us, end))
 
         time_us = total_us(own.time_us, "time_us")
         below_us, above_us = (
@@ -103,5 +102,19 @@ class Communication:
     def _own_us(self, step: Step) -> float:
         return self._timing.in_pass_us.get(step.name) or self._timing.steps[step].time_us or 0.0
 
-    def _transfer_us(self, step: Step) -> float:
-        return self._timing.transfers[step].time_us
+    def _waits_us(self, own_us: float | None, step_us: TimeOf, end: str) -> dict[str, float]:
+        """The other stages are taken to miss their predictions as this one does. The transfers take one `end`."""
+        predicted, transfers = self._timing.prediction, self._timing.transfers
+        pace = own_us / predicted.time_us if own_us and predicted else 1.0
+        others = [{phase: pace * time_us for phase, time_us in each.items()} for each in self._others]
+        return Timeline(self._plan, own_us, step_us, lambda step: getattr(transfers[step], end)).waits_us(others)
+
+    def _summed_us(self, waits_us: Mapping[str, float]) -> float:
+        return sum(waits_us[step.name] * self._count(step) for step in self._collectives)
+
+
+def _phases_us(stage: OtherStage) -> Phases:
+    def time_us(step: Step) -> float:
+        return stage.predictions[step].time_us
+
+    return Timeline(stage.plan, stage.pass_us, time_us, time_us).phases_us()

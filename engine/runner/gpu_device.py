@@ -24,7 +24,7 @@ from engine.workload.schema import Workload
 
 class GpuDevice(Measurer):
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
-        timing = self._overlay.with_transfers(super().time(plan, progress), plan)
+        timing = self._overlay.with_other_ranks(super().time(plan, progress), plan)
         try:
             return self._overlay.added_to(timing, plan)
         except MachineError as error:  # the times are still worth having

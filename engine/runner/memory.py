@@ -1,17 +1,17 @@
 """This gives a plan's memory as a result has it. A pipeline has that of the stage which needs the most."""
 
 from engine.plan.memory import memory_use, reserved_bytes
-from engine.plan.planner import Target, make_plan
 from engine.plan.steps import Plan
+from engine.plan.timing import PlanTiming
 from engine.plan.training_memory import TrainingMemory
 from engine.result.schema import Memory, MemoryTimeline
 
 
-def memory_of(plan: Plan, device_bytes: int) -> Memory:
-    split = plan.graph.split
+def memory_of(plan: Plan, timing: PlanTiming) -> Memory:
+    split, device_bytes = plan.graph.split, timing.memory_bytes
     if not split or split.ranks.pipeline == 1:
         return _own_memory(plan, device_bytes)
-    plans = [plan, *(make_plan(each, plan.backend, plan.fusion, Target(plan.capability)) for each in split.others)]
+    plans = [plan, *(each.plan for each in timing.other_stages)]
     stages = {each.graph.split.stage: _own_memory(each, device_bytes) for each in plans if each.graph.split}
     fullest = max(stages, key=lambda stage: stages[stage].total_bytes)
     batches = [each.largest_batch for each in stages.values() if each.largest_batch is not None]

@@ -17,9 +17,9 @@ from engine.plan.timing import PlanTiming, Timing
 from engine.result.profile import Profile
 from engine.result.schema import PassPrediction
 from engine.simulate.caveats import beyond_calibration, lacking_kernels
+from engine.simulate.other_ranks import with_other_ranks
 from engine.simulate.simulator import Simulator
 from engine.simulate.table_kinds import block_formats
-from engine.simulate.transfers import with_transfers
 from engine.workload.schema import Workload
 
 
@@ -30,6 +30,7 @@ class Predictor:
         self._passes: WeakKeyDictionary[Plan, PassPrediction] = WeakKeyDictionary()
         self._warnings: list[str] = []
         self.capability = profile.specs.capability
+        self._target = Target(self.capability, has_others_kernels=True)
         self.block_formats = block_formats(profile)
 
     def environment(self) -> dict[str, Any]:
@@ -44,7 +45,7 @@ class Predictor:
     def plan(self, graph: Graph, backend: str, fusion: str, progress: Progress = silent) -> Plan:
         self._simulator.require_dtypes(graph)
         cost = partial(self._simulator.times_us, graph=graph)
-        return make_plan(graph, backend, fusion, Target(self.capability, has_others_kernels=True), cost)
+        return make_plan(graph, backend, fusion, self._target, cost)
 
     def time(self, plan: Plan, progress: Progress) -> PlanTiming:
         simulator, profile = self._simulator, self._profile
@@ -64,7 +65,7 @@ class Predictor:
             quoted_tflops=profile.specs.quoted_tflops,
             notes=(*self._notes, *beyond_calibration(plan, predictions, whole, profile)),
         )
-        return with_transfers(timing, plan, profile)
+        return with_other_ranks(timing, plan, simulator, self._target)
 
     def in_pass(self, plan: Plan, timing: PlanTiming) -> dict[str, float]:
         return {}

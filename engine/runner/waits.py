@@ -4,69 +4,79 @@ Collectives between data-parallel ranks run on a second stream, one at a time, a
 waits for one only when a step needs the result, or the pass ends. Every other collective is waited for at once.
 """
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
-from engine.graph.graph import OPTIMIZER_LAYER
+from engine.graph.graph import OPTIMIZER_LAYER, SYNC_LAYER
 from engine.ops.collective import Bubble
-from engine.passes.recompute import is_in_block
 from engine.plan.steps import Plan, Step
 
 TimeOf = Callable[[Step], float]
+Phases = Mapping[str, float]
+"""A micro-batch takes so long in each phase of one stage."""
 
 
-def waits_us(plan: Plan, pass_us: float | None, step_us: TimeOf, transfer_us: TimeOf) -> dict[str, float]:
-    """Return the wait in one call of each collective and bubble, by its name.
+class Timeline:
+    """One rank's steps in order. `pass_us` is all its own work, and the steps share what that has beyond their sum."""
 
-    `pass_us` is the time of all the rank's own work. The steps share what it has beyond their sum.
-    """
-    steps_us = sum(step_us(step) * plan.graph.counts.get(step.layer, 1) for step in plan.steps)
+    def __init__(self, plan: Plan, pass_us: float | None, step_us: TimeOf, transfer_us: TimeOf) -> None:
+        self._plan, self._step_us, self._transfer_us = plan, step_us, transfer_us
+        self._steps = [step for step in plan.listed_steps if not isinstance(step.anchor, Bubble)]
+        steps_us = sum(step_us(step) * plan.graph.counts.get(step.layer, 1) for step in plan.steps)
+        self._stretch = pass_us / steps_us if pass_us and steps_us else 1.0
+        self._exposed_us = self._exposed()
 
-    def own_us(step: Step) -> float:
-        return step_us(step) * (pass_us / steps_us if pass_us and steps_us else 1)
+    def waits_us(self, others: Sequence[Phases]) -> dict[str, float]:
+        """Return the wait in one call of each collective and bubble, by its name.
 
-    waits = _exposed_us(plan, own_us, transfer_us)
-    bubbles = (step for step in plan.listed_steps if isinstance(step.anchor, Bubble))
-    return waits | {step.name: _bubble_us(plan, step.anchor.phase, own_us, waits) for step in bubbles}
+        A stage idles while one micro-batch passes through the others. Those that are not given are like this one.
+        """
+        graph, own = self._plan.graph, self.phases_us()
+        bubbles = [op for op in graph.ops if isinstance(op, Bubble)]
+        if not (bubbles and graph.split):
+            return self._exposed_us
+        stages = [*others, *[own] * (graph.split.ranks.pipeline - 1 - len(others))]
+        waits = {op.name: sum(each.get(op.phase, 0) for each in stages) - self._send_us(op.phase) for op in bubbles}
+        lag_us = max(sum(each.values()) for each in (own, *stages)) - sum(own.values())
+        waits[bubbles[-1].name] += (graph.passes - 1) * lag_us  # the slowest stage sets the pace
+        return self._exposed_us | {name: max(0.0, wait_us) for name, wait_us in waits.items()}
 
+    def phases_us(self) -> Phases:
+        times = defaultdict[str, float](float)
+        for step in (step for step in self._steps if step.layer not in (SYNC_LAYER, OPTIMIZER_LAYER)):
+            times[step.anchor.phase] += self._exposed_us[step.name] if step.collective else self._own_us(step)
+        return times
 
-def summed_us(plan: Plan, waits: Mapping[str, float]) -> float:
-    return sum(waits[step.name] * plan.graph.counts.get(step.layer, 1) for step in plan.listed_steps if step.collective)
+    def _send_us(self, phase: str) -> float:
+        """Every stage counts a send, and there is one fewer between them."""
+        sends = (step for step in self._steps if (step.anchor.label, step.anchor.phase) == ("send", phase))
+        return sum(self._exposed_us[step.name] for step in sends)
 
+    def _own_us(self, step: Step) -> float:
+        return self._stretch * self._step_us(step)
 
-def _exposed_us(plan: Plan, own_us: TimeOf, transfer_us: TimeOf) -> dict[str, float]:
-    exposed: dict[str, float] = {}
-    running: list[tuple[Step, float]] = []
-    """The second stream has these collectives in order, each with the time at which it ends."""
-    now = 0.0
+    def _exposed(self) -> dict[str, float]:
+        exposed: dict[str, float] = {}
+        running: list[tuple[Step, float]] = []
+        """The second stream has these collectives in order, each with the time at which it ends."""
+        now = 0.0
 
-    def finish(count: int) -> None:
-        nonlocal now
-        for step, end in running[:count]:
-            exposed[step.name], now = max(0.0, end - now), max(now, end)
-        del running[:count]
+        def finish(count: int) -> None:
+            nonlocal now
+            for step, end in running[:count]:
+                exposed[step.name], now = max(0.0, end - now), max(now, end)
+            del running[:count]
 
-    for step in (step for step in plan.listed_steps if not isinstance(step.anchor, Bubble)):
-        if step.collective and step.collective.among == "data":
-            running.append((step, max([now, *(end for _, end in running[-1:])]) + transfer_us(step)))
-            continue
-        if running:
-            read = {tensor.name for tensor in step.inputs}
-            needed = (place for place, (each, _) in enumerate(running, 1) if any(t.name in read for t in each.outputs))
-            finish(len(running) if step.layer == OPTIMIZER_LAYER else max(needed, default=0))
-        if step.collective:
-            exposed[step.name] = transfer_us(step)
-        now += transfer_us(step) if step.collective else own_us(step)
-    finish(len(running))
-    return exposed
-
-
-def _bubble_us(plan: Plan, phase: str, own_us: TimeOf, exposed: Mapping[str, float]) -> float:
-    """The stage idles while one micro-batch passes through the others, whose blocks are taken to be like its own."""
-    assert plan.graph.split
-    stages, blocks_us, send_us = plan.graph.split.ranks.pipeline, 0.0, 0.0
-    for step in (step for step in plan.listed_steps if step.anchor.phase == phase):
-        if step.anchor.label == "send":
-            send_us += exposed[step.name]
-        elif is_in_block(step.ops[0]):
-            blocks_us += exposed[step.name] if step.collective else own_us(step)
-    return (stages - 1) * blocks_us + (stages - 2) * send_us
+        for step in self._steps:
+            if step.collective and step.collective.among == "data":
+                running.append((step, max([now, *(end for _, end in running[-1:])]) + self._transfer_us(step)))
+                continue
+            if running:
+                read = {tensor.name for tensor in step.inputs}
+                needed = (n for n, (each, _) in enumerate(running, 1) if any(t.name in read for t in each.outputs))
+                finish(len(running) if step.layer == OPTIMIZER_LAYER else max(needed, default=0))
+            if step.collective:
+                exposed[step.name] = self._transfer_us(step)
+            now += exposed[step.name] if step.collective else self._own_us(step)
+        finish(len(running))
+        return exposed

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from engine.plan.planner import Target
 from engine.plan.steps import Plan
 from engine.plan.timing import PlanTiming
 from engine.result.profile import Profile
@@ -10,8 +11,8 @@ from engine.result.specs import doubtful_peaks
 from engine.simulate.borrowing import stand_in_notes, table_notes
 from engine.simulate.catalogue import profile_of
 from engine.simulate.caveats import changed_versions
+from engine.simulate.other_ranks import with_other_ranks
 from engine.simulate.simulator import Simulator
-from engine.simulate.transfers import with_transfers
 
 
 class PredictionOverlay:
@@ -23,8 +24,8 @@ class PredictionOverlay:
         self._notes += changed_versions(profile, installed)
         self._simulator = Simulator(profile, has_one_stream=True)
 
-    def with_transfers(self, timing: PlanTiming, plan: Plan) -> PlanTiming:
-        return with_transfers(timing, plan, self._simulator.profile)
+    def with_other_ranks(self, timing: PlanTiming, plan: Plan) -> PlanTiming:
+        return with_other_ranks(timing, plan, self._simulator, Target(plan.capability))
 
     def added_to(self, timing: PlanTiming, plan: Plan) -> PlanTiming:
         self._simulator.require_dtypes(plan.graph)

@@ -139,6 +139,28 @@ def test_each_rank_has_its_own_experts(tensor, ops):
     assert (rank.parallel.gpus, rank.parameters) == (8, whole.parameters)
 
 
+def test_unlike_stages_each_count_with_their_own_time_and_memory():
+    """Only the third stage of four has a layer that attends to the whole context."""
+    fields = LLAMA | {"window": 128, "window_pattern": [True] * 5 + [False] + [True] * 2, "batch": 64, "seq_len": 30000}
+    whole, split = (predicted("llama3-8b-decode", **fields, pipeline_parallel=stages) for stages in (1, 4))
+    assert split.time_us == pytest.approx(whole.time_us, rel=0.02) and split.parallel.stage == split.memory.stage == 3
+    assert split.memory.cache_bytes == 64 * (30001 + 128) * 2 * 8 * 128 * 2
+
+
+@pytest.mark.parametrize("targets", ["layer11.*", "head.lm", "layer0.*"])
+@pytest.mark.parametrize("sharding", ["none", "optimizer", "full"])
+def test_a_pipeline_may_have_stages_that_train_nothing(targets, sharding):
+    fields = {"mode": "train", "lora": {"rank": 4, "targets": targets}, "data_parallel": 2, "sharding": sharding}
+    whole, split = (predicted("gpt2", **fields, pipeline_parallel=stages) for stages in (1, 3))
+    assert split.time_us == pytest.approx(whole.time_us, rel=0.08)
+
+
+def test_skew_lowers_the_mfu_as_it_lengthens_the_pass():
+    ways = {"layers": 2, "tensor_parallel": 8, "expert_parallel": 8}
+    even, skewed = (predicted("mixtral-8x7b", **ways, **{"experts.routing": routing}) for routing in ("balanced", 1.2))
+    assert skewed.time_us > even.time_us and skewed.mfu * skewed.time_us == pytest.approx(even.mfu * even.time_us)
+
+
 def test_skew_makes_one_rank_busier():
     def rows(routing):
         variant = predicted("mixtral-8x7b", layers=1, expert_parallel=8, **{"experts.routing": routing})

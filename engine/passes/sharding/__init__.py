@@ -7,27 +7,24 @@ from engine.base.training_fields import TrainableFields
 from engine.graph.graph import Graph, Split
 from engine.graph.ranks import Ranks
 from engine.passes.sharding.gradient_sync import with_gradient_sync
-from engine.passes.sharding.pipeline import stage_graph, stage_loads, with_bubbles
+from engine.passes.sharding.pipeline import distinct_stages, stage_graph, with_bubbles
 from engine.workload.schema import Workload
 from engine.workload.splits import ranks_of
 
 
 def sharded(graph: Graph, workload: Workload) -> Graph:
-    """Return the stage with the most work. Any other that may need more memory is among its split's `others`."""
+    """Return the stage with the most work."""
     ranks = ranks_of(workload)
     assert isinstance(workload, TrainableFields)
-    loads, places = stage_loads(graph, ranks.pipeline), range(ranks.pipeline)
-    busiest = max(places, key=lambda place: loads[place].flops)
-    rivals = {0, max(places, key=lambda place: loads[place].weight_bytes)} - {busiest}
-    own, *others = (rank_graph(graph, workload, place) for place in (busiest, *sorted(rivals)))
-    assert own.split
-    split = replace(own.split, others=tuple(others))
+    (busiest, _), *others = distinct_stages(graph, ranks.pipeline)
+    own = rank_graph(graph, workload, busiest)
+    split = Split(ranks, graph, busiest, tuple((rank_graph(graph, workload, place), count) for place, count in others))
     return replace(own, split=split, notes=(*own.notes, *_notes(workload, ranks, busiest)))
 
 
 def rank_graph(graph: Graph, workload: TrainableFields, stage: int) -> Graph:
     ranks = ranks_of(workload)
-    own = with_bubbles(with_gradient_sync(stage_graph(graph, ranks, stage), workload))
+    own = with_bubbles(with_gradient_sync(stage_graph(graph, ranks, stage), workload), graph, ranks)
     if graph.recording and (eager := graph.recording.eager) and own.recording:
         own = replace(own, recording=replace(own.recording, eager=rank_graph(eager, workload, stage)))
     return replace(own, split=Split(ranks, graph, stage))

@@ -13,8 +13,6 @@ from engine.graph.transfer import CollectiveName, Transfer
 from engine.passes.partition import partitions
 
 BUCKET_BYTES = 25 << 20  # as in PyTorch's DistributedDataParallel
-SYNC_LAYER = "gradients"
-"""Collectives that run once a step, however many micro-batches it has, are in this layer."""
 
 _OF_AN_EXPERT = re.compile(r".*\.moe\.(rest\.|idle\.)?(up|down)\..*")
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from engine.base.names import UniqueNames
 from engine.base.training_fields import TrainableFields
-from engine.graph.graph import OPTIMIZER_LAYER, Graph
+from engine.graph.graph import OPTIMIZER_LAYER, SYNC_LAYER, Graph
 from engine.graph.op import Op
 from engine.graph.transfer import CollectiveName
 from engine.ops.collective import Collective, Parallelism
 from engine.ops.update import Update
-from engine.passes.sharding.buckets import SYNC_LAYER, Replicas, by_replicas, with_buckets
+from engine.passes.sharding.buckets import Replicas, by_replicas, with_buckets
 from engine.passes.sharding.shards import FullSharding, collective, part_of
 from engine.passes.sharding.shared_weights import shared_by_tensor_ranks, shared_with_other_end
 from engine.passes.training import optimizer_ops

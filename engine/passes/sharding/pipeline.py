@@ -1,14 +1,15 @@
 """This pass cuts a model's blocks into equal runs, and keeps one stage with what it receives and sends."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import get_args
 
+from engine.base.dtypes import FP32
 from engine.graph.graph import OPTIMIZER_LAYER, Graph
-from engine.graph.op import Op
+from engine.graph.op import Op, Phase
 from engine.graph.ranks import Ranks
 from engine.graph.tensor import Tensor
 from engine.graph.transfer import Transfer
@@ -17,20 +18,27 @@ from engine.ops.collective import Bubble, Collective, as_arriving
 BUBBLE_LAYER = "pipeline"
 
 _BLOCK = re.compile(r"layer(\d+)")
+_FLOPS_PER_BYTE = 200  # about where a recent GPU's roofline turns
 
 
-class Load(NamedTuple):
-    flops: int
-    weight_bytes: int
+def distinct_stages(graph: Graph, stages: int) -> list[tuple[int, int]]:
+    """Return the first of each kind of stage, with the number that are like it. The busiest kind comes first."""
+    if stages == 1:
+        return [(0, 1)]
+    stage_of, ops = _stage_of(graph, stages), defaultdict[int, list[Op]](list)
+    for op in (op for op in graph.ops if op.layer != OPTIMIZER_LAYER):
+        ops[stage_of(op.layer)].append(op)
+    alike = defaultdict[object, list[int]](list)
+    for place in range(stages):
+        alike[place == 0, *ops[place]].append(place)  # the first holds the embedding, even where no op reads it
+    kinds = [(places[0], len(places)) for places in alike.values()]
+    return sorted(kinds, key=lambda kind: -sum(map(_least_work, ops[kind[0]])))
 
 
-def stage_loads(graph: Graph, stages: int) -> list[Load]:
-    stage_of, flops, weights = _stage_of(graph, stages), Counter[int](), Counter[int]()
-    for op in graph.ops:
-        flops[stage_of(op.layer)] += op.flops
-    for op in (op for op in (*graph.ops, *graph.deployment.idle_ops) if op.phase == "forward"):
-        weights[stage_of(op.layer)] += sum(tensor.nbytes for tensor in op.inputs if tensor.is_weight)
-    return [Load(flops[place], weights[place]) for place in range(stages)]
+def _least_work(op: Op) -> float:
+    """Return the op's FLOPs, or as many as could be done while it reads its weights and its cache."""
+    cold_bytes = sum(tensor.nbytes for tensor in op.inputs if tensor.is_weight or tensor.cache)
+    return max(op.flops, _FLOPS_PER_BYTE * cold_bytes if op.flops else 0)
 
 
 def stage_graph(graph: Graph, ranks: Ranks, stage: int) -> Graph:
@@ -48,8 +56,10 @@ def stage_graph(graph: Graph, ranks: Ranks, stage: int) -> Graph:
         received, sent = _crossing(others, run, phase), _crossing(run, others, phase)
         drawn = {tensor.name: as_arriving(tensor, phase).std for tensor in received}
         run = [op.with_tensors(partial(_with_std, drawn)) for op in run]
-        send = _send(received or sent, run[0 if received else -1], ranks)
-        ops += [send, *run] if received else [*run, send]
+        if received:
+            ops += [_send(received, run[0], ranks), *run]
+        else:
+            ops += [*run, _send(sent, run[-1], ranks)] if sent else run
         outputs += sent
 
     weights, deployment = {tensor.name for op in own for tensor in op.inputs if tensor.is_weight}, graph.deployment
@@ -76,17 +86,17 @@ def stage_graph(graph: Graph, ranks: Ranks, stage: int) -> Graph:
     )
 
 
-def with_bubbles(graph: Graph) -> Graph:
-    """Begin each pass of a stage with its wait for the other stages."""
-    ops = list(graph.ops)
-    for send in (op for op in graph.ops if isinstance(op, Collective) and op.label == "send"):
-        name = f"{BUBBLE_LAYER}.{send.phase}.bubble"
+def with_bubbles(stage: Graph, whole: Graph, ranks: Ranks) -> Graph:
+    """Begin each pass of a stage with its wait for the others. A frozen stage waits out their backward pass too."""
+    ops, order = list(stage.ops), get_args(Phase)
+    for phase in dict.fromkeys(op.phase for op in whole.ops if op.phase != "optimizer") if ranks.pipeline > 1 else ():
+        name, earlier = f"{BUBBLE_LAYER}.{phase}.bubble", order[: order.index(phase)]
         bubble = Bubble(
-            name=name, layer=BUBBLE_LAYER, phase=send.phase, inputs=(), output=replace(send.output, name=name),
-            transfer=send.transfer, among="pipeline",
+            name=name, layer=BUBBLE_LAYER, phase=phase, inputs=(), output=Tensor(name, (1,), FP32),
+            transfer=Transfer("send", 0, 2), among="pipeline",
         )  # fmt: skip
-        ops.insert(next(place for place, op in enumerate(ops) if op.phase == send.phase), bubble)
-    return replace(graph, ops=tuple(ops))
+        ops.insert(next((place for place, op in enumerate(ops) if op.phase not in earlier), len(ops)), bubble)
+    return replace(stage, ops=tuple(ops))
 
 
 def _stage_of(graph: Graph, stages: int) -> Callable[[str], int]:

@@ -53,6 +53,9 @@ class LoggedTest(NamedTuple):
     """Each size in bytes comes with its out-of-place time in microseconds."""
 
 
+_WRONG = ("wrong", "wrong_in_place")
+
+
 @dataclass
 class _Table:
     header: str = ""
@@ -72,6 +75,10 @@ def read_log(path: Path) -> tuple[list[LoggedTest], list[str]]:
             tests.append(_test(table, path))
         except InputError as fault:
             faults.append(f"{path}: test {table.number} {fault}")
+        if any(row[column] not in (None, "N/A") and float(row[column]) >= 1 for row in table.rows for column in _WRONG):
+            notices.append(
+                f"{path}: test {table.number} got wrong values, so its links may be faulty; its times are used."
+            )
         if table.broken_rows:
             notices.append(f"{path}: rows of test {table.number} were cut, and are left out: {table.broken_rows}.")
     if not tests:

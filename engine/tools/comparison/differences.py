@@ -53,7 +53,7 @@ def _split_differences(a: Variant, b: Variant) -> list[Difference]:
         return []
     else:
         sides = [
-            plain_fields({"gpus": gpu_count(v), "batches_at_once": v.parallel.data_parallel if v.parallel else 1})
+            plain_fields({"gpus": gpu_count(v), "model_copies": v.parallel.data_parallel if v.parallel else 1})
             for v in (a, b)
         ]
     return _differences("variant", sides[0], sides[1])

@@ -43,7 +43,11 @@ def dense(stack: Stack, x: Tensor, name: str = "mlp", ffn: int | None = None) ->
 
 def mixture(stack: Stack, x: Tensor, experts: Experts) -> Tensor:
     logits = stack.linear("moe.router", x, experts.count, experts.router_bias)
+    first = len(stack.build.ops)
     routed = (_balanced if stack.model.routing == BALANCED else _uneven)(stack, x, logits, experts)
+    mean_rows = stack.tokens * experts.top_k / stack.ranks.expert_subsets
+    row_flops = 2 * stack.model.hidden * _expert_width(stack, experts) * (3 if stack.model.gated else 2)
+    stack.build.deployment.excess_flops += sum(op.flops for op in stack.build.ops[first:]) - mean_rows * row_flops
     return stack.build.residual("moe.sum", _shared(stack, x, experts), routed) if experts.shared_ffn else routed
 
 

@@ -183,3 +183,9 @@ def test_a_bad_log_is_explained_and_writes_nothing(cli, tmp_path, text, named):
     status, _, err = cli("calibrate", "--from", "run.log")
     assert status == 2 and names(err, f"run.log {named}")
     assert [file.name for file in tmp_path.rglob("*")] == ["run.log"]
+
+
+def test_a_test_that_got_wrong_values_is_warned_about(read):
+    assert not read(log())[1] and not read(log(year=2020))[1]
+    (test,), (notice,) = read(log().replace("      0\n", "     52\n", 1))
+    assert test.times and "got wrong values" in notice
