@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import browser
 from engine.base.files import bundled
 
-PAGES = ("Layers", "Kernels", "Fusion", "Precision", "Roofline", "What if", "Compare", "HGEMM", "Overview")
+PAGES = ("Layers", "Kernels", "Fusion", "Precision", "Roofline", "What if", "Size", "Compare", "HGEMM", "Overview")
 FIRSTS = {"first paint": "h3", "first figure": ".st-key-figure_time", "first chart": ".gtitle"}
 
 

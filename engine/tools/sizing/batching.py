@@ -22,8 +22,8 @@ class Engines:
     """It has this many more, times the share of the server's time that prefills take."""
 
 
-ENGINES = Engines(layer_us=37.6, launch_us=725, ahead=0.58, ahead_when_busy=0.75)
-TPOT_INTERVALS = {"dense": Interval(low=0.69, high=1.21), "experts": Interval(low=0.75, high=1.72)}
+ENGINES = Engines(layer_us=37.4, launch_us=725, ahead=0.57, ahead_when_busy=0.75)
+TPOT_INTERVALS = {"dense": Interval(low=0.69, high=1.2), "experts": Interval(low=0.75, high=1.73)}
 TTFT_INTERVALS = {"dense": Interval(low=0.42, high=5.0), "experts": Interval(low=0.64, high=2.4)}
 """90% of the real servers that were left out of a fit lie within these."""
 
@@ -44,9 +44,10 @@ def latencies(decode: Pass, prefill: Pass, load: Load, engines: Engines = ENGINE
     """`decode` is a step of all the running requests, half-way through their output."""
     others = load.running - 1
     step_us = decode.time_us + (0 if decode.has_servers_kernels else engines.layer_us * decode.layers)
-    interrupted_us = others * prefill.time_us / load.output
+    interrupted_us = others * prefill.time_us / (load.output - 1) if load.output > 1 else 0.0
     tpot_us = step_us + interrupted_us
     ahead = (engines.ahead + engines.ahead_when_busy * interrupted_us / tpot_us) * math.sqrt(others)
+    ahead = ahead if load.output > 1 else others  # with nothing to decode, every other user is in the queue
     ttft_us = 2 * step_us + ahead * prefill.time_us + max(prefill.time_us, engines.launch_us * prefill.layers)
     queued_us = (load.users - load.running) / load.running * request_us(Latencies(ttft_us, tpot_us), load.output)
     return Latencies(ttft_us + queued_us, tpot_us)

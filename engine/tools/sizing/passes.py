@@ -26,12 +26,16 @@ from engine.workload.transformer import BALANCED, Transformer
 USUAL_SKEW = 0.5
 """Unless a workload gives its own, tokens choose their experts by a power law with this exponent."""
 
+_READS_DIRECTLY = "A server's kernels are taken to read quantised weights that `gemmscope run` would first expand."
+_OF_EXPERTS = re.compile(r".*\.moe\.(rest\.)?(up|act|gate|down)")
 _NAMES_A_LAYER = re.compile(r"[\d\[?]")
 
 
 @dataclass(frozen=True)
 class Pass:
     time_us: float
+    experts_us: float
+    """This part of the time is in the experts' own kernels."""
     layers: int
     has_servers_kernels: bool
     """The profile was fitted to a server's kernels, and not to ours."""
@@ -41,6 +45,7 @@ class Pass:
     other_bytes: int
     """These are the activations, and what CUDA and its libraries reserve."""
     device_bytes: int
+    notes: tuple[str, ...] = ()
 
 
 def predicted_pass(model: Transformer, device: Predictor) -> Pass:
@@ -54,9 +59,15 @@ def predicted_pass(model: Transformer, device: Predictor) -> Pass:
     variant = assemble(plan, timing, None, has_savings=False)
     memory, whole = variant.memory, variant.prediction
     assert memory and whole
-    is_unchecked = whole.profile_source == "specifications" or any(each.outside for each in timing.transfers.values())
+    saved_us = _expanding_us(variant)
+    doubts = dict.fromkeys(each.outside for each in timing.transfers.values() if each.outside)
+    is_unchecked = whole.profile_source == "specifications" or doubts
+    notes = [f"Its collectives' times are less sure: {doubt}." for doubt in doubts]
     return Pass(
-        time_us=whole.time_us - _expanding_us(variant),
+        time_us=whole.time_us - sum(saved_us.values()),
+        experts_us=sum(
+            (s.time_us or 0) * s.count - saved_us.get(s.name, 0) for s in variant.steps if _OF_EXPERTS.match(s.name)
+        ),
         layers=model.layers,
         has_servers_kernels=whole.profile_source == "table",
         unchecked=Interval.clipped(whole.low_us / whole.time_us, whole.high_us / whole.time_us)
@@ -65,6 +76,7 @@ def predicted_pass(model: Transformer, device: Predictor) -> Pass:
         weights_bytes=memory.weights_bytes + _repeated_weight_bytes(graph),
         other_bytes=memory.activations_bytes + (memory.reserved_bytes or 0),
         device_bytes=memory.device_bytes,
+        notes=(*notes, _READS_DIRECTLY) if saved_us else tuple(notes),
     )
 
 
@@ -119,10 +131,10 @@ def _repeated_weight_bytes(graph: Graph) -> int:
     return sum((graph.counts.get(layer, 1) - 1) * nbytes for layer, nbytes in held.values())
 
 
-def _expanding_us(variant: Variant) -> float:
+def _expanding_us(variant: Variant) -> dict[str, float]:
     """Return what a server saves where we expand a weight first. Its kernel is taken to be as near the roofline."""
     assert variant.roofline
-    saved_us = 0.0
+    saved_us = {}
     for step, gemm in pairwise(variant.steps):
         if step.kind == "dequantise" and gemm.gemm and gemm.bytes and step.bytes:
             expanded = 2 * gemm.gemm.batch * gemm.gemm.n * gemm.gemm.k
@@ -130,5 +142,5 @@ def _expanding_us(variant: Variant) -> float:
                 max(floors_us(gemm.useful_flops or 0, nbytes, nbytes, gemm.dtype, variant.roofline))
                 for nbytes in (gemm.bytes, gemm.bytes + step.bytes - 2 * expanded)
             )
-            saved_us += step.count * ((step.time_us or 0) + (gemm.time_us or 0) * (1 - narrow_us / wide_us))
+            saved_us[step.name] = step.count * ((step.time_us or 0) + (gemm.time_us or 0) * (1 - narrow_us / wide_us))
     return saved_us

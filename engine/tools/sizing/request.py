@@ -69,13 +69,17 @@ class Search:
 def checked(request: Request) -> Search:
     prompt, output = (_parsed(name, whole(1, MOST_TOKENS), getattr(request, name)) for name in ("prompt", "output"))
     limits = (_limit_us("max-ttft", request.max_ttft), _limit_us("max-tpot", request.max_tpot))
+    if output == 1 and limits[1]:
+        raise InputError("max-tpot has no meaning for an output of one token; leave it out")
     users, gpus = _counts("concurrency", request.concurrency, MOST_USERS), _counts("gpus", request.gpus, MOST_GPUS)
     targets = _targets(request.devices)
     asked = Question(prompt, output, *limits, _prices(request.prices, list(targets.profiles)))
     settings = parse_settings(request.settings)
     if decided := next((key for key in settings if field_name(key) in _DECIDED), None):
         raise InputError(f"--set {decided}: cannot be set for a sizing; {_DECIDED[field_name(decided)]}")
-    reading = reader(request.workload)(settings)
+    read = reader(request.workload)
+    _served(read(settings).workload)
+    reading = read(settings | {"seq_len": prompt + output})  # which notes a model that has fewer positions
     return Search(asked, _served(reading.workload), reading, targets, request.dtype, users, gpus)
 
 

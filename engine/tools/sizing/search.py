@@ -8,7 +8,6 @@ from engine.base.progress import Progress, silent
 from engine.result.sizing import ServingPoint, Sizing, misses
 from engine.runner.predictor import Predictor
 from engine.runner.runs import software, stored_workload
-from engine.simulate.collectives import gpus_per_node
 from engine.tools.sizing.passes import USUAL_SKEW
 from engine.tools.sizing.request import Search
 from engine.tools.sizing.server import Server
@@ -44,7 +43,8 @@ def find(search: Search, progress: Progress = silent) -> Sizing:
         points=found.points,
     )
     sizing.points.sort(key=lambda point: _rank(sizing, point))
-    sizing.notes = list(dict.fromkeys([*found.left_out, *_notes(search, sizing.points[0])]))
+    best = sizing.points[0]
+    sizing.notes = list(dict.fromkeys([*found.left_out, *found.notes[best.server], *_notes(search, best)]))
     return sizing
 
 
@@ -64,6 +64,8 @@ class _Findings:
     points: list[ServingPoint] = field(default_factory=list)
     failures: list[InputError | MachineError] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
+    notes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each server has its passes' notes here."""
 
     def add(self, gpus: Sequence[int]) -> None:
         search, tasks = self.search, [task for count in gpus for task in self._tasks(count)]
@@ -75,6 +77,7 @@ class _Findings:
             try:
                 server = Server(model, task.point.device, devices[task.point.device], search.asked)
                 self.points += map(server.point, search.concurrency) if search.concurrency else _under_loads(server)
+                self.notes[self.points[-1].server] = server.prefill.notes
             except MachineError as error:
                 self.failures.insert(0, MachineError(f"no server can run: {error}"))
                 self.left_out.append(f"{model.dtype} on {task.point.device} is left out: {error}.")
@@ -89,11 +92,11 @@ class _Findings:
             try:
                 tasks += make_grid(Request(model, axes, _decoding(model), dtype=search.dtype, error=False)).tasks()
             except InputError as error:
-                refusals.append(error)
+                refusals.append(InputError(str(error).replace("as overridden", f"on {gpus} GPUs")))
         if not tasks:
-            why = refusals[0] if refusals else "the workload's own split takes another number"
-            self.failures.append(refusals[0] if refusals else InputError(f"gpus ({gpus}) cannot be used: {why}"))
-            self.left_out += [f"{gpus} GPUs are left out: {why}."] if search.gpus else []
+            why = refusals[0] if refusals else InputError(f"the workload's own split does not take {gpus} GPUs")
+            self.failures.append(why)
+            self.left_out += [f"Left out: {why}."] if search.gpus else []
         yield from tasks
 
 
@@ -128,8 +131,8 @@ def _notes(search: Search, best: ServingPoint) -> Iterator[str]:
     model, profile = search.model, search.targets.profiles[best.device]
     if profile.source == "specifications":
         yield f"{best.device} is known only from its datasheet, so its intervals are wider."
-    if best.gpus > gpus_per_node(profile):
-        yield f"{best.gpus} GPUs span more than one node, and those collectives' times are unchecked."
+    if best.expert_parallel > 1:
+        yield "The ranks' experts are taken to be evenly loaded. A skew would make the busiest rank slower."
     if ranks_of(model.model_copy(update={way: getattr(best, way) for way in _WAYS})).data > 1:
         yield "Each prefill is taken to hold up all the copies of the attention. No real server has checked that."
     if model.experts and model.experts.routing in (None, REAL):

@@ -1,6 +1,7 @@
 """A server is one model on so many GPUs of one kind. It gives a point for any number of users."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 from engine.result.profile import Interval
@@ -20,6 +21,9 @@ class Server:
     def __init__(self, model: Transformer, name: str, device: Predictor, asked: Question) -> None:
         self.model, self.ranks, self._name, self._device, self._asked = model, ranks_of(model), name, device, asked
         self.prefill = self._pass("prefill", 1, asked.prompt)
+        if (copies := self.ranks.data) > 1:  # only one copy has the prompt, so the experts have only its rows
+            shared_us = self._pass("prefill", 1, math.ceil(asked.prompt / copies)).experts_us
+            self.prefill = replace(self.prefill, time_us=self.prefill.time_us - self.prefill.experts_us + shared_us)
         self._steps: dict[int, Pass] = {}
 
     @cached_property

@@ -69,7 +69,7 @@ def simulated(step_us, prefill_us, load):
 @pytest.mark.parametrize("load", [Load(1, 1, 200), Load(32, 32, 100), Load(64, 64, 400), Load(96, 24, 200)], ids=str)
 def test_interruptions_and_the_queue_are_those_of_a_simulated_server(load):
     """What real engines add is left out, so only the arithmetic of batching is compared."""
-    decode, prefill = (Pass(time_us, 32, False, None, 0, 0, 0) for time_us in (10_000, 50_000))
+    decode, prefill = (Pass(time_us, 0, 32, False, None, 0, 0, 0) for time_us in (10_000, 50_000))
     found = latencies(decode, prefill, load, Engines(0, 0, 0, 0))
     ttft_us, tpot_us, rate = simulated(decode.time_us, prefill.time_us, load)
     assert found.tpot_us == pytest.approx(tpot_us, rel=0.03)

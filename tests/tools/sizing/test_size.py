@@ -58,11 +58,35 @@ def test_requests_beyond_the_caches_capacity_wait():
     assert halved.capacity == pytest.approx(2 * capacity, abs=3)
 
 
+@pytest.mark.parametrize("output", [1, 2, 4, 64])
+def test_no_server_answers_faster_than_it_reads_prompts(output):
+    workload = gemmscope.load(MODEL, mode="prefill", batch=1, seq_len=2048)
+    (prefill,) = gemmscope.profile(workload, device="h100", backend="best", error=False).variants
+    for point in size(prompt=2048, output=output, gpus=1, concurrency=[1, 16, 200, 2000]).points:
+        assert point.tokens_per_s_per_gpu / output <= 1.01e6 / prefill.time_us
+
+
+def test_one_copys_prompt_gives_the_experts_only_its_own_rows():
+    workload = gemmscope.load("mixtral-8x7b", expert_parallel=8, mode="prefill", batch=1, seq_len=4096)
+    (every_copy,) = gemmscope.profile(workload, device="h100", backend="best", error=False).variants
+    points = size(workload, prompt=4096, gpus=8, concurrency=1).points
+    assert next(point for point in points if point.tensor_parallel == 1).ttft_us < 0.6 * every_copy.time_us
+
+
+def test_what_a_sizing_assumes_is_noted(tmp_path):
+    (config := tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
+    assert "1,024" in " ".join(size(config, gpus=1, concurrency=1).notes)
+    notes = " ".join(
+        size(gemmscope.load("mixtral-8x7b", expert_parallel=2), dtype="fp8_block", gpus=2, concurrency=1).notes
+    )
+    assert "would first expand" in notes and "evenly loaded" in notes
+
+
 def test_a_model_is_given_the_gpus_that_it_needs():
     found = size(gemmscope.load(MODEL, **LARGE), device="l4", concurrency=1)
     assert {point.gpus: point.fits for point in found.points} == {1: False, 2: False, 4: False, 8: True}
     huge = size(gemmscope.load(MODEL, **LARGE | {"layers": 160}), device="l4", concurrency=1)
-    assert huge.points[0].gpus == 16 and "more than one node" in " ".join(huge.notes)
+    assert huge.points[0].gpus == 16 and "between nodes are unchecked" in " ".join(huge.notes)
     assert huge.points[0].tpot_high_us / huge.points[0].tpot_us > 1.5
 
 
@@ -80,7 +104,7 @@ def test_experts_are_split_in_every_way_unless_the_workload_says_how():
 def test_what_cannot_run_is_left_out_with_its_reason():
     found = size(device="a100,h100", dtype="fp8", gpus="1,3", concurrency=4)
     assert [point.server for point in found.points] == ["1 x h100 in fp8"]
-    assert "3 GPUs are left out" in found.notes[0] and "use 1, 2, 4" in found.notes[0]
+    assert "on 3 GPUs" in found.notes[0] and "use 1, 2, 4" in found.notes[0]
     assert found.notes[1].startswith("fp8 on a100 is left out")
     with pytest.raises(MachineError, match="no server can run"):
         size(device="a100", dtype="fp8")
@@ -148,6 +172,7 @@ def test_every_format_has_every_point(cli):
         (("--dtype", "fp7"), "dtype (fp7)"),
         (("--set", "batch=8"), "give --concurrency instead"),
         (("--set", "pipeline_parallel=2"), "not modelled"),
+        (("--output", "1", "--max-tpot", "5ms"), "no meaning for an output of one token"),
         (("--prompt", "0"), "prompt (0)"),
     ],
     ids=str,
