@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch._dynamo  # if it first loaded among the patches below, torch.compile would take them for PyTorch's own
 from torch.overrides import TorchFunctionMode
 
 from engine.workload.programs.tape import UnrecordableError
