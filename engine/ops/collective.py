@@ -30,7 +30,6 @@ class Collective(Op):
 
     kind = "communication"
     is_launched = False
-    reads_strided = True
     transfer: Transfer
     among: Parallelism
     is_in_place: bool = False

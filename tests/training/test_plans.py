@@ -161,7 +161,6 @@ def test_a_step_has_three_times_the_forward_flops_and_lora_about_twice():
     [
         ("gpt2", {"recompute": "full"}, "recompute .*add mode: train"),
         ("mlp", {"mode": "train", "recompute": "attention"}, "needs a model with attention"),
-        ("gpt2", {"mode": "train", "tensor_parallel": 2}, "training is on one GPU"),
         ("gpt2", {"mode": "train", "lora": {"rank": 8, "targets": "q_proj"}}, "q_proj, which names no.*attn.qkv"),
         ("gpt2", {"mode": "train", "lora": {}}, "lora.rank is missing"),
         ("gpt2", {"mode": "train", "text": "Some words."}, "not read for a training step"),

@@ -89,7 +89,8 @@ def _recorded(graph: Graph, model: TrainableFields) -> Graph:
 
     def reduced(replicas: Replicas, names: Sequence[str]) -> Collective:
         inputs = [gradients[name] for name in names]
-        op = collective(unique.of(f"{SYNC_LAYER}.all_reduce"), inputs, (), replicas.transfer("all_reduce", inputs))
+        name, transfer = unique.of(f"{SYNC_LAYER}.all_reduce"), replicas.transfer("all_reduce", inputs)
+        op = collective(name, [each.base for each in inputs], (), transfer)
         return replace(op, layer=SYNC_LAYER)
 
     end = next((place for place, op in enumerate(graph.ops) if op.phase == "optimizer"), len(graph.ops))
