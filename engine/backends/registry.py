@@ -87,7 +87,7 @@ def cannot_run(name: str, graph: Graph, capability: int) -> str | None:
     if name not in BACKENDS and graph.dtype_label in WEIGHT_FORMATS:
         return f"{backend.title} runs the recorded calls, which have no weights in {graph.dtype_label}"
     ops = (op for op in graph.ops if op.kind == "gemm") if graph.recording else graph.ops
-    dtypes = dict.fromkeys(op.dtype for op in ops if not op.backend and op.dtype.name in DTYPES)
+    dtypes = dict.fromkeys(op.dtype for op in ops if op.is_launched and not op.backend and op.dtype.name in DTYPES)
     if graph.recording:
         dtypes[graph.recording.dtype] = None
     if name not in BACKENDS and graph.dtype_label in DTYPES:  # even if no GEMM could take that dtype

@@ -31,7 +31,7 @@ def sent_bytes(variant, op):
 
 @pytest.mark.parametrize("name", SPLITS)
 def test_the_parts_add_up_and_the_result_opens_again(name, tmp_path):
-    result = engine.profile(SPLITS[name](), device="h100", backend="cublaslt,best")
+    result = engine.profile(SPLITS[name](), device="h100", backend="cublaslt,hgemm,best")
     assert not result.skipped and {variant.dtype for variant in result.variants} == {result.workload["dtype"]}
     for variant in result.variants:
         parts, waits = variant.parallel, collectives(variant)
