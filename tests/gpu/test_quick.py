@@ -32,16 +32,15 @@ def checked_outputs(measurer, plan):
     executor, graph = measurer.executor, plan.graph
     executor.compile(plan.steps, silent)
     sources = {name: executor.upload_source(graph, tensor) for name, tensor in graph.sources.items()}
-    values, forward = dict(sources), ForwardPass(plan, executor, sources)
+    values, arrivals = dict(sources), ForwardPass(plan, executor, sources).arrivals
     for step in plan.listed_steps:
         inputs = [values[tensor.name] for tensor in step.inputs]
         outputs = executor.run(step, inputs)
         widened = [list(map(executor.widened, each)) for each in (inputs, outputs)]
         assert not step.anchor.is_checked or check(CUPY, step, *widened) is None, step.name
         values.update(zip((tensor.name for tensor in step.outputs), outputs, strict=True))
-        values |= {
-            tensor.name: forward.arrivals[tensor.name] for tensor in step.outputs if tensor.name in forward.arrivals
-        }
+        values |= {tensor.name: arrivals[tensor.name] for tensor in step.outputs if tensor.name in arrivals}
+    forward = ForwardPass(plan, executor, sources)  # only now has FP8 its calibrated scales
     forward.enqueue()
     outputs = [array.get() for array in forward.outputs()]
     for tensor, output in zip(graph.outputs, outputs, strict=True):
