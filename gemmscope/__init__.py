@@ -52,9 +52,12 @@ if TYPE_CHECKING:
     from engine.result.advice import Advice
     from engine.result.sizing import Sizing
     from engine.tools.comparison.records import Comparison
+    from gemmscope import nn as nn
 else:  # a type checker that saw it would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
+        if name == "nn":  # it is not in `__all__`, since a star import must not need PyTorch
+            return import_module("gemmscope.nn")
         if name not in _HOMES:
             raise AttributeError(f"module 'gemmscope' has no attribute {name!r}")
         return getattr(import_module(_HOMES[name]), name)

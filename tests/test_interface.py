@@ -101,6 +101,15 @@ def package_lines():
     yield from (f"gemmscope.Comparison.gate has the field {field}" for field in vars(comparison.gate))
 
 
+def nn_lines():
+    for name in gemmscope.nn.__all__:
+        yield f"gemmscope.nn.{name}"
+        if inspect.isfunction(public := getattr(gemmscope.nn, name)):
+            yield from signature_lines(f"gemmscope.nn.{name}", public)
+    table = gemmscope.nn.Replacements(()).to_frame()
+    yield from (f"gemmscope.nn.Replacements.to_frame has the column {column}" for column in table)
+
+
 def route_lines():
     """Streamlit names a route after the page's script. Importing the app would run it."""
     app_source = ast.parse((bundled("dashboard") / "app.py").read_text())
@@ -113,7 +122,7 @@ def route_lines():
 
 @pytest.fixture(scope="module")
 def offered():
-    return [*python_lines(), *package_lines(), *command_lines(), *route_lines()]
+    return [*python_lines(), *package_lines(), *nn_lines(), *command_lines(), *route_lines()]
 
 
 def test_nothing_that_was_released_is_removed_or_changed(offered):

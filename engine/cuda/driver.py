@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -10,7 +10,12 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from engine.base.errors import MachineError
-from engine.cuda.launch import Addresses, Argument, Launch, Operand, Pointers, TensorMap, address
+from engine.cuda.launch import Addresses, Argument, Launch, Operand, Pointers, TensorMap
+
+Launcher = Callable[[int, Pointers], None]
+"""A launcher enqueues one kernel on a stream. Two threads must not call it at once."""
+
+_TENSOR_MAP_BYTES, _KEPT_MAPS = 128, 256
 
 
 def call(function: Any, *arguments: Any) -> Any:
@@ -41,15 +46,13 @@ class Module:
         limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(cuda.cuFuncSetAttribute, self.function, limit, max_shared_bytes - static)
 
-    def launcher(self, launch: Launch) -> Callable[[int, Pointers], None]:
+    def launcher(self, launch: Launch) -> Launcher:
         """Return a function that launches on a stream with given pointers. The rest is worked out once, here."""
-        config = self._config(launch)
+        config, parameters = self._config(launch), _Parameters(launch.arguments)
 
         def enqueue(stream: int, pointers: Pointers) -> None:
-            values = [_value(argument, pointers) for argument in launch.arguments]
-            parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             config.hStream = stream
-            call(cuda.cuLaunchKernelEx, config, self.function, ctypes.addressof(parameters), 0)
+            call(cuda.cuLaunchKernelEx, config, self.function, parameters.at(pointers), 0)
 
         return enqueue
 
@@ -81,28 +84,53 @@ class Module:
         cuda.cuModuleUnload(self._module)
 
 
-def _value(argument: Argument, pointers: Pointers) -> Any:
-    if isinstance(argument, TensorMap):
-        return _encoded(argument, address(pointers, argument.operand))
-    if isinstance(argument, Addresses):
-        return (ctypes.c_void_p * len(argument.operands))(*(address(pointers, each) for each in argument.operands))
-    return ctypes.c_void_p(address(pointers, argument)) if isinstance(argument, Operand | None) else argument
+class _Parameters:
+    """The driver copies a launch's arguments, so one set serves every launch, and only its addresses change."""
+
+    def __init__(self, arguments: Sequence[Argument]) -> None:
+        self._cells: list[tuple[Any, int, int, int]] = []
+        self._maps: list[tuple[int, Callable[[int], tuple[int, Any]], int, int]] = []
+        self._values = [self._value(place, argument) for place, argument in enumerate(arguments)]
+        self._table = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, self._values))
+
+    def at(self, pointers: Pointers) -> int:
+        """Return the address of the table of arguments, for these pointers."""
+        for cells, cell, place, offset in self._cells:
+            cells[cell] = pointers[place] + offset
+        for argument, encoded, place, offset in self._maps:
+            self._table[argument], self._values[argument] = encoded(pointers[place] + offset)
+        return ctypes.addressof(self._table)
+
+    def _value(self, place: int, argument: Argument) -> Any:
+        if isinstance(argument, TensorMap):
+            if argument.operand:
+                self._maps.append((place, _encoder(argument), *argument.operand))
+            return (ctypes.c_char * _TENSOR_MAP_BYTES)()
+        if not isinstance(argument, Addresses | Operand | None):
+            return argument
+        operands = argument.operands if isinstance(argument, Addresses) else (argument,)
+        cells = (ctypes.c_void_p * len(operands))()
+        self._cells += [(cells, cell, *operand) for cell, operand in enumerate(operands) if operand]
+        return cells
 
 
-@lru_cache(maxsize=4096)
-def _encoded(tensor: TensorMap, start: int) -> Any:
-    """The driver copies these 128 bytes at each launch. Elements are only moved, so fp16 stands for bf16 too."""
-    opaque = (ctypes.c_char * 128)()
-    if tensor.operand is not None:
-        strides = (tensor.layout.ld, tensor.layout.batch_stride or tensor.layout.ld)
-        encoded = call(
-            cuda.cuTensorMapEncodeTiled, cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 3, start,
-            [cuda.cuuint64_t(size) for size in tensor.shape[::-1]], [cuda.cuuint64_t(2 * each) for each in strides],
-            [cuda.cuuint32_t(size) for size in (*tensor.box[::-1], 1)], [cuda.cuuint32_t(1)] * 3,
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * tensor.box[1]}B"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )  # fmt: skip
-        ctypes.memmove(opaque, encoded.getPtr(), len(opaque))
-    return opaque
+def _encoder(tensor: TensorMap) -> Callable[[int], tuple[int, Any]]:
+    """Return a function from a tensor's address to that of its map, and the map's owner."""
+    strides = (tensor.layout.ld, tensor.layout.batch_stride or tensor.layout.ld)
+    layout = (
+        [cuda.cuuint64_t(size) for size in tensor.shape[::-1]], [cuda.cuuint64_t(2 * each) for each in strides],
+        [cuda.cuuint32_t(size) for size in (*tensor.box[::-1], 1)], [cuda.cuuint32_t(1)] * 3,
+        cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * tensor.box[1]}B"),
+        cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )  # fmt: skip
+
+    @lru_cache(maxsize=_KEPT_MAPS)
+    def encoded(start: int) -> tuple[int, Any]:
+        """Elements are only moved, so fp16 stands for bf16 too."""
+        fp16 = cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+        owner = call(cuda.cuTensorMapEncodeTiled, fp16, 3, start, *layout)
+        return owner.getPtr(), owner
+
+    return encoded

@@ -8,7 +8,7 @@ from typing import Any
 from engine.base.cores import usable_cores
 from engine.base.progress import Progress, silent
 from engine.cuda.compiler import cached_cubin
-from engine.cuda.driver import Module
+from engine.cuda.driver import Launcher, Module
 from engine.cuda.launch import Kernel, KernelSource, Pointers, Recipe
 
 _SPARE_CORES = 2
@@ -29,8 +29,7 @@ class KernelLoader:
         return [self.kernel(name, recipe) for name, recipe in recipes.items()]
 
     def kernel(self, name: str, recipe: Recipe) -> Kernel:
-        self.load([recipe])
-        launchers = [self._modules[launch.source].launcher(launch) for launch in recipe.launches]
+        launchers = self.launchers(recipe)
 
         def launch(pointers: Pointers) -> None:
             if recipe.scratch_bytes:
@@ -39,6 +38,14 @@ class KernelLoader:
                 launcher(self.current_stream(), pointers)
 
         return Kernel(name, launch)
+
+    def launchers(self, recipe: Recipe) -> list[Launcher]:
+        if not self.has(recipe):
+            self.load([recipe])
+        return [self._modules[launch.source].launcher(launch) for launch in recipe.launches]
+
+    def has(self, recipe: Recipe) -> bool:
+        return not self._missing([recipe])
 
     def module(self, source: KernelSource) -> Module:
         if source not in self._modules:

@@ -1,6 +1,5 @@
 """This runs `engine.linear` on the caller's arrays and streams, with a tuned kernel for each kind of call."""
 
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,7 +25,7 @@ from engine.gpu.rotating_buffers import ROTATE_L2S, RotatingBuffers
 from engine.gpu.scaled import quantised
 from engine.gpu.vendor_sequences import vendor_sequences
 from engine.ops.dequantise import RUN
-from engine.plan.linear_call import LinearCall, Matrix, as_matrix, byte_range, result_shape
+from engine.plan.linear_call import LinearCall, Matrix, as_matrix, byte_range, is_aligned_as_rows, result_shape
 from engine.plan.steps import Step
 
 _DTYPES = {dtype.storage: dtype for dtype in (FP32, FP16, BF16)}
@@ -266,6 +265,4 @@ def _overlap(*pair: Array) -> bool:
 
 
 def _is_packed(array: Array) -> bool:
-    """Tell whether the array is contiguous, and as aligned as the libraries expect from the length of its rows."""
-    alignment = max(16, math.gcd(256, array.shape[-1] * array.itemsize))
-    return bool(array.flags.c_contiguous and array.data.ptr % alignment == 0)
+    return bool(array.flags.c_contiguous and is_aligned_as_rows(array.data.ptr, array.shape[-1] * array.itemsize))

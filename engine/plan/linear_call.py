@@ -67,6 +67,11 @@ def as_matrix(shape: Shape, strides: Shape, address: int, itemsize: int) -> Matr
     return None
 
 
+def is_aligned_as_rows(address: int, row_bytes: int) -> bool:
+    """Tell whether the address is as aligned as the libraries expect from the length of an array's rows."""
+    return address % max(16, math.gcd(256, row_bytes)) == 0
+
+
 def byte_range(shape: Shape, strides: Shape, address: int, itemsize: int) -> range:
     """Return the addresses from an array's lowest byte to its highest."""
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]

@@ -25,6 +25,11 @@ class Hgemm(Library):
         winner = self._winners.winner(group, gemm, tiles)
         return {tile.name: hgemm_recipe(group, gemm, tile) for tile in ([winner] if winner else tiles)}
 
+    def likeliest(self, group: FusionGroup) -> Tile:
+        """Return an earlier race's winner, or else the tile that the cost function puts first."""
+        tiles = self.shortlist(group)
+        return self._winners.winner(group, gemm_of(group), tiles) or tiles[0]
+
     def shortlist(self, group: FusionGroup) -> list[Tile]:
         return shortlist(group, gemm_of(group), self._limits)
 
