@@ -1,5 +1,6 @@
 """The sizing format, and the sentences that every view says about one. docs/sizing.md describes each field."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -139,6 +140,11 @@ def misses(sizing: Sizing, point: ServingPoint) -> dict[str, float]:
     return {name: ratio for name, ratio in ratios.items() if ratio > 1}
 
 
+def _keeps_pace(sizing: Sizing, point: ServingPoint) -> bool:
+    """Tell whether the point is usable, and keeps to any limit on the time per token even at its slow end."""
+    return point.is_usable and point.tpot_high_us <= (sizing.max_tpot_us or math.inf)
+
+
 def verdict(sizing: Sizing, point: ServingPoint) -> str:
     if not point.fits:
         return "does not fit"
@@ -174,13 +180,11 @@ def latency_lines(sizing: Sizing) -> Iterator[str]:
     for name, words in LATENCIES.items() if best.fits else ():
         mean, low, high = (time_text(getattr(best, f"{name}{end}_us")) for end in ("", "_low", "_high"))
         yield f"Its mean {words} is {mean}; 90% of real servers would be from {low} to {high}."
-    if best.is_usable and "tpot" in sizing.limits_us and best.tpot_high_us > sizing.limits_us["tpot"]:
-        safer = (p for p in sizing.points if p.is_usable and p.tpot_high_us <= sizing.limits_us["tpot"])
-        if point := next(safer, None):
-            yield (
-                f"To keep the time per token even at the slow end, take {point.server} with {_users(point)}: "
-                f"{point.tokens_per_s_per_gpu:,.0f} tokens/s for each GPU."
-            )
+    if (safe := next((point for point in sizing.points if _keeps_pace(sizing, point)), best)) is not best:
+        yield (
+            f"To keep the time per token even at the slow end, take {safe.server} with {_users(safe)}: "
+            f"{safe.tokens_per_s_per_gpu:,.0f} tokens/s for each GPU."
+        )
 
 
 def _shortfall(sizing: Sizing) -> str:

@@ -1,11 +1,14 @@
 """This tries every server at a range of loads, and ranks the points."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise, product
 
 from engine.base.errors import InputError, MachineError
 from engine.base.progress import Progress, silent
-from engine.result.sizing import ServingPoint, Sizing, misses
+from engine.result.sizing import ServingPoint, Sizing, best_of_each_server, misses
 from engine.runner.predictor import Predictor
 from engine.runner.runs import software, stored_workload
 from engine.tools.sizing.passes import USUAL_SKEW
@@ -16,8 +19,10 @@ from engine.workload.splits import ranks_of
 from engine.workload.transformer import BALANCED, REAL, Transformer
 
 _USUAL_GPUS, _MORE_GPUS = (1, 2, 4, 8), (16, 32)
-_MOST_USUAL_USERS = 512
-_HALVINGS = 2
+_FEW_USERS, _MOST_USUAL_USERS = 8, 512
+_FINALISTS = 3
+_AIMS = (1.0, 0.98)
+"""A try at the limits can land just over them, so a second aims at this share."""
 _WAYS = ("tensor_parallel", "expert_parallel")
 _CAVEAT = "Prefix caching, speculative decoding and separate prefill workers are not modelled."
 
@@ -42,10 +47,24 @@ def find(search: Search, progress: Progress = silent) -> Sizing:
         environment=software(),
         points=found.points,
     )
-    sizing.points.sort(key=lambda point: _rank(sizing, point))
+    if not search.concurrency:
+        _refine(sizing, found.servers)
+    sizing.points.sort(key=partial(_rank, sizing))
     best = sizing.points[0]
-    sizing.notes = list(dict.fromkeys([*found.left_out, *found.notes[best.server], *_notes(search, best)]))
+    sizing.notes = list(
+        dict.fromkeys([*found.left_out, *found.servers[best.server].prefill.notes, *_notes(search, best)])
+    )
     return sizing
+
+
+def _refine(sizing: Sizing, servers: Mapping[str, Server]) -> None:
+    """Every server gets two tries at its most users. The best few get more, and also for their slow end."""
+    for name, aim in product(servers, _AIMS):
+        _close_in(sizing, servers[name], name, aim)
+    sizing.points.sort(key=partial(_rank, sizing))
+    finalists = [point.server for point in best_of_each_server(sizing)[:_FINALISTS]]
+    for name, tpot_field, aim in product(finalists, ("tpot_us", "tpot_high_us"), _AIMS):
+        _close_in(sizing, servers[name], name, aim, tpot_field)
 
 
 def _rank(sizing: Sizing, point: ServingPoint) -> tuple[float, ...]:
@@ -64,8 +83,7 @@ class _Findings:
     points: list[ServingPoint] = field(default_factory=list)
     failures: list[InputError | MachineError] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
-    notes: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Each server has its passes' notes here."""
+    servers: dict[str, Server] = field(default_factory=dict)
 
     def add(self, gpus: Sequence[int]) -> None:
         search, tasks = self.search, [task for count in gpus for task in self._tasks(count)]
@@ -77,7 +95,7 @@ class _Findings:
             try:
                 server = Server(model, task.point.device, devices[task.point.device], search.asked)
                 self.points += map(server.point, search.concurrency) if search.concurrency else _under_loads(server)
-                self.notes[self.points[-1].server] = server.prefill.notes
+                self.servers[self.points[-1].server] = server
             except MachineError as error:
                 self.failures.insert(0, MachineError(f"no server can run: {error}"))
                 self.left_out.append(f"{model.dtype} on {task.point.device} is left out: {error}.")
@@ -114,17 +132,26 @@ def _splits(model: Transformer, gpus: int) -> list[tuple[int, int]]:
     return [split for split in splits if all(split[place] == ranks for place, ranks in given)]
 
 
-def _under_loads(server: Server) -> Iterator[ServingPoint]:
-    """Double the users until the cache is full or a limit is missed, and then close in on that limit."""
-    most, kept, users = min(server.capacity, _MOST_USUAL_USERS * server.ranks.data), 0, 1
-    while (point := server.point(users)).meets_limits and users < most:
-        yield point
-        kept, users = users, min(2 * users, most)
-    yield point
-    for _ in range(_HALVINGS if kept and not point.meets_limits else 0):
-        if (middle := (kept + users) // 2) > kept:
-            yield (point := server.point(middle))
-            kept, users = (middle, users) if point.meets_limits else (kept, middle)
+def _under_loads(server: Server) -> list[ServingPoint]:
+    """Double the users until the cache is full or a limit is missed. Below a few users, little changes."""
+    most, points = min(server.capacity, _MOST_USUAL_USERS * server.ranks.data), [server.point(1)]
+    while points[-1].meets_limits and points[-1].concurrency < most:
+        points.append(server.point(min(max(_FEW_USERS, 2 * points[-1].concurrency), most)))
+    return points
+
+
+def _close_in(sizing: Sizing, server: Server, name: str, aim: float, tpot_field: str = "tpot_us") -> None:
+    """Add the point at which a line, from the most users that keep to the limits to the next, reaches them."""
+
+    def strain(point: ServingPoint) -> float:
+        ttft_limit_us, tpot_limit_us = sizing.max_ttft_us or math.inf, sizing.max_tpot_us or math.inf
+        return float(max(point.ttft_us / ttft_limit_us, getattr(point, tpot_field) / tpot_limit_us))
+
+    tried = sorted((point for point in sizing.points if point.server == name), key=lambda point: point.concurrency)
+    for low, high in [pair for pair in pairwise(tried) if strain(pair[0]) <= 1 < strain(pair[1])][-1:]:
+        share = (aim - strain(low)) / (strain(high) - strain(low))
+        if (more := math.floor(share * (high.concurrency - low.concurrency))) > 0:
+            sizing.points.append(server.point(low.concurrency + more))
 
 
 def _notes(search: Search, best: ServingPoint) -> Iterator[str]:

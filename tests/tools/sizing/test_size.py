@@ -36,7 +36,7 @@ def test_the_first_point_has_the_most_tokens_within_the_limits(limited):
 
 def test_the_search_comes_near_the_most_users_that_keep_to_the_limits(limited):
     best = limited.points[0]
-    more = size(device=best.device, gpus=best.gpus, concurrency=round(1.3 * best.concurrency), max_tpot="15ms")
+    more = size(device=best.device, gpus=best.gpus, concurrency=round(1.03 * best.concurrency) + 1, max_tpot="15ms")
     assert not more.points[0].meets_limits
 
 
