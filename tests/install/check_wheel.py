@@ -28,7 +28,8 @@ found = {"files": app.selectbox("result").options, "pages": {}}
 for view in bundled("dashboard").glob("views/[!_]*.py"):
     app.switch_page(f"views/{view.name}").run()
     failures = [each.value for each in (*app.exception, *app.error)]
-    found["pages"][view.stem] = failures or bool(app.get("plotly_chart"))
+    drawn = [each for each in app.button if each.key == "search"] if view.stem == "size" else app.get("plotly_chart")
+    found["pages"][view.stem] = failures or bool(drawn)
 print(json.dumps(found))
 """
 SCRIPT = """
