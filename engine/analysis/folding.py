@@ -7,10 +7,10 @@ block's number, as `model.layers.*.mlp.up_proj`, since the name within a block d
 import re
 from collections.abc import Sequence
 
+from engine.graph.graph import SYNC_LAYER
 from engine.result.optimizer_steps import OPTIMIZER
 
 _ORDINAL = re.compile(r"~\d+$")
-_SYNC = "gradients"
 
 
 def role(name: str, layer: str | None) -> str:
@@ -33,14 +33,14 @@ def fold_key(name: str, layer: str | None) -> str:
         return re.sub(r"\d+", "*", _ORDINAL.sub("", name))
     if layer and is_block(layer) and name.startswith(layer):
         return starred(layer) + _ORDINAL.sub("", name.removeprefix(layer))
-    return role(_ORDINAL.sub("", name) if layer == _SYNC else name, layer)
+    return role(_ORDINAL.sub("", name) if layer == SYNC_LAYER else name, layer)
 
 
 def fold_name(names: Sequence[str], layer: str | None) -> str:
     """Name steps that have one key, given the first one's layer."""
     if layer == OPTIMIZER:
         return fold_key(names[0], layer)
-    if layer == _SYNC:
+    if layer == SYNC_LAYER:
         return _ORDINAL.sub("", names[0])
     return path_pattern(names) if is_block(layer) else role(names[0], layer)
 
