@@ -8,12 +8,12 @@ from dashboard import files, job_panel, url, widgets, workload_form
 from dashboard.jobs import Task
 from engine.base.errors import InputError, MachineError
 from engine.base.spellings import field_name
-from engine.base.training_fields import SPLIT_FIELDS, trains
+from engine.base.training_fields import RANK_FIELDS, trains
 from engine.base.weight_formats import WORKLOAD_DTYPES
 from engine.result.sizing import LATENCIES, Sizing
 from engine.runner.devices import DEFAULT_PROFILE
 from engine.simulate.catalogue import profile_names
-from engine.tools.sizing.request import MOST_TOKENS, Request, checked
+from engine.tools.sizing.request import DECIDED, MOST_TOKENS, Request, checked
 from engine.workload.loading import Reader
 from engine.workload.schema import Workload
 from engine.workload.transformer import Transformer
@@ -23,7 +23,6 @@ FIELDS = ("dtypes", "model_set")
 
 _USUAL_MODEL, _USUAL_PROMPT, _USUAL_OUTPUT = "llama3-8b-decode", 1024, 256
 _LIMITS = {"ttft": ("First token within", "500 ms"), "tpot": ("Each token within", "30 ms")}
-_DECIDED = ("mode", "batch", "seq_len")
 
 
 def draw(opened: Sizing | None) -> None:
@@ -104,11 +103,10 @@ def _task(request: Request, read: Reader, typed: str) -> tuple[Task, list[str]]:
     if request.prices and (lacking := [name for name in request.devices if name not in dict(request.prices)]):
         raise InputError(f"{lacking[0]} has no price; give one for every GPU, or for none")
     settings = workload_form.typed_settings(typed, ["dtype"])
-    if decided := next((key for key in settings if field_name(key) in _DECIDED), None):
+    if decided := next((key for key in settings if field_name(key) in DECIDED), None):
         raise InputError(f"other fields: {decided} follows from the tokens and the users; remove it")
     original, asked = read({}).workload, set(map(field_name, settings))
-    ways = [way for way in SPLIT_FIELDS if way != "sharding"]
-    unsplit = {way: 1 for way in ways if way not in asked and getattr(original, way, 1) != 1}
+    unsplit = {way: 1 for way in RANK_FIELDS if way not in asked and getattr(original, way, 1) != 1}
     reading = read(({"mode": "forward"} if trains(original) else {}) | unsplit | settings)
     workload = reading.workload
     checked(replace(request, workload=workload))
@@ -124,7 +122,7 @@ def _task(request: Request, read: Reader, typed: str) -> tuple[Task, list[str]]:
     options = (
         *(f"--{option}={value}" for option, value in values.items() if value),
         *(f"--price={name}={price}" for name, price in request.prices),
-        *(f"--set={way}={getattr(workload, way)}" for way in ways if way in asked),
+        *(f"--set={way}={getattr(workload, way)}" for way in RANK_FIELDS if way in asked),
     )
     aside = [f"Its {way}={getattr(original, way)} is set aside, since the search chooses the split." for way in unsplit]
     task = Task(f"Sizing of {workload.name}", "size", options, files.new_path(f"{workload.name}-sizing"), workload)

@@ -5,7 +5,7 @@ from typing import Any
 import streamlit as st
 
 from dashboard import url
-from engine.base.training_fields import SPLIT_FIELDS, TrainableFields
+from engine.base.training_fields import RANK_FIELDS, SHARDINGS, SPLIT_FIELDS, TrainableFields
 from engine.base.values import MAX_SIZE
 from engine.workload.programs.schema import Program
 from engine.workload.splits import ranks_of
@@ -14,8 +14,6 @@ TOGGLE = "split"
 PARAMETERS = (TOGGLE, *SPLIT_FIELDS)
 """These are the URL's parameters. All but the first are fields as `--set` names them."""
 
-_DEGREES = ("tensor", "expert", "pipeline", "data")
-
 
 def values(workload: TrainableFields, trains: bool) -> dict[str, Any]:
     """Draw a box for each field that applies, and return their values. An unsplit workload has them behind a toggle."""
@@ -23,11 +21,11 @@ def values(workload: TrainableFields, trains: bool) -> dict[str, Any]:
     with st.container(horizontal=True, gap="xsmall", vertical_alignment="bottom", width="content"):
         if ranks_of(workload).gpus == 1 and not url.toggle("Split over GPUs", TOGGLE, resets=SPLIT_FIELDS):
             return found
-        for way in _DEGREES:
-            own = getattr(workload, field := f"{way}_parallel", None)
-            if own and (way != "expert" or getattr(workload, "experts", None)):
-                found[field] = url.integer(f"{way.capitalize()} parallel", field, own, 1, MAX_SIZE, width=120)
+        for field in RANK_FIELDS:
+            own = getattr(workload, field, None)
+            if own and (field != "expert_parallel" or getattr(workload, "experts", None)):
+                found[field] = url.integer(field.replace("_", " ").capitalize(), field, own, 1, MAX_SIZE, width=120)
         if trains and not isinstance(workload, Program):
-            about, extents = "This is what the data-parallel ranks divide among them.", ("none", "optimizer", "full")
-            found["sharding"] = url.select("Sharding", "sharding", extents, workload.sharding, width=125, help=about)
+            about = "This is what the data-parallel ranks divide among them."
+            found["sharding"] = url.select("Sharding", "sharding", SHARDINGS, workload.sharding, width=125, help=about)
     return found

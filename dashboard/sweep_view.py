@@ -12,10 +12,11 @@ from dashboard.charts.sweep import FIGURES, figure_against
 from dashboard.style import duration, number
 from engine.analysis.breakdown import first_rows
 from engine.analysis.context import plain_fields
+from engine.base.training_fields import RANK_FIELDS
 from engine.base.units import size_text
 from engine.result.sweep import Point, Sweep
 from engine.tools.sweep.grid import OPTIONS
-from engine.tools.sweep.pareto import RANK_FIELDS, pareto_front
+from engine.tools.sweep.pareto import pareto_front
 from engine.tools.sweep.table import front_notes, fronts_in_turn, series_table, split_note, sweep_table, varied
 
 MAX_SERIES = 12

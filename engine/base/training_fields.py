@@ -11,8 +11,11 @@ from engine.base.values import Flag, Name, Size, choice, shown
 
 TRAIN = "train"
 TRAINING_FIELDS = ("optimizer", "master_weights", "recompute", "micro_batches", "lora")
+RANK_FIELDS = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
+"""These fields of a workload set how many GPUs it takes."""
+SHARDINGS = ("none", "optimizer", "full")
+SPLIT_FIELDS = (*RANK_FIELDS, "sharding")
 _SPLIT_DEFAULTS = {"expert_parallel": 1, "pipeline_parallel": 1, "data_parallel": 1, "sharding": "none"}
-SPLIT_FIELDS = ("tensor_parallel", *_SPLIT_DEFAULTS)
 
 
 def _patterns(value: Any) -> Any:
@@ -46,7 +49,7 @@ class TrainableFields(WorkloadFields):
     micro_batches: Size = 1
     lora: Annotated[Lora | None, BeforeValidator(_adapters)] = None
     data_parallel: Size = 1
-    sharding: Annotated[str, BeforeValidator(choice("none", "optimizer", "full"))] = "none"
+    sharding: Annotated[str, BeforeValidator(choice(*SHARDINGS))] = "none"
 
     @property
     def trains(self) -> bool:

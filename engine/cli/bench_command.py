@@ -9,7 +9,7 @@ from engine.base.errors import InputError, MachineError, WrongOutputError
 from engine.base.files import bundled, check_writable
 from engine.base.values import parse_gemm_dtype, shown
 from engine.cli.bench_report import notices, print_bench
-from engine.cli.output import csv_rows, deliver, drawn, new_path, print_notices
+from engine.cli.output import deliver, new_path, print_notices, rendered_rows
 from engine.cli.progress import shown_progress
 from engine.cli.unfinished import Unfinished
 from engine.result.benchmark import Bench, Row, summarise
@@ -57,14 +57,7 @@ def run_bench(shapes: str | None, ladder: bool, device: str, dtype: str | None, 
         if all(row.status == "skipped" for row in rows):
             raise MachineError(f"no shape can run: {rows[0].name}: {rows[0].note}")
         bench = so_far().model_copy(update={"groups": [] if ladder else summarise(rows)})
-        deliver(out, partial(unfinished.replace_with, bench), partial(_rendered, bench, style), notices(bench))
+        render = partial(rendered_rows, bench, bench.rows, style, partial(print_bench, bench))
+        deliver(out, partial(unfinished.replace_with, bench), render, notices(bench))
     if any(row.status == "wrong" for row in rows):
         raise WrongOutputError("a kernel's output is wrong; the notes say which")
-
-
-def _rendered(bench: Bench, style: str) -> str:
-    if style == "json":
-        return bench.model_dump_json(indent=1, ensure_ascii=True) + "\n"
-    if style == "csv":
-        return csv_rows([row.model_dump() for row in bench.rows])
-    return drawn(partial(print_bench, bench))

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel
+
 from engine.analysis.context import warning_lines
 from engine.base.errors import MachineError
 from engine.base.files import write_atomically
@@ -75,6 +77,15 @@ def rendered(result: Result, style: str, print_tables: Callable[[Result, "Consol
     if style == "csv":
         return step_csv(result.variants)
     return drawn(partial(print_tables, result))
+
+
+def rendered_rows(stored: BaseModel, rows: Sequence[BaseModel], style: str, draw: Callable[["Console"], None]) -> str:
+    """Return a stored file as JSON, its rows as CSV, or what `draw` prints."""
+    if style == "json":
+        return stored.model_dump_json(indent=1, ensure_ascii=True) + "\n"
+    if style == "csv":
+        return csv_rows([row.model_dump() for row in rows])
+    return drawn(draw)
 
 
 def csv_rows(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -10,7 +10,7 @@ from engine.base.files import check_writable
 from engine.base.values import shown
 from engine.cli.cells import Row
 from engine.cli.layout import Line
-from engine.cli.output import csv_rows, deliver, drawn, new_path
+from engine.cli.output import deliver, new_path, rendered_rows
 from engine.cli.screen import Part, Room, Screen, sentences, table
 from engine.cli.terminal import Terminal
 from engine.result.sizing import ServingPoint, Sizing, best_of_each_server, finding, latency_lines, point_row, question
@@ -49,7 +49,8 @@ def run_size(request: Request, terminal: Terminal, out: Path | None) -> None:
     if terminal.is_brief:
         terminal.deliver(out, sizing.save, partial(_screen, sizing), ("dashboard",))
     else:
-        deliver(out, sizing.save, partial(_rendered, sizing, terminal.style), sizing.notes)
+        render = partial(rendered_rows, sizing, sizing.points, terminal.style, partial(_print_all, sizing))
+        deliver(out, sizing.save, render, sizing.notes)
 
 
 def _screen(sizing: Sizing) -> Screen:
@@ -78,14 +79,6 @@ def _points(sizing: Sizing, title: str, points: list[ServingPoint], ranked: list
 def _cells(sizing: Sizing, points: Sequence[ServingPoint]) -> tuple[Row, list[Row]]:
     rows = [point_row(sizing, point) for point in points]
     return ["" if header == "note" else header for header in rows[0]], [[c or "" for c in r.values()] for r in rows]
-
-
-def _rendered(sizing: Sizing, style: str) -> str:
-    if style == "json":
-        return sizing.model_dump_json(indent=1, ensure_ascii=True) + "\n"
-    if style == "csv":
-        return csv_rows([point.model_dump() for point in sizing.points])
-    return drawn(partial(_print_all, sizing))
 
 
 def _print_all(sizing: Sizing, console: "Console") -> None:

@@ -103,9 +103,9 @@ class Sizing(Summarised, Record):
 
     def _summary(self) -> Summary:
         title = f"Sizing: {self.workload.get('name')}, {self.prompt:,} tokens in and {self.output:,} out, predicted"
-        rows = (point_row(self, point) for point in best_of_each_server(self))
+        servers = best_of_each_server(self)
         notes = [*([] if self.points[0].is_usable else [_shortfall(self)]), *self.notes]
-        return Summary(title, rows, len(best_of_each_server(self)), "servers", FIGURES, notes)
+        return Summary(title, (point_row(self, point) for point in servers), len(servers), "servers", FIGURES, notes)
 
 
 FIGURES = ("users", "first token", "per token", "tokens/s/GPU", "cost/1M", "memory")

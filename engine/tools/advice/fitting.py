@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from engine.base.training_fields import SHARDINGS
 from engine.base.units import size_text
 from engine.result.advice import FIT, Item
 from engine.result.parallel import gpu_count
@@ -14,7 +15,6 @@ from engine.tools.advice.trials import Changes, Trials, variant_of
 from engine.workload.programs.schema import Program
 from engine.workload.transformer import Transformer
 
-_SHARDINGS = ("none", "optimizer", "full")
 _TENSOR_RANKS = (2, 4, 8)
 _DATA_FACTORS = (2, 4, 8, 16, 32, 64)
 _OTHER_GPU = "use a GPU with more memory, or split the model over more GPUs"
@@ -61,7 +61,7 @@ def _tiers(model: Model) -> Iterator[tuple[list[Changes], bool]]:
     The mildest come first, and more GPUs last.
     """
     can_shard = not isinstance(model, Program)
-    further = _SHARDINGS[_SHARDINGS.index(model.sharding) + 1 :] if can_shard and model.data_parallel > 1 else ()
+    further = SHARDINGS[SHARDINGS.index(model.sharding) + 1 :] if can_shard and model.data_parallel > 1 else ()
     yield [{}, *({"sharding": each} for each in further)], True
     if training.can_drop_masters(model):
         yield [training.NO_MASTERS], False

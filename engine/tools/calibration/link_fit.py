@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from engine.graph.transfer import CollectiveName
 from engine.result.links import Curve, Library, LinkFit
 from engine.result.profile import COLLECTIVES, Interval, Score
+from engine.simulate.work import Floats
 from engine.tools.calibration.accuracy import FOLDS
+from engine.tools.calibration.fit import rounded
 
-Floats = NDArray[np.float64]
 Times = Mapping[int, float]
 """These are microseconds by the size in bytes."""
 
@@ -47,15 +47,11 @@ def fit_curve(series: Series, times: Times) -> Curve:
         rises, _ = nnls(np.vstack([design * weights[:, None], bends]), np.r_[logs * weights, np.zeros(len(bends))])
         weights = np.sqrt(_OUTLIER / np.maximum(np.abs(design @ rises - logs), _OUTLIER))
     fitted_us = _LEAST_US * np.exp(np.cumsum(rises))
-    knots = tuple((round(2**place), _rounded(time_us)) for place, time_us in zip(places, fitted_us, strict=True))
+    knots = tuple((round(2**place), rounded(time_us, 4)) for place, time_us in zip(places, fitted_us, strict=True))
     (size, time_us), (last_size, last_us) = knots[-2:]
     # The last two knots may be noisy, so their slope is held between the last one's mean rate and twice that.
     us_per_byte = np.clip((last_us - time_us) / (last_size - size), last_us / last_size / 2, last_us / last_size)
-    return Curve(**series._asdict(), gbs=_rounded(1e-3 / us_per_byte), knots=knots)
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.4g}")
+    return Curve(**series._asdict(), gbs=rounded(1e-3 / us_per_byte, 4), knots=knots)
 
 
 def held_out_ratios(series: Series, times: Times) -> Floats:
@@ -70,7 +66,7 @@ def held_out_ratios(series: Series, times: Times) -> Floats:
 
 def _interval(ratios: Floats) -> Interval:
     low, high = np.quantile(ratios, [0.05, 0.95], method="weibull")
-    return Interval.clipped(min(_rounded(low), _rounded(1 / _NARROWEST)), max(_rounded(high), _NARROWEST))
+    return Interval.clipped(min(rounded(low, 4), rounded(1 / _NARROWEST, 4)), max(rounded(high, 4), _NARROWEST))
 
 
 def fit_links(

@@ -21,7 +21,7 @@ MOST_TOKENS, MOST_GPUS, MOST_USERS, MOST_VALUES = 1 << 22, 1024, 1 << 20, 256
 
 _TIME = re.compile(r"(.*?)\s*(us|µs|μs|ms|s)")
 _UNITS_US = {"ms": 1e3, "s": 1e6}
-_DECIDED = {
+DECIDED = {
     "mode": "a server runs both prefill and decode",
     "batch": "give --concurrency instead",
     "seq_len": "give --prompt and --output instead",
@@ -75,8 +75,8 @@ def checked(request: Request) -> Search:
     targets = _targets(request.devices)
     asked = Question(prompt, output, *limits, _prices(request.prices, list(targets.profiles)))
     settings = parse_settings(request.settings)
-    if decided := next((key for key in settings if field_name(key) in _DECIDED), None):
-        raise InputError(f"--set {decided}: cannot be set for a sizing; {_DECIDED[field_name(decided)]}")
+    if decided := next((key for key in settings if field_name(key) in DECIDED), None):
+        raise InputError(f"--set {decided}: cannot be set for a sizing; {DECIDED[field_name(decided)]}")
     read = reader(request.workload)
     _served(read(settings).workload)
     reading = read(settings | {"seq_len": prompt + output})  # which notes a model that has fewer positions

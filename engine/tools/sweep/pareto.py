@@ -9,10 +9,8 @@ from functools import cached_property
 from itertools import groupby
 from operator import neg
 
+from engine.base.training_fields import RANK_FIELDS
 from engine.result.sweep import Point
-
-RANK_FIELDS = ("tensor_parallel", "expert_parallel", "pipeline_parallel", "data_parallel")
-"""These fields of a workload set how many GPUs it takes."""
 
 _THROUGHPUTS = ("tokens_per_s", "samples_per_s")
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from engine.base.training_fields import RANK_FIELDS
 from engine.result.parallel import UNTIMED
 from engine.result.sweep import Sweep
 from engine.tools.sweep.grid import OPTIONS
-from engine.tools.sweep.pareto import RANK_FIELDS, pareto_front
+from engine.tools.sweep.pareto import pareto_front
 
 if TYPE_CHECKING:
     import pandas as pd
