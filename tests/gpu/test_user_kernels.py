@@ -168,6 +168,13 @@ def test_prints_declines_and_declared_sums_in_a_benchmark(tmp_path):
     assert (chatty[0].accumulate, declared[0].accumulate) == ("fp32", "fp16") and declared[0].error > chatty[0].error
 
 
+@pytest.mark.alone
+def test_the_child_and_its_parent_do_not_take_each_other_for_another_process(tmp_path):
+    status, _, err = command(tmp_path, "bench", "shapes.csv", *kernels("honest"))
+    assert status == 0, err
+    assert "Another process" not in " ".join(Bench.load(tmp_path / "out.json").warnings)
+
+
 def test_a_model_runs_on_the_function_and_says_where_it_does_not(tmp_path):
     backends = f"cublaslt,{CUPY}:chatty,{CUPY}:changes_w"
     status, out, err = command(
@@ -224,3 +231,14 @@ def test_training_and_programs_run_on_a_function(loaded, trains):
     (variant,) = gemmscope.profile(workload, backend=own).variants
     ran = {step.phase for step in variant.steps if step.backend == "with_torch.py:honest"}
     assert variant.status == "ok" and variant.time_us and ran == {"forward"} and variant.error < 0.05
+
+
+def test_int4_weights_are_dequantised_for_the_function(loaded):
+    own = loaded(f"{TORCH}:honest").library.loaded.call
+    sizes = {"layers": 1, "hidden": 256, "heads": 4, "kv_heads": 2, "ffn": 512, "vocab": 512, "seq_len": 64}
+    workload = gemmscope.load("llama3-8b-int4", batch=4, **sizes)
+    vendor, variant = gemmscope.profile(workload, backend=["cublaslt", own], fusion="framework").variants
+    assert [step.name for step in variant.steps] == [step.name for step in vendor.steps]
+    assert sum("dequantise" in step.kind for step in variant.steps) == 4
+    assert sum(step.backend == "with_torch.py:honest" for step in variant.steps) == 5
+    assert variant.status == "ok" and variant.time_us and variant.error == pytest.approx(vendor.error, rel=0.05)
