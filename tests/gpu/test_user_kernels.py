@@ -168,13 +168,6 @@ def test_prints_declines_and_declared_sums_in_a_benchmark(tmp_path):
     assert (chatty[0].accumulate, declared[0].accumulate) == ("fp32", "fp16") and declared[0].error > chatty[0].error
 
 
-@pytest.mark.alone
-def test_the_child_and_its_parent_do_not_take_each_other_for_another_process(tmp_path):
-    status, _, err = command(tmp_path, "bench", "shapes.csv", *kernels("honest"))
-    assert status == 0, err
-    assert "Another process" not in " ".join(Bench.load(tmp_path / "out.json").warnings)
-
-
 def test_a_model_runs_on_the_function_and_says_where_it_does_not(tmp_path):
     backends = f"cublaslt,{CUPY}:chatty,{CUPY}:changes_w"
     status, out, err = command(

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from engine.backends.hgemm import BACKEND
+from engine.cli import bench_command
 from engine.result.benchmark import Bench, summarise
+from engine.runner.function_child import FunctionChild
 from engine.tools.bench.cases import bench_cases, case_row
 from engine.tools.bench.training_cases import training_cases
 from engine.workload.loading import load
@@ -76,6 +78,23 @@ def test_a_functions_rows_follow_ours_whatever_it_prints(bench):
     ours, fine, _ = saved["groups"]
     assert (ours["mean_ratio"], fine["shapes"], fine["timed"], fine["losses"]) == (pytest.approx(1.5), 5, 4, 2)
     assert (fine["mean_ratio"], fine["mean_hgemm_ratio"]) == pytest.approx((1.0, 0.5))
+
+
+def test_the_gpu_is_opened_only_once_the_child_has_left_it(bench, monkeypatch):
+    """Otherwise each would warn that another process was there."""
+    children, running, open_gpu = [], [], bench_command.open_gpu
+
+    def child(*arguments):
+        children.append(FunctionChild(*arguments))
+        return children[-1]
+
+    def opened(index):
+        running.extend(each.is_running for each in children)
+        return open_gpu(index)
+
+    monkeypatch.setattr("engine.tools.bench.function_rows.FunctionChild", child)
+    monkeypatch.setattr(bench_command, "open_gpu", opened)
+    assert bench("fine")[0] == 0 and running == [False]
 
 
 def test_the_report_has_the_figures_and_says_what_was_declared_and_skipped(bench):
