@@ -9,6 +9,8 @@ from engine.base.progress import silent
 from engine.passes.precision import decompose
 from engine.result.measurements import Measurements
 from engine.runner.assemble import assemble
+from engine.simulate.catalogue import shipped
+from engine.simulate.simulator import Simulator
 from tests.helpers import ROOT, distance, float64_values
 
 pytestmark = pytest.mark.gpu
@@ -89,6 +91,19 @@ def test_a_calibration_gains_pytorchs_kernels(measurer, executor, module):
     added = run.steps[len(before.steps) :]
     assert len(added) > 30 and all(step.work.eager and step.kernels for step in added) and run.notes == before.notes
     assert 1 < run.host.call_us["torch_convolution"] < 1000 and run.environment["torch"] in torch.__version__
+
+
+@pytest.mark.alone
+def test_a_calibration_predicts_the_hosts_time_that_a_run_measures(measurer, module):
+    from engine.tools.calibration.torch_calibrator import with_torch_calls
+
+    plan = measurer.plan(decompose(gemmscope.load(f"{ROOT}/examples/model.py:build")), "torch", "eager")
+    measured_us = measurer.time(plan, silent).host_time_us
+    before = Measurements.load(ROOT / "calibration" / "h100-5.measurements.json")
+    with measurer.context.active():
+        host = with_torch_calls(before, seconds=8, seed=0, progress=silent).host
+    simulator = Simulator(shipped("h100").model_copy(update={"host": host}), has_one_stream=True)
+    assert simulator.host_us(plan) == pytest.approx(measured_us, rel=0.3)
 
 
 def test_a_whole_run_has_every_variant_with_its_error(module):

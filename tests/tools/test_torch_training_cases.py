@@ -1,5 +1,6 @@
 """The calibration's cases of PyTorch's training."""
 
+import time
 from itertools import islice
 
 import pytest
@@ -33,3 +34,20 @@ def test_the_smallest_call_of_each_operator_runs_on_the_timers_operands(calls, m
     for op in smallest.values():
         if op.dtype.bits == 32 or "norm" not in op.target:  # the CPU keeps a norm's statistics in its input's dtype
             assert timer.prepared(op).host_us > 0
+
+
+def test_the_hosts_time_leaves_out_the_profilers(calls, monkeypatch):
+    monkeypatch.setattr("engine.tools.calibration.torch_timer._POOL_BYTES", 1 << 22)
+    timer = TorchTimer("cpu")
+    call = timer.prepared(min(calls, key=lambda op: sum(each.base.size for each in (*op.inputs, *op.results))))
+    function, marks = call.function, []
+
+    def slow_profiler(work):
+        call.function = lambda **arguments: time.sleep(0.1) or function(**arguments)
+        work(lambda: marks.append([]))
+        call.function = function
+        return marks
+
+    monkeypatch.setattr("engine.tools.calibration.torch_timer.activities", slow_profiler)
+    (found,) = timer.times([call])
+    assert marks and 0 < found.host_us < 1e5

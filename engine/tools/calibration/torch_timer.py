@@ -42,7 +42,6 @@ class TorchTimer:
     def times(self, calls: Sequence[BoundCall]) -> list[CallTime]:
         """The calls take turns in groups, as a layer's do. One that is repeated at once finds its code in the cache."""
         order = [place for group in blocks(len(calls), _TURNS) for place in [*range(len(calls))[group]] * _TIMED_CALLS]
-        host_us: list[list[float]] = [[] for _ in calls]
         launched: list[list[list[Activity]]] = [[] for _ in calls]
 
         def work(mark: Mark) -> None:
@@ -51,15 +50,25 @@ class TorchTimer:
                 mark()
                 calls[place].run(storages)
                 mark()
-                host_us[place].append(calls[place].host_us)
                 del storages
 
+        host_us = self._host_us(calls, order)
         for place, group in zip(order, activities(work)[1::2], strict=True):
             launched[place].append(group)
         return [
-            CallTime(median(sum(each.time_us for each in one) for one in own), own[-1], median(spent_us))
+            CallTime(median(sum(each.time_us for each in one) for one in own), own[-1], spent_us)
             for own, spent_us in zip(launched, host_us, strict=True)
         ]
+
+    def _host_us(self, calls: Sequence[BoundCall], order: Sequence[int]) -> list[float]:
+        """Time the host as a run does: without the profiler, and never with so much queued that a launch blocks."""
+        spent_us: list[list[float]] = [[] for _ in calls]
+        for part in blocks(len(order), _TURNS):
+            for place in order[part]:
+                calls[place].run(self._storages(calls[place].op))
+                spent_us[place].append(calls[place].host_us)
+            torch.get_device_module(self._device).synchronize()
+        return list(map(median, spent_us))
 
     def _storages(self, op: TorchCall) -> list[Any]:
         """What a call updates is kept out of the pool and positive, as a variance must be."""
