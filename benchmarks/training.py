@@ -2,6 +2,7 @@
 
 Both are CUDA graphs of the whole step, with the same weights, tokens and AdamW. Their gradients are compared first.
 Our memory is all that the step allocates, with its workspaces, and PyTorch's is its `max_memory_allocated`.
+The manual's table is built from `h100_compiled_training.json`, which is a list of what this prints.
 """
 
 import json

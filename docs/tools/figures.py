@@ -30,6 +30,8 @@ _BENCHMARKS = {
     "h100_training": "training",
     "h100_other_training": "other training",
 }
+_COMPILED_MODELS = {"gpt2-medium-train": "GPT-2 medium, 8 x 1024", "llama3-1b-lora": "Llama 3.2 1B, 4 x 2048"}
+_HOST_BOUND = 1.5  # a pass whose wall time is this many times its kernels' waits for the host
 
 
 def _bench(name: str) -> Bench:
@@ -95,6 +97,33 @@ def _against_pytorch() -> Iterator[str]:
     yield table(("Workload", *(f"`{name}`" for name in names), "Speedup"), rows)
 
 
+def _compiled_training() -> Iterator[str]:
+    figures = (
+        ("time in bursts", "burst_us", "{:.1f} ms", 1e3),
+        ("under continuous load", "sustained_us", "{:.1f} ms", 1e3),
+        ("peak memory", "memory_bytes", "{:.2f} GiB", 2**30),
+    )
+    rows = []
+    for run in _kept("h100_compiled_training"):
+        for place, (title, field, form, unit) in enumerate(figures):
+            ours, theirs = (run[name][field] / unit for name in ("best/full/bf16", "torch.compile"))
+            model = "" if place else _COMPILED_MODELS[run["workload"]]
+            rows.append((model, title, form.format(ours), form.format(theirs), f"{theirs / ours:.2f}"))
+    yield table(("Model", "Figure", "`best/full`", "`torch.compile`", "Ratio"), rows)
+
+
+def _host_times() -> Iterator[str]:
+    rows = []
+    for trains, what in ((False, "Forward passes"), (True, "Training steps")):
+        ratios = [
+            ours.host_time_us / real["wall_us"]
+            for _, real, ours in eager.predictions(trains, "h100")
+            if ours.host_time_us and real["wall_us"] > _HOST_BOUND * real["time_us"]
+        ]
+        rows.append((what, len(ratios), *(f"{each(ratios):.2f}" for each in (statistics.median, min, max))))
+    yield table(("Predicted host's time over measured wall time", "Cases", "Median", "Least", "Most"), rows)
+
+
 def _dtypes() -> Iterator[str]:
     variants = engine.Result.load(_KEPT / "h100_precision.json").variants
     shapes = [f"{step.gemm.m}x{step.gemm.n}x{step.gemm.k}" for step in variants[0].steps if step.gemm]
@@ -150,12 +179,14 @@ def _whole_models() -> Iterator[str]:
 TABLES: dict[str, Callable[[], Iterable[str]]] = {
     "against_pytorch": _against_pytorch,
     "bench_screen": _bench_screen,
+    "compiled_training": _compiled_training,
     "drawn_shapes": lambda: [drawn.table(_KEPT / "h100_other_shapes.json")],
     "dtypes": _dtypes,
     "eager": lambda: [eager.table()],
     "eager_training": lambda: [eager.table(True)],
     "emulation": emulation.table,
     "fp8_models": _fp8_models,
+    "host_times": _host_times,
     "ladder": _ladder,
     "llmq": llmq.table,
     "losses": _losses,

@@ -33,7 +33,7 @@ def test_the_first_page_says_where_berts_time_goes_what_fusion_saves_and_what_bf
     assert dashboard.cards["fusion"][0].startswith(f"{1 + beyond_us / fp16.steps_time_us:.2f}x faster")
     assert says(fp16.id, time_text(beyond_us), "on our kernels", time_text(saved_us), "no fusion")
     assert says(bf16.id, f"{fp16.time_us / bf16.time_us:.2f}x faster", f"{bf16.error / fp16.error:.1f}x")
-    assert not says("bf16", "noise")
+    assert fp16.time_us < 1.02 * bf16.time_us and says(bf16.id, "than fp16", "within noise")
 
     cards = dashboard.choose(variant="hgemm/epilogues/bf16").cards
     assert cards["time"][0] == time_text(variant_of(bert, "hgemm/epilogues/bf16").time_us)

@@ -172,7 +172,7 @@ def test_a_sweep_starts_over_into_a_new_file(page, stand_in):
     del sweep.points[3:]
     (page.results / "cut.json").write_text(sweep.model_dump_json())
     page.start().click("restart")
-    assert stand_in.call() == ["sweep", "--over=batch=1,2,4,8,16,32,64", "--over=dtype=fp16,bf16", "--over=device=cuda"]
+    assert stand_in.call() == ["sweep", "--over=batch=1,2,4,8,16,32,64", "--over=device=cuda", "--over=dtype=fp16,bf16"]
     assert stand_in.end(RECORDED_SWEEP).url["result"] == "sweeps/cut.json"
     assert len(load_sweep(page.results / "cut.json").points) == 3
 

@@ -20,7 +20,7 @@ def sweep_of_two_gpus():
     sweep = load_sweep(RECORDED_SWEEP)
     sweep.axes = {"device": ["cuda", "cuda:1"]} | {key: sweep.axes[key] for key in ("batch", "dtype")}
     sweep.devices["cuda:1"] = sweep.devices["cuda"].model_copy(update={"gpu": "a small GPU"})
-    sweep.points[2].time_us *= 10  # which takes it off the front that all the recorded points are on
+    sweep.points[2].time_us *= 10  # which takes it off the front
     sweep.points[2].tokens_per_s /= 10
     for point in list(sweep.points):
         slower = {"time_us": 3 * point.time_us, "tokens_per_s": point.tokens_per_s / 3}
@@ -31,7 +31,8 @@ def sweep_of_two_gpus():
 def test_a_stored_sweep_has_a_front_for_each_device_in_its_table_and_chart(dashboard):
     (dashboard.results / "sweep.json").write_text(sweep_of_two_gpus().model_dump_json())
     table = dashboard.start().choose(result="sweep.json").tables["sweep"]
-    assert list(table["front"] == "yes") == 2 * [index != 2 for index in range(14)]
+    off_front = (2, 9)  # at batch 16, bf16 was measured slower than fp16, and has more error
+    assert list(table["front"] == "yes") == 2 * [index not in off_front for index in range(14)]
     lines = dashboard.traces("Time, measured")
     for (device, dtype), rows in table.groupby(["device", "dtype"]):
         symbols = lines[f"{device}, {dtype}"]["marker"]["symbol"]

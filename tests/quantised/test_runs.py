@@ -98,7 +98,7 @@ def test_the_bundled_gpt_oss_has_its_checkpoints_size():
 
 def test_a_list_has_a_screen_and_advice(cli):
     status, out, _ = cli("run", "gemm", "--dtype", "int8", "--device", "h100", "--no-error")
-    assert status == 0 and "(lm_head), to save" in " ".join(out.split())
+    assert status == 0 and "(lm_head.dequantise and 1 more), to save" in " ".join(out.split())
     status, out, _ = cli("advise", "gemm", "--dtype", "int8", "--device", "h100")
     assert status == 0 and "pad n from 50257" in out and "run this misaligned GEMM on hgemm" in out  # a near tie
 

@@ -144,7 +144,7 @@ def test_padding_recovers_what_the_ranking_says():
     """The trace has each misaligned linear layer, and the same padded. The manual states these bounds."""
     ranking = imported(RECORDED / "linears.json.gz").variants[0].recoverable
     observed = {sizes(entry.gemm): entry.observed_us for entry in ranking}
-    assert Counter(entry.cause for entry in ranking) == {"alignment": 7, "slow kernel": 4, None: 133}
+    assert Counter(entry.cause for entry in ranking) == {"alignment": 7, "slow kernel": 4, "wave tail": 1, None: 132}
     for entry in ranking[:7]:
         gained_us = entry.observed_us - observed[sizes(entry.nearby)]
         assert 0.8 * gained_us < entry.recoverable_us / entry.count < 1.01 * gained_us

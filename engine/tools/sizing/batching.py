@@ -31,9 +31,9 @@ class Engines:
     """It has this many more, times the share of the server's time that prefills take."""
 
 
-ENGINES = Engines(layer_us=37.4, launch_us=725, ahead=0.57, ahead_when_busy=0.75)
-TPOT_INTERVALS = {"dense": Interval(low=0.69, high=1.2), "experts": Interval(low=0.75, high=1.73)}
-TTFT_INTERVALS = {"dense": Interval(low=0.42, high=5.0), "experts": Interval(low=0.64, high=2.4)}
+ENGINES = Engines(layer_us=39.0, launch_us=727, ahead=0.57, ahead_when_busy=0.78)
+TPOT_INTERVALS = {"dense": Interval(low=0.69, high=1.2), "experts": Interval(low=0.76, high=1.74)}
+TTFT_INTERVALS = {"dense": Interval(low=0.42, high=5.1), "experts": Interval(low=0.63, high=2.4)}
 """90% of the real servers that were left out of a fit lie within these."""
 
 
