@@ -89,7 +89,8 @@ def check_layers(dashboard, result, variant, source):
         assert list(layers[field]) == pytest.approx([getattr(layer, field) for layer in variant.layers])
     assert list(layers["share"]) == pytest.approx(list(100 * layers["time_us"] / variant.steps_time_us))
     slowest, worst = (max(variant.layers, key=attrgetter(field)) for field in ("time_us", "error"))
-    assert dashboard.says(slowest.name, time_text(slowest.time_us), worst.name, f"{worst.error:.1e}")
+    first_tied = next(layer for layer in variant.layers if layer.time_us >= 0.97 * slowest.time_us)
+    assert dashboard.says(first_tied.name, time_text(slowest.time_us), worst.name, f"{worst.error:.1e}")
     steps = dashboard.tables["steps"]
     assert (steps["total_us"].sum(), steps["share"].sum()) == pytest.approx((variant.steps_time_us, 100))
     assert steps["roofline_share"].max() == pytest.approx(100 * max(step.roofline_share for step in distinct))
