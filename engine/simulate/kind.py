@@ -38,6 +38,8 @@ class Kind:
     """A calibration has cases of the kind. Without any, only a table of others' times can fit it."""
     is_rough: bool = False
     """The library picks among kernels that its physics cannot tell apart, so much is left to its trees."""
+    is_detailed: bool = False
+    """Its physics misses a few regions by much, so its trees follow single steps as closely as those of PyTorch's."""
     is_judged_by_length: bool = False
     """Its long steps miss by less than its brief ones in every regime, so its intervals go by that."""
     least_outside: Interval | None = None

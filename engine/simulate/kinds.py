@@ -169,6 +169,7 @@ KINDS = {
         _FP8,
         nears_peak=True,
         dtype="fp8",
+        is_detailed=True,
     ),
     "fp8_row": Kind("fp8_row GEMMs", _vendor(dtype="fp8_row"), FP8_ROW_TILES.parts, _FP8, dtype="fp8_row"),
     "fp8_row_fast": Kind(
@@ -177,6 +178,7 @@ KINDS = {
         FP8_ROW_TILES.parts,
         _FP8,
         dtype="fp8_row",
+        is_detailed=True,
     ),
     "fp8_block": Kind(
         "fp8_block GEMMs", _vendor(dtype="fp8_block"), fp8_block_parts, _FP8 | BLOCK_SCALED, dtype="fp8_block"

@@ -232,13 +232,14 @@ def fit_kind(kind: str, constants: Constants, steps: Steps, offsets: Mapping[int
     levelling = np.array([offsets.get(run, 0.0) for run in steps.runs]) * (parts.memory_us / parts.time_us) ** 2
     sizes = ("m", "n", "k", "batch", "nbytes", "flops") if work.flops.any() else ("nbytes",)
     is_eager, misses = bool(work.eager.all()), np.log(steps.times_us / parts.time_us) - levelling
+    is_detailed = is_eager or KINDS[kind].is_detailed
     return Fit.model_validate({
         "constants": constants,
         "interval": UNSURE,
         "ranges": {size: [rounded(end(getattr(work, size)), 3) for end in (np.min, np.max)] for size in sizes},
         "seen": {label: np.unique(getattr(work, label)).tolist() for label in ("backend", "dtype")},
         "kernels": fit_kernels(columns, _leaves(steps), is_eager) if steps.kernels.all() else None,
-        "correction": fit_correction(columns, misses, is_eager, is_on_grid, KINDS[kind].is_rough),
+        "correction": fit_correction(columns, misses, is_detailed, is_on_grid, KINDS[kind].is_rough),
     })  # fmt: skip
 
 
