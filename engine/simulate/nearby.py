@@ -45,11 +45,6 @@ class GemmCall(NamedTuple):
         return cls(shape.m, shape.n, shape.k, shape.batch, shape.trans_x, shape.trans_w, dtype, tuple(ops))
 
     @property
-    def has_quantised_weights(self) -> bool:
-        """The kernel expands its weights as it reads them. A call does not say from what, so it is not predicted."""
-        return "dequantise" in self.ops
-
-    @property
     def rows(self) -> dict[str, str]:
         """The size that gives the length of each operand's rows."""
         return {"x": "m" if self.trans_x else "k", "w": "n" if self.trans_w else "k", "y": "n"}

@@ -55,11 +55,17 @@ class _Option(NamedTuple):
     high_us: float
 
 
-def ranked(steps: Sequence[StepResult], folds: Sequence[CallGroup], simulator: Simulator | None) -> list[Recoverable]:
-    """Rank every GEMM that has a shape. One that cannot be simulated has its observed time and at most a cause.
+def can_predict(call: GemmCall, groups: int | None, simulator: Simulator | None) -> bool:
+    """Tell whether the simulator has the call's dtype, and the trace says enough of the call.
 
-    A grouped GEMM is not predicted, since its time depends on its groups' sizes, which no trace has.
+    No trace has the sizes of a grouped GEMM's groups, or the format of the weights that a kernel dequantises.
     """
+    is_plain = not groups and "dequantise" not in call.ops
+    return is_plain and simulator is not None and call.dtype in simulator.profile.specs.peak_tflops
+
+
+def ranked(steps: Sequence[StepResult], folds: Sequence[CallGroup], simulator: Simulator | None) -> list[Recoverable]:
+    """Rank every GEMM that has a shape. One that cannot be simulated has its observed time and at most a cause."""
     groups: defaultdict[_Key, Calls] = defaultdict(list)
     for step, fold in zip(steps, folds, strict=True):
         if (gemm := step.gemm) and step.time_us and (owner := fold.call.scope.owner) and owner.shape:
@@ -68,8 +74,7 @@ def ranked(steps: Sequence[StepResult], folds: Sequence[CallGroup], simulator: S
                 backend=backend, x=owner.shape.x, w=owner.shape.w
             )
             groups[_Key(call, _is_unaligned_view(call, step.kernel_names or ()), step.groups)].append((step, fold))
-    known = simulator.profile.specs.peak_tflops if simulator else {}
-    plain = (key for key in groups if not (key.groups or key.call.has_quantised_weights) and key.call.dtype in known)
+    plain = (key for key in groups if can_predict(key.call, key.groups, simulator))
     costliest = nlargest(MAX_PREDICTED, plain, key=lambda key: sum(f.calls * f.time_us for _, f in groups[key]))
     options = {key.call: [key.call, *nearby(key.call)] for key in costliest}
     found = iter(

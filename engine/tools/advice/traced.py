@@ -14,7 +14,7 @@ from engine.simulate.nearby import VECTOR_BYTES, GemmCall
 from engine.simulate.simulator import Simulator
 from engine.tools.advice.precision import TF32_CAUSE
 from engine.tools.advice.waiting import waiting_items
-from engine.traces.ranking import TRACING_US
+from engine.traces.ranking import TRACING_US, can_predict
 
 _TF32_SPEEDUP = 3.0
 """The speedup assumed for a GEMM of unknown shape. TF32's peak is about 8 times fp32's on an A100 or an H100."""
@@ -58,11 +58,10 @@ def _ranked(entry: Recoverable, cause: str, change: str, saved_us: float) -> Ite
 
 
 def _call(step: StepResult, simulator: Simulator | None) -> GemmCall | None:
-    gemm = step.gemm
-    if not gemm or step.groups or not simulator or step.dtype not in simulator.profile.specs.peak_tflops:
+    if not step.gemm:
         return None
-    call = GemmCall.of(gemm, step.dtype, step.ops)
-    return None if call.has_quantised_weights else call
+    call = GemmCall.of(step.gemm, step.dtype or "", step.ops)
+    return call if can_predict(call, step.groups, simulator) else None
 
 
 def _fusions(unfused: Sequence[Unfused], steps: dict[str, StepResult], simulator: Simulator | None) -> Iterator[Item]:
