@@ -41,6 +41,7 @@ test-gpu-quick: $(DEV_READY)
 memcheck: $(DEV_READY)
 	GEMMSCOPE_REQUIRE_GPU=1 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 \
 		$(BIN)/python -m pytest tests/gpu/test_hgemm.py tests/gpu/test_hgemm_weights.py \
+		tests/gpu/test_hgemm_spread.py::test_every_spread_tile_at_the_edges \
 		tests/gpu/test_hgemm_in_models.py::test_the_kernel_for_few_rows \
 		tests/gpu/test_hgemm_in_models.py::test_a_norm_in_the_epilogue \
 		tests/gpu/test_caches_and_blocks.py::test_our_decode_attention \

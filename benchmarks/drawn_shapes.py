@@ -15,7 +15,7 @@ from typing import Any
 from engine.tools.bench.cases import Case, bench_cases
 from engine.workload.schema import GemmList
 
-COUNTS = {"square": 6, "model": 10, "fused": 8, "decode": 4, "ragged": 1}
+COUNTS = {"square": 6, "model": 20, "fused": 20, "decode": 6, "ragged": 2}
 
 _SIDES, _DECODED_TOKENS, _TOKENS = (512, 8192), (1, 128), (129, 16384)
 _SIDE_STEP, _PADDED_TOKENS = 64, 128

@@ -4,6 +4,7 @@ import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -14,6 +15,7 @@ from engine.backends.hgemm.ladder import RUNGS
 from engine.backends.hgemm.launches import KERNELS as HGEMM_KERNELS
 from engine.backends.hgemm.launches import hgemm_recipe, mma_launch
 from engine.backends.hgemm.mma_tiles import MMA_TILES
+from engine.backends.hgemm.spread_tiles import MOST_SPLITS, SPREAD_TILES
 from engine.backends.hgemm.wgmma_tiles import BACKWARD_TILES, RANK_TILES, SHARING_SPLIT_TILES, WGMMA_TILES
 from engine.base.dtypes import DTYPES, FP16
 from engine.base.weight_formats import FP8_BLOCK
@@ -240,6 +242,17 @@ def test_forward_tiles_never_spill(epilogue, quarter):
     tiles = [tile for tile in FORWARD_TILES if tile.can_run(step, step.gemm)]
     assert len(tiles) > 40 if epilogue else len(tiles) == len(FORWARD_TILES)
     assert_no_spills(step, tiles[quarter::4])
+
+
+@pytest.mark.parametrize("splits", [case(splits, slow=splits > 2) for splits in range(2, MOST_SPLITS + 1)])
+def test_spread_tiles_never_spill(splits):
+    gradient = partial(training_step, "gemm", "bf16", 384, 512, 4096, trans_x=True, trans_w=True)
+    steps = [gemm_step("hgemm", "bf16", m=300, n=512, k=4096, epilogue=use) for use in FORWARD_USES[:4]]
+    for step in (*steps, *map(gradient, ("", "accumulate", "accumulate_fp32", "bias_grad"))):
+        tiles = [replace(tile, splits=splits) for tile in SPREAD_TILES if tile.splits <= splits]
+        able = [tile for tile in tiles if tile.can_run(step, step.gemm) and not tile.has_ragged_b(step.gemm)]
+        assert len(able) >= 5
+        assert_no_spills(step, able)
 
 
 TRAINING_USES = [

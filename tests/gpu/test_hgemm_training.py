@@ -37,6 +37,7 @@ LISTED = [
     ("bias_grad", "bf16", WGRAD, (3072, 1024, 8192)),
     ("bias_grad", "fp16", WGRAD, (768, 768, 8192)),
     ("", "fp16", WGRAD, (3072, 768, 8192)),
+    ("accumulate_fp32", "bf16", WGRAD, (640, 2048, 13824)),
     ("", "fp16", WGRAD, (16, 2048, 8192)),
     ("bias_grad", "bf16", WGRAD, (3072, 768, 8192)),
     ("accumulate_fp32", "bf16", WGRAD, (2048, 16, 8192)),

@@ -9,12 +9,14 @@ from engine.backends.hgemm import loads
 from engine.backends.hgemm.forward_tiles import FORWARD_TILES
 from engine.backends.hgemm.launches import hgemm_recipe, tile_order
 from engine.backends.hgemm.mma_tiles import MMA_TILES, MmaTile
+from engine.backends.hgemm.spread_tiles import SPREAD_TILES
 from engine.backends.hgemm.tile_choice import GpuLimits, shortlist
 from engine.backends.hgemm.wgmma_tiles import WGMMA_TILES, WgmmaTile
 from engine.cuda.launch import TensorMap
 from tests.helpers import gemm_step
 
 H100, L40S = GpuLimits(90, 132, 227 << 10), GpuLimits(89, 142, 99 << 10)
+SPREAD = {"m": 384, "n": 2048, "k": 24576}
 SIZES = st.one_of(st.integers(1, 70), st.integers(1, 3000).map(lambda size: 8 * size), st.integers(1, 60_000))
 
 
@@ -24,7 +26,7 @@ def listed(chip=H100, **row):
 
 
 def test_names_tell_tiles_apart():
-    names = [tile.name for tile in (*MMA_TILES, *WGMMA_TILES, *FORWARD_TILES)]
+    names = [tile.name for tile in (*MMA_TILES, *WGMMA_TILES, *FORWARD_TILES, *SPREAD_TILES)]
     assert len(set(names)) == len(names)
 
 
@@ -54,6 +56,27 @@ def test_one_wave_races_both_orders_and_many_waves_keep_their_bands():
     one, many = listed(m=1536, n=1536, k=1536), listed(m=8192, n=8192, k=8192)
     assert {tile.order for tile in one if replace(tile, order=one[0].order) == one[0]} == {"rows", "columns"}
     assert {tile.order for tile in many} == {"bands"} and len(many) < len(one) <= 13
+
+
+@pytest.mark.parametrize("layout", [{}, {"trans_x": True, "trans_w": True}], ids=["forward", "gradient"])
+def test_a_long_k_under_a_small_output_is_spread_over_nearly_all_the_sms(layout):
+    step = gemm_step("hgemm", **SPREAD, **layout)
+    tiles = [tile for tile in shortlist(step, step.gemm, H100) if tile.spread]
+    assert tiles and all(120 <= tile.blocks(step, step.gemm) <= 132 for tile in tiles)
+    for recipe in (hgemm_recipe(step, step.gemm, tile) for tile in tiles):
+        assert recipe.launches[0].cluster <= 2 and 384 * 2048 * 4 < recipe.scratch_bytes < 32 << 20
+    assert not any(tile.spread for row in ({"k": 2048}, {"m": 4096}) for tile in listed(**SPREAD | row, **layout))
+
+
+def test_a_spread_tile_comes_first_only_where_it_is_clearly_best():
+    assert listed(**SPREAD)[0].spread
+    tiles = listed(m=256, n=6144, k=16384)
+    assert not tiles[0].spread and any(tile.spread for tile in tiles)
+
+
+def test_a_spread_tile_cannot_stand_in_for_more_rows_than_one_wave_holds():
+    tile, step = listed(**SPREAD)[0], gemm_step("hgemm", **SPREAD | {"m": 4096})
+    assert not tile.can_run(step, step.gemm)
 
 
 def test_an_edge_map_has_the_rows_that_whole_boxes_leave():

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from engine.backends.hgemm.forward_tiles import FORWARD_TILES
 from engine.backends.hgemm.loads import FEW_ROWS
 from engine.backends.hgemm.output_stage import MAX_EXTENT, is_ordinary
+from engine.backends.hgemm.spread_tiles import with_spread_tiles
 from engine.backends.hgemm.wgmma_tiles import WGMMA_TILES, WgmmaTile
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.epilogue import epilogue_of
@@ -38,9 +40,9 @@ def suits(group: FusionGroup, gemm: Gemm) -> bool:
 
 def forward_shortlist(group: FusionGroup, gemm: Gemm, sms: int) -> list[WgmmaTile]:
     """Return the likeliest tiles, and then the first few again in another order."""
-    ranked = sorted(_TILES, key=lambda tile: forward_cost_us(group, gemm, tile, sms))
-    able = islice((tile for tile in ranked if tile.can_run(group, gemm)), _LISTED)
-    listed = [orders(group, gemm, tile, sms) for tile in able]
+    cost_us = partial(forward_cost_us, group, gemm, sms=sms)
+    able = islice((tile for tile in sorted(_TILES, key=cost_us) if tile.can_run(group, gemm)), _LISTED)
+    listed = [orders(group, gemm, tile, sms) for tile in with_spread_tiles(group, gemm, [*able], sms, cost_us)]
     return [each[0] for each in listed] + [each[1] for each in listed if len(each) > 1][:_REORDERED]
 
 

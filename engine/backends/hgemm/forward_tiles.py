@@ -11,16 +11,16 @@ FORWARD_TILES = (
     # These hide their epilogues. Swapped, they cut any number of tokens into even parts, also under a gate.
     *(WgmmaTile(128, b, "pingpong", _ALONG_A) for b in (96, 144, 208)),
     *(WgmmaTile(128, b, "pingpong", _ALONG_B) for b in (96, 144, 160, 176, 208)),
-    *(WgmmaTile(128, b, "pingpong", _ALONG_A, swapped=True) for b in (112, *range(128, 177, 8), 192, 200, 208)),
-    *(WgmmaTile(128, b, "pingpong", _ALONG_B, swapped=True) for b in (96, *range(128, 161, 8), 176, 192, 208)),
+    *(WgmmaTile(128, b, "pingpong", _ALONG_A, swapped=True) for b in (112, *range(128, 209, 8))),
+    *(WgmmaTile(128, b, "pingpong", _ALONG_B, swapped=True) for b in (96, 104, *range(128, 193, 8), 208)),
     *(WgmmaTile(192, b, "pingpong", _ALONG_B) for b in (96, 112, 128)),
     # Many widths and token counts are multiples of 192.
     *(WgmmaTile(192, b, "trio", _ALONG_A) for b in (64, 96, 128, 144, 160, 192)),
     *(WgmmaTile(192, b, "trio", _ALONG_B) for b in (112, 144, 160)),
     *(WgmmaTile(192, b, "trio", _ALONG_B, swapped=True) for b in (80, 144, 160, 192)),
     # These fill gaps among the large tiles. A cluster along the other side suits an odd number of tiles.
-    *(WgmmaTile(128, b, "pair", _ALONG_A, swapped=True) for b in (232, 248, 256)),
-    *(WgmmaTile(128, b, "pair", _ALONG_B, swapped=True) for b in (128, 136, 144, 224, 256)),
+    *(WgmmaTile(128, b, "pair", _ALONG_A, swapped=True) for b in (216, 232, 248, 256)),
+    *(WgmmaTile(128, b, "pair", _ALONG_B, swapped=True) for b in (128, 136, 144, 152, 184, 192, 224, 256)),
     WgmmaTile(128, 64, "pair", _ALONG_A),
     *(WgmmaTile(128, b, "pair", _ALONG_B) for b in (192, 208, 256)),
     *(WgmmaTile(256, b, "pair", _ALONG_A, swapped=True) for b in (112, 152)),
@@ -29,7 +29,7 @@ FORWARD_TILES = (
     # In one wave of small tiles L2 is the limit, so blocks share more, or split k.
     *(WgmmaTile(128, b, "pair", (2, 2), swapped=True) for b in (96, 144)),
     WgmmaTile(128, 96, "pair", (2, 2)),
-    WgmmaTile(128, 176, "pair", (4, 1), swapped=True),
+    *(WgmmaTile(128, b, "pair", (4, 1), swapped=True) for b in (136, 176)),
     *(WgmmaTile(64, b, "solo", (4, 2)) for b in (96, 112, 128, 144, 160, 224)),
     *(WgmmaTile(64, b, "solo", (4, 2), swapped=True) for b in (128, 144, 160)),
     *(WgmmaTile(64, b, "solo", _ALONG_A) for b in (64, 96)),

@@ -27,6 +27,7 @@ _MMA_BAND = 8
 _MOST_TURNS = 4  # as in x_sums.cuh
 _STREAMED_BYTES = 64 << 20  # an output that the next kernel could not find in L2 anyway
 _LAG_STEPS, _LAGGING_SUMS = 2, 112  # smaller tiles load too slowly to run ahead
+_SIGNAL_BYTES = 128
 _REPACK_THREADS, _REPACK_PER_THREAD = 256, 4
 
 
@@ -47,7 +48,11 @@ def hgemm_recipe(group: FusionGroup, gemm: Gemm, tile: MmaTile | WgmmaTile, uses
             operands[index], layouts[index] = target, Layout(ld, shape[1] * ld)
             used += nbytes
     repacked = replace(gemm, x=layouts[0], w=layouts[1])
-    launches.append(wgmma_launch(group, repacked, tile, operands[0], operands[1], uses_pdl))
+    launch = wgmma_launch(group, repacked, tile, operands[0], operands[1], uses_pdl)
+    if tile.spread:  # each consumer warp has an outbox, as in spread_k.cuh
+        launch = replace(launch, arguments=(*launch.arguments, Operand(SCRATCH, used)))
+        used += launch.blocks * 4 * tile.consumers * (128 * tile.sums_per_lane + _SIGNAL_BYTES)
+    launches.append(launch)
     if bias_grad:
         last = with_partial_sums(group, launches[-1], partial_rows, bias_grad.output).launches[-1]
         launches.append(replace(last.with_defines(USES_PDL=uses_pdl), uses_pdl=uses_pdl))
@@ -117,8 +122,7 @@ def wgmma_launch(
         a, c_int(a_strides[0]), c_longlong(a_strides[1]), first_rows, c_int(gemm.matrices), *training, *edges,
     )  # fmt: skip
     launch = group.launch(
-        KERNELS, "wgmma/hgemm_wgmma", gemm.batch * math.prod(tile.clusters(group, gemm)) * tile.cluster_size,
-        tile.threads, arguments, buffers.shared_bytes,
+        KERNELS, "wgmma/hgemm_wgmma", tile.blocks(group, gemm), tile.threads, arguments, buffers.shared_bytes,
         TILE_A=tile.a, TILE_B=tile.b, TILE_K=tile.k, CONSUMERS=tile.consumers, PINGPONG=tile.team == "pingpong",
         CLUSTER_A=tile.cluster[0], CLUSTER_B=tile.cluster[1], SPLITS=tile.splits, SWAPPED=tile.swapped,
         STAGES=buffers.stages, SLOTS=buffers.slots, SHARED_BYTES=buffers.shared_bytes, BLOCKS_PER_SM=tile.blocks_per_sm,
@@ -127,12 +131,12 @@ def wgmma_launch(
         STREAMS_W=loads.streams_weights(group, gemm, tile), PREFETCHES_FIRST=loads.prefetches_first(group, gemm, tile),
         TRIMS=trims, LAG=_LAG_STEPS if lags else 0, PIECE_B=buffers.piece_width, PIECE_WARPS=tile.piece_warps(group),
         FED=tile.fed, SCALED=gemm.alpha != 1.0, LINE_B=tile.line_b(gemm),
-        ROWS_B=tile.rows_b(gemm), WARP_MMA=tile.warp_mma, GROUPS=group_capacity(gemm),
+        ROWS_B=tile.rows_b(gemm), WARP_MMA=tile.warp_mma, GROUPS=group_capacity(gemm), SPREAD=tile.spread,
         **slabs.defines if slabs else {"CODE_BITS": 0},
         **epilogue_of(group.ops).defines | {"BIAS": bool(bias or group_bias)} | output_stage(group).defines,
     )  # fmt: skip
     grid: Grid = "whole" if tile.splits > 1 else "even waves" if tile.team in ("pair", "trio") else "resident"
-    return replace(launch, cluster=tile.cluster_size, grid=grid, uses_pdl=uses_pdl)
+    return replace(launch, cluster=tile.launched_cluster, grid=grid, uses_pdl=uses_pdl)
 
 
 def _groups(group: FusionGroup, gemm: Gemm) -> tuple[Operand | None, Operand | None]:

@@ -77,10 +77,10 @@ def _slot_counts(tile: "WgmmaTile", use: _Use, width: int) -> list[int]:
     if not use.is_aligned:
         return [1]
     pieces = tile.rows_per_consumer // 64 // use.halves[0] * math.ceil(tile.b // use.halves[1] / width)
-    if (
-        use.epilogue.residual and not output.is_training
-    ):  # it is fetched into the slots, and some of it on into registers
-        may_hold = use.is_ordinary and not use.epilogue.activation  # an activation needs the spare registers itself
+    if use.epilogue.residual and not output.is_training:
+        # It is fetched into the slots, and some of it on into registers. An activation, or adding up spread sums,
+        # needs the spare registers itself.
+        may_hold = use.is_ordinary and not (use.epilogue.activation or tile.spread)
         spare = _REGISTERS_FOR_DATA.get(tile.threads, 0) - tile.sums_per_lane if may_hold else 0
         held = min(pieces // 2, max(0, spare) // (width // 4))
         return list(range(pieces - held, pieces + 1))
@@ -91,7 +91,7 @@ def _slot_counts(tile: "WgmmaTile", use: _Use, width: int) -> list[int]:
 
 def _with_slots(tile: "WgmmaTile", use: _Use, width: int, slots: int) -> Buffers:
     warps, table_bytes = 4 * tile.consumers, _GROUP_BYTES * (use.groups + 1) if use.groups else 0
-    inbox_bytes = math.ceil(warps / tile.splits) * (tile.splits - 1) * tile.rows_per_consumer * tile.b
+    inbox_bytes = 0 if tile.spread else tile.inbox_bytes
     barriers = 1 + (slots // use.output.parts if use.output.fetched else 1)
     fixed = warps * (slots * 16 * width * 2 + barriers * _BARRIER_BYTES) + inbox_bytes + table_bytes
 

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from engine.backends.hgemm.forward_choice import forward_shortlist, slowest, suits
 from engine.backends.hgemm.mma_tiles import MMA_TILES, MmaTile
 from engine.backends.hgemm.output_stage import output_stage
+from engine.backends.hgemm.spread_tiles import with_spread_tiles
 from engine.backends.hgemm.weight_tiles import weight_tiles
 from engine.backends.hgemm.weights import weight_slabs
 from engine.backends.hgemm.wgmma_tiles import (
@@ -68,6 +70,8 @@ def shortlist(group: FusionGroup, gemm: Gemm, gpu: GpuLimits) -> list[Tile]:
     if by_tma and gemm.batch == 1:
         by_tma = list(dict.fromkeys([*by_tma, *_adapter_tiles(group, gemm, gpu.sms)]))
         by_tma += _small_gradient_tiles(group, gemm, gpu.sms)
+        if _is_wide_gradient(gemm):
+            by_tma = with_spread_tiles(group, gemm, by_tma, gpu.sms, partial(wgmma_cost_us, group, gemm, sms=gpu.sms))
     in_rows = [replace(tile, order="rows") for tile in by_tma if _order_is_open(group, gemm, tile, gpu.sms)]
     fed = [tile for tile in wgmma if tile.fed and tile.oriented(*unaligned)[0] and not tile.has_ragged_b(gemm)]
     others: list[Sequence[Tile]] = [in_rows, fed, mma if any(unaligned) or not by_tma else []]
@@ -101,15 +105,20 @@ def _adapter_tiles(group: FusionGroup, gemm: Gemm, sms: int) -> Iterator[WgmmaTi
     width, is_swapped = 16 * math.ceil(narrow_side / 16), narrow_side != gemm.n
     tiles = SHALLOW_TILES if gemm.k <= _THIN else [t for t in RANK_TILES if (t.b, t.swapped) == (width, is_swapped)]
     for tile in tiles:
-        blocks = math.prod(tile.clusters(group, gemm)) * tile.cluster_size
+        blocks = tile.blocks(group, gemm)
         if tile.can_run(group, gemm) and blocks >= sms / 3 and (tile.splits == 1 or blocks <= 2 * sms):
             yield tile
 
 
+def _is_wide_gradient(gemm: Gemm) -> bool:
+    """Tell whether this is the gradient of a weight that is not an adapter."""
+    return gemm.trans_x and min(gemm.m, gemm.n) > _THIN
+
+
 def _small_gradient_tiles(group: FusionGroup, gemm: Gemm, sms: int) -> Iterator[WgmmaTile]:
     """Yield the tiles that cover a weight's gradient in most of one wave. Only timing can rank them."""
-    for tile in SHARING_SPLIT_TILES if gemm.trans_x and min(gemm.m, gemm.n) > _THIN else ():
-        blocks = math.prod(tile.clusters(group, gemm)) * tile.cluster_size
+    for tile in SHARING_SPLIT_TILES if _is_wide_gradient(gemm) else ():
+        blocks = tile.blocks(group, gemm)
         if sms / 2 < blocks <= sms and tile.can_run(group, gemm):
             yield tile
 
@@ -117,12 +126,12 @@ def _small_gradient_tiles(group: FusionGroup, gemm: Gemm, sms: int) -> Iterator[
 def _order_is_open(group: FusionGroup, gemm: Gemm, tile: WgmmaTile, sms: int) -> bool:
     """Within two waves bands save no traffic, and only timing tells which order suits the GPU."""
     clusters = tile.clusters(group, gemm)
-    return min(tile.band(gemm), *clusters) > 1 and gemm.batch * math.prod(clusters) * tile.cluster_size <= 2 * sms
+    return min(tile.band(gemm), *clusters) > 1 and tile.blocks(group, gemm) <= 2 * sms
 
 
 def wgmma_cost_us(group: FusionGroup, gemm: Gemm, tile: WgmmaTile, sms: int) -> float:
     """The busiest SM sets the time, so a last wave that is partly empty counts in full."""
-    blocks = gemm.batch * math.prod(tile.clusters(group, gemm)) * tile.cluster_size
+    blocks = tile.blocks(group, gemm)
     sms *= tile.blocks_per_sm if tile.fed else 1  # a feeder waits on memory, so two on an SM are twice as fast
     waves = tile.waves(blocks, sms)
     depth = math.ceil(gemm.k / (tile.k * tile.splits)) * tile.k

@@ -1,7 +1,8 @@
 """These are our Hopper HGEMM's tiles, and what each asks of an SM. `kernels/wgmma/layout.cuh` explains the terms.
 
 A new tile needs only a row. The cost functions then rank it, and the tests compile it and fail if it spills. There is
-no stream-K, because with this many tiles it won on only 2 of 105 drawn shapes, and by at most 2.2%.
+no stream-K, because with this many tiles it won on only 2 of 105 drawn shapes, and by at most 2.2%. Where the tiles
+are far too few, `spread_tiles.py` takes its place.
 """
 
 import math
@@ -22,6 +23,7 @@ _Value = TypeVar("_Value")
 
 LARGE_CLUSTER_SMS = 0.91  # an estimated share of SMs that clusters of over two can occupy, as each stays in one GPC
 _L2_SHARE_BYTES = 12 << 20  # what one operand can count on keeping in an H100's L2 while the rest streams through
+_MOST_SMS = 132  # of any Hopper GPU
 _WAVE_ROWS = 2048  # the side of the square that a wave of the largest tiles covers
 
 
@@ -47,6 +49,8 @@ class WgmmaTile:
     """A producer warpgroup loads A through its registers, so rows that are not aligned need no repacking."""
     warp_mma: bool = False
     """The consumers multiply quantised weights with `mma.sync`."""
+    spread: bool = False
+    """The splits are in separate clusters, and their sums meet in scratch memory."""
 
     @property
     def name(self) -> str:
@@ -60,6 +64,7 @@ class WgmmaTile:
             self.order: self.order != "bands",
             "fed": self.fed,
             "mma": self.warp_mma,
+            "spread": self.spread,
         }
         return "_".join(["wgmma", f"{m}x{n}x{self.k}", self.team, *filter(options.get, options)])
 
@@ -83,7 +88,17 @@ class WgmmaTile:
 
     @property
     def cluster_size(self) -> int:
+        """Return the blocks of a cluster's tiles in all their splits, even where those are spread."""
         return math.prod(self.cluster) * self.splits
+
+    @property
+    def launched_cluster(self) -> int:
+        return math.prod(self.cluster) if self.spread else self.cluster_size
+
+    @property
+    def inbox_bytes(self) -> int:
+        """Return the shared memory in which a block receives the other splits' sums."""
+        return math.ceil(4 * self.consumers / self.splits) * (self.splits - 1) * self.rows_per_consumer * self.b
 
     def oriented(self, of_x: _Value, of_w: _Value) -> tuple[_Value, _Value]:
         """Reorder a value of X and one of W as those of wgmma's A and B."""
@@ -98,8 +113,11 @@ class WgmmaTile:
         rows_a, rows_b = self.oriented(gemm.padded_rows(self.oriented(self.a, self.b)[0]), gemm.n)
         return math.ceil(rows_a / (self.a * self.cluster[0])), math.ceil(rows_b / (self.b * self.cluster[1]))
 
+    def blocks(self, group: FusionGroup, gemm: Gemm) -> int:
+        return gemm.batch * math.prod(self.clusters(group, gemm)) * self.cluster_size
+
     def waves(self, blocks: int, sms: int) -> int:
-        return math.ceil(blocks / (sms if self.cluster_size <= 2 else LARGE_CLUSTER_SMS * sms))
+        return math.ceil(blocks / (sms if self.launched_cluster <= 2 else LARGE_CLUSTER_SMS * sms))
 
     def leaves_room(self, blocks: int, sms: int) -> bool:
         """Tell whether the next kernel's blocks can start beside these."""
@@ -151,7 +169,8 @@ class WgmmaTile:
         """Tell whether the kernel's assertions hold, it does not spill, and every split has some of k."""
         if max(gemm.m, gemm.n, gemm.k) > MAX_EXTENT:
             return False
-        if epilogue_of(group.ops).residual and self.sums_per_lane > (192 if has_aligned_output(group) else 160):
+        beside_residual = 160 if not has_aligned_output(group) else 176 if self.b % 16 else 192
+        if epilogue_of(group.ops).residual and self.sums_per_lane > beside_residual:
             return False
         transposed, halves = self.oriented(gemm.trans_x, gemm.trans_w), self.halves(group)
         finest = 8 if is_ordinary(group) and has_aligned_output(group) else 16  # only there may pieces overlap
@@ -171,7 +190,17 @@ class WgmmaTile:
             return False
         if epilogue_of(group.ops).halves > 1 and gemm.trans_w and gemm.n % 16:  # TMA could not start at the up half
             return False
+        if self.spread and not self._can_spread(group, gemm):
+            return False
         return self.buffers(group).stages >= 3 and math.ceil(gemm.k / self.k) >= self.splits
+
+    def _can_spread(self, group: FusionGroup, gemm: Gemm) -> bool:
+        """The other splits' sums land in the stages. Each block needs scratch memory, so there is only one wave."""
+        epilogue = epilogue_of(group.ops)
+        if epilogue.residual and epilogue.activation:  # it would spill
+            return False
+        has_room = self.inbox_bytes <= self.buffers(group).stages * self.stage_bytes(group)
+        return has_room and self.blocks(group, gemm) <= _MOST_SMS
 
     def _has_weights(self, group: FusionGroup, gemm: Gemm) -> bool:
         """Quantised weights must be wgmma's A. No cluster shares those, or the matrix of one of several groups."""

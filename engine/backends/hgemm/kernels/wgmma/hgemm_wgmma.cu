@@ -9,13 +9,19 @@
 #include "wgmma/feeder.cuh"
 #include "wgmma/prefetch.cuh"
 #include "wgmma/schedule.cuh"
-#include "wgmma/split_k.cuh"
 #include "wgmma/x_sums.cuh"
 #if CODE_BITS
 #include "quantised/consumer.cuh"
 #include "quantised/producer.cuh"
 #else
 #include "wgmma/pipeline.cuh"
+#endif
+#if SPREAD
+#include "wgmma/spread_k.cuh"
+using Split = SpreadSums;
+#else
+#include "wgmma/split_k.cuh"
+using Split = SplitSums;
 #endif
 
 // OUTPUT is one of these. The kernel's last parameters depend on it.
@@ -38,7 +44,7 @@ using Output = WarpOutput;
 #endif
 
 constexpr int kSlotsAt = Ring::kBytes, kInboxesAt = kSlotsAt + kConsumerWarps * Output::kBytes;
-constexpr int kRingBarriersAt = kInboxesAt + SplitSums::kBytes, kWarpBarriersAt = kRingBarriersAt + Ring::kBarrierBytes;
+constexpr int kRingBarriersAt = kInboxesAt + Split::kBytes, kWarpBarriersAt = kRingBarriersAt + Ring::kBarrierBytes;
 constexpr int kWarpBarriers = Output::kBarriers + 1;  // the last is for split-K
 constexpr int kGroupsAt = kWarpBarriersAt + kWarpBarriers * kConsumerWarps * Barrier::kBytes;
 static_assert(kGroupsAt + GroupTiles::kBytes == SHARED_BYTES, "the launcher must agree");
@@ -68,7 +74,7 @@ __device__ inline void produce(Loader& loader, const Schedule& schedule, Edges e
   let_next_kernel_start();
 }
 
-__device__ inline void consume(Ring ring, SplitSums split, Output output, const Target& target,
+__device__ inline void consume(Ring ring, Split split, Output output, const Target& target,
                                const Schedule& schedule, int warp, float* x_partials) {
   const Problem& problem = schedule.problem;
   const Rank rank = schedule.rank;
@@ -131,6 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 #if OUTPUT == NORM
                           , const __grid_constant__ TensorMap map_sum, const T* gain, const T* shift, uint4* mailboxes,
                           float eps
+#elif SPREAD
+                          , unsigned char* outboxes
 #endif
     ) {
 #if TRIMS
@@ -211,7 +219,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     const Barrier landed{start + kWarpBarriersAt + kWarpBarriers * leader * Barrier::kBytes};
     const Output output(map_y, map_residual, target, start + kSlotsAt + leader * Output::kBytes, landed, warp);
 #endif
-    const SplitSums split(start + kInboxesAt, splits_landed, warp, rank);
+#if SPREAD
+    const Split split(outboxes, start, warp, rank);
+#else
+    const Split split(start + kInboxesAt, splits_landed, warp, rank);
+#endif
     consume(ring, split, output, target, schedule, warp, x_partials);
   }
 }

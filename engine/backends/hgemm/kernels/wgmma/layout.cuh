@@ -3,7 +3,7 @@
 // wgmma takes 64 rows of its A and any multiple of 8 of its B. A is X and B is W, unless SWAPPED, which lets a few
 // rows of X be a narrow B. A block computes TILE_A by TILE_B, and takes TILE_K of the depth from each of STAGES.
 // Its CONSUMERS warpgroups share each tile's rows, or under PINGPONG take whole tiles in turn.
-// A cluster is CLUSTER_A by CLUSTER_B neighbouring tiles, times SPLITS shares of the depth.
+// A cluster is CLUSTER_A by CLUSTER_B neighbouring tiles, times SPLITS shares of the depth unless they are SPREAD.
 // LINE_B is the width of a line of B in shared memory, as in operand.cuh.
 // With CODE_BITS, W is quantised as slabs.cuh says, and only ROWS_B of a tile's rows of X are loaded.
 // With GROUPS, the GEMM is grouped as groups.cuh says.
@@ -31,17 +31,17 @@ static_assert(!kGatedA || ((kTeam == 1 || CODE_BITS) && kBlocks == 2));
 constexpr bool kPreloads = USES_PDL && STREAMS_W && SWAPPED;
 
 // These are the named barriers. A plural has one for each warpgroup.
-constexpr int kTurnBarriers = 1, kXSumBarriers = 3, kLagBarrier = 5, kPieceBarriers = 6;
+constexpr int kTurnBarriers = 1, kXSumBarriers = 3, kLagBarrier = 5, kPieceBarriers = 6, kIdleRingBarrier = 9;
 
-constexpr int kNeighbours = CLUSTER_A * CLUSTER_B, kClusterSize = kNeighbours * SPLITS;
+constexpr int kNeighbours = CLUSTER_A * CLUSTER_B, kClusterSize = kNeighbours * (SPREAD ? 1 : SPLITS);
 
-// A rank is a block's place in its cluster.
+// A rank is a block's place among its neighbours and their splits.
 struct Rank {
   int a, b, split;
 
   __device__ Rank() : a(blockIdx.x % CLUSTER_A), b(blockIdx.x / CLUSTER_A % CLUSTER_B),
                       split(blockIdx.x / kNeighbours % SPLITS) {}
-  __device__ static int of(int a, int b, int split) { return (split * CLUSTER_B + b) * CLUSTER_A + a; }
+  __device__ static int of(int a, int b, int split) { return ((SPREAD ? 0 : split) * CLUSTER_B + b) * CLUSTER_A + a; }
 };
 
 // A problem has the output's extents along A and B, the depth, and the order in which clusters take their tiles.

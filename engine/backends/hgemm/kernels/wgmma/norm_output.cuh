@@ -5,6 +5,7 @@
 // parts through scratch memory, and keep their sums in registers meanwhile.
 #pragma once
 #include "wgmma/output.cuh"
+#include "wgmma/signal.cuh"
 
 static_assert(!SWAPPED && !GROUPS && SPLITS == 1 && ALIGNED_Y && kResidual != Residual::none && kActivation == Activation::none);
 
@@ -17,10 +18,8 @@ struct NormArguments {
 // These are the mean of a tile's part of a row, and its sum of squares about that mean. An RMS norm's mean is zero.
 struct Moments { float mean, squares; };
 
-// Each pair of a sender and a reader has its own mailbox for a row, which the reader empties for the next launch. A
-// full one ends in a 64-bit mark, so the memory needs no clearing before the first.
+// Each pair of a sender and a reader has its own mailbox for a row. A full one ends in the mark.
 class Mailbox {
-  static constexpr u64 kMark = 0x9E3779B97F4A7C15;
   uint4* address;
 
  public:

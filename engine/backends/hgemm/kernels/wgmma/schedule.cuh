@@ -3,8 +3,8 @@
 #include "wgmma/barriers.cuh"
 #include "wgmma/groups.cuh"
 
-__device__ inline u32 first_tile() { return blockIdx.x / kClusterSize; }
-__device__ inline u32 tile_step() { return gridDim.x / kClusterSize; }
+__device__ inline u32 first_tile() { return blockIdx.x / (kNeighbours * SPLITS); }
+__device__ inline u32 tile_step() { return gridDim.x / (kNeighbours * SPLITS); }
 
 // A cluster at the output's edge may have tiles beyond it. They still load their slices for the others.
 __device__ inline Corner corner_at(TilePlace place, Rank rank) {
