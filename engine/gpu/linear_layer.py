@@ -65,7 +65,7 @@ def linear(
     Scratch memory is kept until the process ends: 32 MiB for the vendor libraries, and room for any copied or repacked
     operand, or for the partial sums of a long k. Each stream has one set for its calls, and another that all graphs
     captured on it share. To replay two graphs at the same time, capture them on different streams, for which
-    `torch.cuda.graph` needs `stream=`.
+    `torch.cuda.graph` needs `stream=`. Otherwise they may give wrong results, or wait for each other for ever.
     """
     global _repeat
     if _repeat and (y := _repeat((activation, backend, tune), (x, w, bias, residual, out))) is not None:

@@ -77,11 +77,11 @@ def test_every_tile_on_seeded_shapes(executor, usable, launch, tile):
     assert_right(executor, launch, tile, steps)
 
 
-def forward_steps(tile):
+def forward_steps(tile, activated=("swiglu", "bias+swiglu+residual", "bias+gelu+residual")):
     """The output ends within the first slice of a tile, a later one, or its last. The long k is zeroed and trimmed."""
     random = np.random.default_rng(zlib.crc32(tile.name.encode()))
     height, width = tile.oriented(tile.a, tile.b)
-    for epilogue in ("", "bias+residual", random.choice(["swiglu", "bias+swiglu+residual", "bias+gelu+residual"])):
+    for epilogue in ("", "bias+residual", random.choice(activated)):
         dtype = random.choice(["fp16", "bf16"])
         for tiles, k in ((2.05, 64 * tile.splits), (1.7, 3592), (2.97, 328), (0.6, 8 * random.integers(40, 200))):
             m, n = max(17, int(tiles * height)), 16 * math.ceil(random.choice([1.1, 2.6, 4.9]) * width / 16)

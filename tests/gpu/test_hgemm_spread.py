@@ -28,8 +28,8 @@ def with_more_splits(tile):
 
 @pytest.mark.parametrize("tile", [*SPREAD_TILES, *map(with_more_splits, SPREAD_TILES)], ids=lambda tile: tile.name)
 def test_every_spread_tile_at_the_edges(executor, launch, tile):
-    steps = list(forward_steps(tile))
-    assert steps
+    steps = dict.fromkeys(step for each in ("bias+gelu", "bias+swiglu") for step in forward_steps(tile, [each]))
+    assert len(steps) >= 4 and any(step.epilogue.activation == "gelu" for step in steps)
     assert_right(executor, launch, tile, steps)
 
 

@@ -195,7 +195,7 @@ class WgmmaTile:
         return self.buffers(group).stages >= 3 and math.ceil(gemm.k / self.k) >= self.splits
 
     def _can_spread(self, group: FusionGroup, gemm: Gemm) -> bool:
-        """The other splits' sums land in the stages. Each block needs scratch memory, so there is only one wave."""
+        """The other splits' sums land in the stages. Each block needs scratch memory, which limits their number."""
         epilogue = epilogue_of(group.ops)
         if epilogue.residual and epilogue.activation:  # it would spill
             return False

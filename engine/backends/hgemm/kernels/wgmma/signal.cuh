@@ -2,8 +2,9 @@
 #pragma once
 #include "element.cuh"
 
-// Scratch memory is never cleared, so only this mark counts as a message, and its last reader removes it.
-constexpr u64 kMark = 0x9E3779B97F4A7C15;
+// Scratch memory is never cleared, so only this mark counts as a message, and its reader removes it. It was drawn at
+// random, because the memory may have held a caller's data, and a well-known constant could be among those.
+constexpr u64 kMark = 0x80F9D338AF212ABD;
 
 struct Signal {
   u64* address;

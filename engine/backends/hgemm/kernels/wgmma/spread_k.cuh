@@ -1,7 +1,8 @@
 // Under SPREAD the splits of k are in separate clusters, and their fp32 sums meet in scratch memory. That takes longer
 // than within a cluster, but large clusters leave SMs unused, and their inboxes leave large tiles too few stages.
 //
-// The sums add in a fixed order. A tile's blocks are next to each other in the grid, so they start together.
+// The sums add in a fixed order. A tile's blocks wait for each other, and are next to each other in the grid. That
+// relies on CUDA starting blocks in order, so that all but the last tile to start have their blocks running.
 #pragma once
 #include "wgmma/ring.cuh"
 #include "wgmma/signal.cuh"
