@@ -13,6 +13,7 @@ from engine.backends.hgemm.spread_tiles import SPREAD_TILES
 from engine.backends.hgemm.tile_choice import GpuLimits, shortlist
 from engine.backends.hgemm.wgmma_tiles import WGMMA_TILES, WgmmaTile
 from engine.cuda.launch import TensorMap
+from engine.tools.bench.training_steps import training_step
 from tests.helpers import gemm_step
 
 H100, L40S = GpuLimits(90, 132, 227 << 10), GpuLimits(89, 142, 99 << 10)
@@ -72,6 +73,15 @@ def test_a_spread_tile_comes_first_only_where_it_is_clearly_best():
     assert listed(**SPREAD)[0].spread
     tiles = listed(m=256, n=6144, k=16384)
     assert not tiles[0].spread and any(tile.spread for tile in tiles)
+
+
+@pytest.mark.parametrize("epilogue", ["bias_grad", "accumulate", "accumulate_fp32"])
+def test_three_warpgroups_take_no_training_epilogue(epilogue):
+    def teams(epilogue):
+        step = training_step("gemm", "bf16", 768, 768, 8192, epilogue, trans_x=True, trans_w=True)
+        return {tile.team for tile in shortlist(step, step.gemm, H100) if tile.spread}
+
+    assert teams("") == {"pair", "trio"} and teams(epilogue) == {"pair"}
 
 
 def test_a_spread_tile_cannot_stand_in_for_more_rows_than_one_wave_holds():

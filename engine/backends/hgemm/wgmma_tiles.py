@@ -210,14 +210,15 @@ class WgmmaTile:
         return not (self.warp_mma or (isinstance(gemm, GroupedGemm) and (shares_weights or self.fed)))
 
     def _has_epilogue(self, group: FusionGroup) -> bool:
-        """A mask and column sums need Y's rows to be A's, and X's sums need whole panels.
+        """A mask and column sums need Y's rows to be A's, and X's sums need whole panels. The training epilogues are
+        written for one or two warpgroups.
 
         The more that an epilogue holds, the fewer sums fit.
         """
         output = output_stage(group)
         if not output.is_training:
             return True
-        if output.sums_x and self.oriented(self.a, self.b)[0] % 64:
+        if self.team == "trio" or (output.sums_x and self.oriented(self.a, self.b)[0] % 64):
             return False
         if self.swapped and (output.has_mask or output.sums_columns):
             return False

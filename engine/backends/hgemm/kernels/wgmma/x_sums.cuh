@@ -10,7 +10,7 @@
 class XSums {
   static constexpr int kMostTurns = 4, kWarps = 4 * kTeam, kLines = 64 / kWarps;
   static constexpr int kTileX = SWAPPED ? TILE_B : TILE_A, kTileW = SWAPPED ? TILE_A : TILE_B, kPanels = kTileX / 64;
-  static_assert(!SUMS_X || ((SWAPPED ? TRANS_B : TRANS_A) && kTileX % 64 == 0));
+  static_assert(!SUMS_X || ((SWAPPED ? TRANS_B : TRANS_A) && kTileX % 64 == 0 && 64 % kWarps == 0));
 
   float sums[SUMS_X ? kPanels : 1][2] = {};  // a lane has two neighbouring rows of each panel
   int warp, first_row, turn, turns, next_step;
