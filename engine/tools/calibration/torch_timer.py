@@ -16,7 +16,7 @@ from engine.ops.aten.invoke import BoundCall, torch, torch_dtype
 from engine.tools.calibration.torch_cases import GROUP_ENDS, MOST_BYTES
 from engine.workload.programs.graph import IntegersWithin
 
-_TIMED_CALLS, _TURNS = 3, 12
+_TIMED_CALLS, _HOST_CALLS, _TURNS = 3, 5, 12
 _POOL_BYTES = 2 * MOST_BYTES
 _ALIGNED = 256  # elements
 
@@ -52,7 +52,7 @@ class TorchTimer:
                 mark()
                 del storages
 
-        host_us = self._host_us(calls, order)
+        host_us = list(map(self._host_us, calls))
         for place, group in zip(order, activities(work)[1::2], strict=True):
             launched[place].append(group)
         return [
@@ -60,15 +60,17 @@ class TorchTimer:
             for own, spent_us in zip(launched, host_us, strict=True)
         ]
 
-    def _host_us(self, calls: Sequence[BoundCall], order: Sequence[int]) -> list[float]:
-        """Time the host as a run does: without the profiler, and never with so much queued that a launch blocks."""
-        spent_us: list[list[float]] = [[] for _ in calls]
-        for part in blocks(len(order), _TURNS):
-            for place in order[part]:
-                calls[place].run(self._storages(calls[place].op))
-                spent_us[place].append(calls[place].host_us)
+    def _host_us(self, call: BoundCall) -> float:
+        """The call is repeated at once, without the profiler, as a model's layers repeat a few kernels.
+
+        In turn with many unlike calls, a GEMM takes the host twice as long as it does in a model.
+        """
+        storages, spent_us = self._storages(call.op), []
+        for _ in range(_HOST_CALLS):
+            call.run(storages)
+            spent_us.append(call.host_us)
             torch.get_device_module(self._device).synchronize()
-        return list(map(median, spent_us))
+        return median(spent_us)
 
     def _storages(self, op: TorchCall) -> list[Any]:
         """What a call updates is kept out of the pool and positive, as a variance must be."""
