@@ -21,6 +21,7 @@ from engine.tools.bench.cases import Case
 
 if TYPE_CHECKING:
     from engine.gpu.measurer import Measurer
+    from engine.runner.gpu_device import GpuDevice
 
 _PATIENCE = 0.3  # each kernel is timed for 0.15 s, and the load never pauses for long enough to need a new warm-up
 
@@ -64,13 +65,19 @@ def table(path: Path) -> str:
     return "\n".join(lines)
 
 
-def main(cases: Sequence[Case], out: Path) -> None:
-    gpu = open_gpu(0)
+def race_into(out: Path, gpu: "GpuDevice", cases: Sequence[Case]) -> list[Row]:
+    """Save the benchmark, and then stop if any of its rows failed."""
     rows = list(benchmark_rows(gpu, cases, False, silent))
     environment = software() | gpu.environment()
     Bench(environment=environment, warnings=gpu.warnings(), rows=rows, groups=summarise(rows)).save(out)
     if failed := [f"{row.name} is {row.status}: {row.note}" for row in rows if row.status != "ok"]:
         raise SystemExit("\n".join(failed))
+    return rows
+
+
+def main(cases: Sequence[Case], out: Path) -> None:
+    gpu = open_gpu(0)
+    rows = race_into(out, gpu, cases)
     with out.with_suffix(".csv").open("w", buffering=1, encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(("name", "vendor_time_us", "time_us"))
