@@ -40,6 +40,12 @@ def measurer():
 
 
 @pytest.fixture
+def hopper(measurer):
+    if measurer.capability != 90:
+        pytest.skip("it needs Hopper")
+
+
+@pytest.fixture
 def executor(measurer):
     with measurer.context.active():
         yield measurer.executor

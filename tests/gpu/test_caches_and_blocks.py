@@ -16,15 +16,9 @@ from tests.gpu.test_model_kernels import ONE_LAYER, assert_right
 from tests.helpers import LLAMA, distance, gemm_list, plan_of, small
 from tests.quantised.checkpoints import saved_quantised
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 E4M3 = ml_dtypes.float8_e4m3fn
-
-
-@pytest.fixture(autouse=True)
-def hopper(measurer):
-    if measurer.capability != 90:
-        pytest.skip("it needs Hopper")
 
 
 @pytest.mark.parametrize(

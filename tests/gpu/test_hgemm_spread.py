@@ -10,15 +10,9 @@ from engine.backends.hgemm.tile_choice import GpuLimits, shortlist
 from engine.tools.bench.training_steps import training_step
 from tests.gpu.test_hgemm import assert_right, forward_steps
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 H100 = GpuLimits(90, 132, 227 << 10)
-
-
-@pytest.fixture(autouse=True)
-def hopper(measurer):
-    if measurer.capability != 90:
-        pytest.skip("wgmma needs Hopper")
 
 
 def with_more_splits(tile):

@@ -48,12 +48,6 @@ LISTED = [
 SHARES = 3
 
 
-@pytest.fixture
-def hopper(measurer):
-    if measurer.capability != 90:
-        pytest.skip("wgmma needs Hopper")
-
-
 def operands(step):
     """A bias is made to matter, and a saved value to reach a gate's clamp. X is read twice for a bias's gradient."""
     arrays = {}

@@ -17,13 +17,7 @@ from tests.gpu.oracle import FUNCTIONS, TOLERANCE, operands
 from tests.helpers import distance, float64_values, plan_of, small
 from tests.quantised.kernel_steps import CASES, kernel_step, tiles_for
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def hopper(measurer):
-    if measurer.capability != 90:
-        pytest.skip("it needs Hopper")
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 
 def stored_and_exact(tensor):

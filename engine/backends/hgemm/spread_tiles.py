@@ -7,21 +7,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from engine.backends.hgemm.wgmma_tiles import WgmmaTile
+from engine.backends.hgemm.wgmma_tiles import ALONG_A, ALONG_B, WgmmaTile
 from engine.graph.fusion_group import FusionGroup
 from engine.ops.gemm import Gemm
 
-_ALONG_A, _ALONG_B = (2, 1), (1, 2)
 _spread = partial(WgmmaTile, splits=2, spread=True)
 
 SPREAD_TILES = (
     _spread(128, 128, "pair"),
-    *(_spread(128, b, "pair", _ALONG_A) for b in (128, 160, 192, 224, 256)),
-    *(_spread(128, b, "pair", _ALONG_B) for b in (192, 256)),
-    *(_spread(128, b, "pair", _ALONG_A, swapped=True) for b in (160, 192, 224)),
-    *(_spread(128, b, "pair", _ALONG_B, swapped=True) for b in (144, 176, 208)),
-    _spread(192, 160, "trio", _ALONG_A),
-    _spread(192, 128, "trio", _ALONG_A, splits=3),  # with two it spills
+    *(_spread(128, b, "pair", ALONG_A) for b in (128, 160, 192, 224, 256)),
+    *(_spread(128, b, "pair", ALONG_B) for b in (192, 256)),
+    *(_spread(128, b, "pair", ALONG_A, swapped=True) for b in (160, 192, 224)),
+    *(_spread(128, b, "pair", ALONG_B, swapped=True) for b in (144, 176, 208)),
+    _spread(192, 160, "trio", ALONG_A),
+    _spread(192, 128, "trio", ALONG_A, splits=3),  # with two it spills
 )
 """These have their fewest splits. Each GEMM gets as many as fill the SMs."""
 

@@ -230,27 +230,27 @@ class WgmmaTile:
 
 # A cluster of two along A shares W, or under `swapped` X. Larger clusters leave some SMs unused, which pays only when
 # there are few tiles and L2 is the limit.
-_ALONG_A, _ALONG_B, _ALONE = (2, 1), (1, 2), (1, 1)
+ALONG_A, ALONG_B, _ALONE = (2, 1), (1, 2), (1, 1)
 
 WGMMA_TILES = (
     # For a long k, the largest tiles move the least for each FLOP. Steps of 16 along m or n let some fill the waves.
-    *(WgmmaTile(256, b, "pair", _ALONG_B, swapped) for b in range(96, 193, 16) for swapped in (False, True)),
-    *(WgmmaTile(128, b, "pair", _ALONG_A) for b in range(80, 257, 16)),
-    *(WgmmaTile(128, b, "pair", _ALONG_A, swapped=True) for b in range(48, 241, 16)),
+    *(WgmmaTile(256, b, "pair", ALONG_B, swapped) for b in range(96, 193, 16) for swapped in (False, True)),
+    *(WgmmaTile(128, b, "pair", ALONG_A) for b in range(80, 257, 16)),
+    *(WgmmaTile(128, b, "pair", ALONG_A, swapped=True) for b in range(48, 241, 16)),
     # With a shorter k, the epilogue must overlap the main loop.
-    *(WgmmaTile(128, b, "pingpong", cluster) for b in (64, 128) for cluster in (_ALONG_A, _ALONG_B, _ALONE)),
-    *(WgmmaTile(128, 192, "pingpong", cluster) for cluster in (_ALONG_A, _ALONG_B)),
-    WgmmaTile(128, 160, "pingpong", _ALONG_A),
-    WgmmaTile(64, 256, "pingpong", _ALONG_A),
+    *(WgmmaTile(128, b, "pingpong", cluster) for b in (64, 128) for cluster in (ALONG_A, ALONG_B, _ALONE)),
+    *(WgmmaTile(128, 192, "pingpong", cluster) for cluster in (ALONG_A, ALONG_B)),
+    WgmmaTile(128, 160, "pingpong", ALONG_A),
+    WgmmaTile(64, 256, "pingpong", ALONG_A),
     WgmmaTile(64, 64, "pingpong"),
-    WgmmaTile(128, 96, "pingpong", _ALONG_A, swapped=True),
+    WgmmaTile(128, 96, "pingpong", ALONG_A, swapped=True),
     # These suit less than one wave of large tiles.
     *(WgmmaTile(128, b, "pair", (4, 1), swapped) for b in (96, 112, 128) for swapped in (False, True)),
     *(WgmmaTile(64, b, "solo", (4, 2), swapped=True) for b in (80, 96, 112)),
-    *(WgmmaTile(64, b, "solo", _ALONG_A, swapped=True) for b in (48, 96)),
+    *(WgmmaTile(64, b, "solo", ALONG_A, swapped=True) for b in (48, 96)),
     # Small GEMMs leave room on the SM for the next kernel to start.
     *(WgmmaTile(64, b, "solo", blocks_per_sm=2) for b in (32, 64)),
-    WgmmaTile(128, 64, "solo", _ALONG_B, blocks_per_sm=2),
+    WgmmaTile(128, 64, "solo", ALONG_B, blocks_per_sm=2),
     *(WgmmaTile(128, 64, "pair", splits=splits) for splits in (2, 4)),
     # With few rows memory is the limit, and it is fastest in long runs of k on every SM.
     WgmmaTile(64, 16, "solo", swapped=True, k=128, blocks_per_sm=2),
@@ -269,8 +269,8 @@ WGMMA_TILES = (
 SHARING_SPLIT_TILES = (
     *(WgmmaTile(128, b, "pair", cluster, splits=2) for b, cluster in ((96, (2, 2)), (160, (4, 1)))),
     *(WgmmaTile(128, 128, "pair", (4, 1), swapped, splits=2) for swapped in (False, True)),
-    WgmmaTile(128, 64, "pair", _ALONG_B, splits=3),
-    *(WgmmaTile(64, b, "solo", _ALONG_A, splits=splits) for b, splits in ((128, 2), (128, 3), (192, 4))),
+    WgmmaTile(128, 64, "pair", ALONG_B, splits=3),
+    *(WgmmaTile(64, b, "solo", ALONG_A, splits=splits) for b, splits in ((128, 2), (128, 3), (192, 4))),
 )
 """These compete for a small weight's gradient. Splitting k fills the SMs, and L2 is then the limit unless the blocks
 also share their loads."""
@@ -280,7 +280,7 @@ BACKWARD_TILES = (
     *(WgmmaTile(128, b, "pair", splits=2) for b in (96, 128, 192)),
     *(WgmmaTile(128, 128, "pair", splits=splits) for splits in (3, 4)),
     # The gradients of weights that are multiples of 768 fill one wave with these.
-    *(WgmmaTile(192, 96, "solo", _ALONG_A, swapped) for swapped in (False, True)),
+    *(WgmmaTile(192, 96, "solo", ALONG_A, swapped) for swapped in (False, True)),
     # One side of an adapter's GEMM is its rank, so memory is the limit, and every SM must read a share of the other.
     *(WgmmaTile(64, b, "solo", splits=splits, k=128) for b in (16, 32, 64) for splits in (1, 2)),
     *(WgmmaTile(64, b, "solo", splits=splits, blocks_per_sm=2) for b in (16, 64) for splits in (4, 8)),
@@ -301,5 +301,5 @@ RANK_TILES = (
 )
 """These compete where one side of the output is an adapter's rank of up to 32."""
 
-SHALLOW_TILES = (WgmmaTile(128, 256, "pair", _ALONG_A), WgmmaTile(256, 128, "pair", _ALONG_B))
+SHALLOW_TILES = (WgmmaTile(128, 256, "pair", ALONG_A), WgmmaTile(256, 128, "pair", ALONG_B))
 """These two of `WGMMA_TILES` load the fewest lines, which is what counts where k is an adapter's rank."""
