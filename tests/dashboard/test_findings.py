@@ -33,11 +33,18 @@ def test_the_first_page_says_where_berts_time_goes_what_fusion_saves_and_what_bf
     assert dashboard.cards["fusion"][0].startswith(f"{1 + beyond_us / fp16.steps_time_us:.2f}x faster")
     assert says(fp16.id, time_text(beyond_us), "on our kernels", time_text(saved_us), "no fusion")
     assert says(bf16.id, f"{fp16.time_us / bf16.time_us:.2f}x faster", f"{bf16.error / fp16.error:.1f}x")
-    assert fp16.time_us < 1.02 * bf16.time_us and says(bf16.id, "than fp16", "within noise")
 
     cards = dashboard.choose(variant="hgemm/epilogues/bf16").cards
     assert cards["time"][0] == time_text(variant_of(bert, "hgemm/epilogues/bf16").time_us)
     assert "x slower" in cards["fusion"][0]
+
+
+@pytest.mark.parametrize(("ratio", "is_tie"), [(1.015, True), (1.03, False)])
+def test_two_dtypes_whose_measured_times_are_close_are_within_noise(ratio, is_tie):
+    bert = example("bert")
+    variant_of(bert, "best/full/fp16").time_us = ratio * variant_of(bert, "best/full/bf16").time_us
+    said = what_precision_costs(bert)
+    assert "faster than fp16" in said and ("(within noise)" in said) == is_tie
 
 
 def test_a_convolution_nets_gain_is_also_given_against_cudnn(dashboard):

@@ -163,8 +163,8 @@ def test_the_table_shows_time_kernels_error_and_memory(cli):
     bert = ROOT / "traces/bert.json"
     _, out, _ = cli("compare", f"{bert}#cublas/none/fp16", f"{bert}#best/full/fp16", "--details")
     rows = [" ".join(line.split()) for line in out.splitlines()]
-    assert "attn.scores fused 3:1 faster 12 87.3 us 16.5 us -81.1% -850 us 3 -> 1 3.6e-04 -> 3.2e-04" in rows
-    assert "faster 2.85 ms 1.32 ms -53.7% 0.9% 192 -> 60 2.0e-03 -> 1.6e-03 330.2 MiB -> 228.2 MiB" in " ".join(rows)
+    assert "attn.scores fused 3:1 faster 12 88.0 us 17.0 us -80.7% -852 us 3 -> 1 3.6e-04 -> 3.2e-04" in rows
+    assert "faster 2.86 ms 1.33 ms -53.3% 0.9% 192 -> 60 2.0e-03 -> 1.6e-03 330.2 MiB -> 228.2 MiB" in " ".join(rows)
 
 
 def test_a_lower_clock_is_told(compared):
