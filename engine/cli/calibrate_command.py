@@ -29,10 +29,11 @@ from engine.runner.devices import cuda_index, open_gpu
 from engine.runner.runs import software
 from engine.simulate.catalogue import (
     MEASUREMENTS_SUFFIX,
+    RESERVED_NAMES,
+    is_shipped,
     load_profile,
     read_each,
     read_measurements,
-    shipped_files,
     user_folder,
 )
 from engine.simulate.kinds import KINDS
@@ -92,7 +93,7 @@ def _fitted(request: Request, files: Sequence[Path]) -> tuple[Profile, Path]:
         profile = fit_profile(runs, name, request.credit, progress)
     print_notices(warning_lines(beyond_limits(runs)))
     # The links of a profile that ships are borrowed when they are needed, and must not displace the user's own.
-    described = load_profile(request.gpu) if request.gpu and request.gpu.lower() not in shipped_files() else None
+    described = load_profile(request.gpu) if request.gpu and not is_shipped(request.gpu) else None
     for known in (described, _replaced(out)):
         if known and known.links and known.gpu == profile.gpu:
             return _noticed(
@@ -164,7 +165,7 @@ def _is_log(file: Path) -> bool:
 def _destination(request: Request, gpu: str) -> tuple[str, Path]:
     name = request.name or (request.out.stem if request.out else f"my-{short_name(gpu).replace(' ', '-')}")
     if request.out is None:
-        is_taken = name.lower() in ("auto", *shipped_files()) or cuda_index(name) is not None
+        is_taken = name.lower() in ("auto", *RESERVED_NAMES) or cuda_index(name) is not None
         if is_taken or not name.replace("-", "").replace("_", "").isalnum():
             raise InputError(
                 f"name ({shown(name)}) must be letters, digits, - and _, and no other device's; try my-gpu"

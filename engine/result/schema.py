@@ -714,8 +714,9 @@ class Result(Summarised, Record):
     type: Literal["result"] = "result"
     """The type of the file."""
     format: int = 1
-    """The number of the file's format. It is 2 for a training step, a recorded program, quantised weights, several GPUs
-    or a budget on the logits, and otherwise 1, so that an older gemmscope opens what it understands."""
+    """The number of the file's format. It is 2 for a training step, a recorded program, quantised weights, several
+    GPUs, a budget on the logits, or a workload with a field that version 0.1 lacks. Otherwise it is 1, so that an older
+    gemmscope opens what it understands."""
     workload: StoredWorkload = Field(default_factory=dict)
     """The workload with its overrides and defaults. Saved alone, it is a workload file. A trace's is only
     `{"kind": "trace"}` and a `name`."""

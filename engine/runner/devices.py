@@ -15,7 +15,7 @@ from engine.plan.steps import Plan
 from engine.plan.timing import PlanTiming, Timing
 from engine.result.profile import Profile
 from engine.runner.predictor import Predictor
-from engine.simulate.catalogue import load_profile, shipped_files
+from engine.simulate.catalogue import is_shipped, load_profile
 from engine.simulate.caveats import changed_versions
 from engine.workload.schema import Workload
 
@@ -68,7 +68,7 @@ def cuda_index(name: str) -> int | None:
 
 def profile_notes(name: str, profile: Profile) -> list[str]:
     """Say how this machine's libraries differ from those that the user calibrated with."""
-    is_users = profile.source == "calibrated" and name.lower() not in shipped_files()
+    is_users = profile.source == "calibrated" and not is_shipped(name)
     return list(changed_versions(profile, timed_versions())) if is_users else []
 
 

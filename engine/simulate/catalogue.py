@@ -24,6 +24,8 @@ _SHIPPED = Path(__file__).parent / "profiles"
 _MAX_FILE_MIB = 16
 """A profile or a GPU's description is at most this large. Those that ship have about 0.5 MB."""
 MEASUREMENTS_SUFFIX = ".measurements.json"
+RESERVED_NAMES = frozenset({"a100", "a6000", "b200", "h100", "h200", "l4", "l40s", "rtx3090", "rtx4090", "t4"})
+"""These have always shipped. A user may have kept a profile under any other name, so never add to them."""
 
 
 def user_folder() -> Path:
@@ -35,13 +37,18 @@ def shipped_files() -> dict[str, Path]:
 
 
 def user_files() -> dict[str, Path]:
-    """Return the user's profiles by name, without any that has the name of one that ships."""
+    """Return the user's profiles by name, without any whose name is reserved."""
     files = (file for file in sorted(user_folder().glob("*.json")) if not file.name.endswith(MEASUREMENTS_SUFFIX))
-    return {file.stem.lower(): file for file in files if file.stem.lower() not in shipped_files()}
+    return {file.stem.lower(): file for file in files if file.stem.lower() not in RESERVED_NAMES}
+
+
+def is_shipped(name: str) -> bool:
+    """Return whether the name stands for a profile that ships, and not for one of the user's that hides it."""
+    return name.lower() in shipped_files() and name.lower() not in user_files()
 
 
 def profile_names() -> list[str]:
-    """Return every name that `--device` predicts for. A user's profile hides the datasheet of the same name."""
+    """Return every name that `--device` predicts for. A user's profile hides any other of the same name."""
     return list({**shipped_files(), **user_files(), **DATASHEET_GPUS})
 
 
@@ -58,7 +65,7 @@ def shipped(name: str) -> Profile:
 
 def load_profile(name: str) -> Profile:
     """Return the profile that has this name, or is in this file."""
-    if name.lower() in shipped_files():
+    if is_shipped(name):
         return shipped(name.lower())
     if os.path.exists(name):  # noqa: PTH110 - Path raises on a name too long
         return read_profile(Path(name))
@@ -78,7 +85,7 @@ def _letters(name: str) -> str:
 
 def named_profile(name: str) -> Profile | None:
     """Return the profile of this name, if any. A result gives the name, so it is never taken for a path."""
-    if name.lower() in shipped_files():
+    if is_shipped(name):
         return shipped(name.lower())
     if file := user_files().get(name.lower()):
         return read_profile(file)
@@ -90,11 +97,8 @@ def read_profile(path: Path) -> Profile:
     text = read_text(path, _MAX_FILE_MIB)
     if not claims_type(text):
         # Descriptions that are listed themselves could be like each other in a circle.
-        known = (
-            profile_names()
-            if path.parent != user_folder()
-            else [*shipped_files(), *(DATASHEET_GPUS.keys() - user_files())]
-        )
+        listed = user_files() if path.parent == user_folder() else {}
+        known = [name for name in profile_names() if name not in listed]
         return parse_description(text, path, known, load_profile)
     profile = parse_stored(text, path, Profile, "profile", FORMAT)
     for kind, fit in profile.fits.items():

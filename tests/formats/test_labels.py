@@ -18,6 +18,11 @@ CASES = {
     "int4": ("mlp", {"dtype": "int4"}, 2),
     "fp8_block": ("mlp", {"dtype": "fp8_block"}, 2),
     "one quantised GEMM": ("mlp", {"step_dtypes": {"layer0.linear": "int8"}}, 2),
+    "fp8 cache": (DECODER, ONE_GPU | {"kv_dtype": "fp8"}, 2),
+    "balanced experts": ("mixtral-8x7b", {"layers": 1}, 1),
+    "uneven routing": ("mixtral-8x7b", {"layers": 1, "experts.routing": 1.2}, 2),
+    "a list": ("gemm", {}, 1),
+    "pointer arrays": ("gemm", {"gemms": [{"m": 8, "n": 8, "k": 8, "batch": 2, "pointer_array": True}]}, 2),
     "program": (FORMAT_2 / "program.json", {}, 2),
 }
 

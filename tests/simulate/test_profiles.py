@@ -14,8 +14,9 @@ from engine.result.profile import Profile
 from engine.result.specs import peak_tflops
 from engine.runner.assemble import assemble
 from engine.runner.predictor import Predictor
-from engine.simulate.catalogue import load_profile, read_profile, shipped, shipped_files
+from engine.simulate.catalogue import load_profile, named_profile, read_profile, shipped, shipped_files
 from engine.simulate.overlay import PredictionOverlay
+from tests.formats.kinds import fixture
 from tests.helpers import ROOT, small
 from tests.workload.messages import names
 
@@ -169,3 +170,21 @@ def test_the_users_newest_calibration_comes_first_and_a_broken_one_is_named(kept
 @pytest.mark.parametrize("name", shipped_files())
 def test_a_profile_that_ships_passes_the_checks_that_a_run_skips(name):
     assert read_profile(shipped_files()[name]) == shipped(name)
+
+
+@pytest.mark.parametrize(("name", "is_users"), [("b300", True), ("rtxpro6000", True), ("h100", False)])
+def test_a_profile_that_ships_later_does_not_displace_the_users(name, is_users, kept_profiles, cli):
+    shipped("h200").model_copy(update={"name": name}).save(kept_profiles / f"{name}.json")
+    gpu = shipped("h200" if is_users else name).gpu
+    assert load_profile(name).gpu == load_profile(name.upper()).gpu == named_profile(name).gpu == gpu
+    listed = json.loads(cli("devices", "--format", "json")[1])["profiles"]
+    assert [row["gpu"] for row in listed if row["name"] == name] == [gpu]
+    status, _, _ = cli("calibrate", "--from", fixture("measurements"), "--name", name)
+    assert status == (0 if is_users else 2)
+
+
+def test_a_kept_description_cannot_be_like_the_profile_that_it_hides(kept_profiles):
+    kept_profiles.mkdir(parents=True)
+    (kept_profiles / "b300.json").write_text('{"like": "b300"}')
+    with pytest.raises(engine.InputError, match="b300"):
+        load_profile("b300")

@@ -8,7 +8,7 @@ from engine.base.errors import MachineError
 from engine.result.profile import Profile
 from engine.result.sweep import SweptDevice
 from engine.runner.devices import DEFAULT_PROFILE, cuda_index, profile_notes
-from engine.simulate.catalogue import load_profile, shipped_files
+from engine.simulate.catalogue import is_shipped, load_profile
 from engine.tools.sweep.runner import described
 from engine.tools.sweep.worker_pool import WorkerPool
 from engine.tools.sweep.workers import WorkerHost
@@ -26,7 +26,7 @@ class Targets:
     def add_profile(self, name: str) -> None:
         profile = load_profile(name)
         self.notices += profile_notes(name, profile)
-        if name.lower() in shipped_files():
+        if is_shipped(name):
             name = name.lower()
         self.profiles[name], self.devices[name] = profile, described(profile)
 
