@@ -11,7 +11,7 @@ from engine.tools.sweep.table import sweep_table
 from tests.formats.kinds import FORMAT_2, assert_opens_whole, fixture, opened
 
 WORKLOADS = FORMAT_2 / "workloads"
-STORED = sorted(path.stem for path in FORMAT_2.glob("*.json") if path.stem != "program")  # see test_programs.py
+STORED = sorted(path.stem for path in FORMAT_2.glob("*.json") if not path.stem.startswith("program"))
 BLOCK = 64 * (192 + 64 + 2 * 128) + 2 * 64  # the weights of a block that is 64 wide, with RMS norms and no biases
 
 
@@ -47,7 +47,9 @@ def test_the_figures_of_results():
     assert (budget.limit, budget.measure, len(budget.sensitivities)) == (0.1, "error", 4)
 
 
-@pytest.mark.parametrize("name", ["result-training", "result-experts", "result-program", "result-measured"])
+@pytest.mark.parametrize(
+    "name", ["result-training", "result-experts", "result-program", "result-measured", "result-checkpoint"]
+)
 def test_a_result_is_compared_advised_on_and_exported(name, cli):
     path, (variant,) = FORMAT_2 / f"{name}.json", stored(name).variants
     status, out, _ = cli("compare", path, path, "--fail-over", "0", "--format", "json")
@@ -58,6 +60,22 @@ def test_a_result_is_compared_advised_on_and_exported(name, cli):
     if name != "result-measured":  # its model is large, and advice would predict it many times
         status, out, _ = cli("advise", path, "--no-error", "--format", "json")
         assert status == 0 and json.loads(out)["variant"] == variant.id
+
+
+def test_a_quantised_checkpoints_workload_opens_from_its_result(tmp_path):
+    result = stored("result-checkpoint")
+    (tmp_path / "workload.json").write_text(json.dumps(result.workload))
+    workload = engine.load(tmp_path / "workload.json")
+    assert workload.model_dump(mode="json", include=set(result.workload), exclude_none=True) == result.workload
+    own = workload.quantisation
+    assert (own.method, own.bits, own.group_size, own.zero_points) == ("awq", 4, 128, True)
+    (again,) = engine.profile(workload, device="h100", backend="best", fusion="full", error=False).variants
+    assert (again.id, again.memory.weights_bytes, again.memory.stage) == ("best/full/int4", 776448, 2)
+
+
+def test_a_list_keeps_its_pointer_arrays():
+    (row,) = engine.load(WORKLOADS / "pointers.yaml").gemms
+    assert row.pointer_array and predicted("pointers").flops == 2 * 6 * 64 * 32 * 16
 
 
 def test_a_sweep_becomes_a_table():

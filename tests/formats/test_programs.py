@@ -34,6 +34,16 @@ def test_it_opens_whole_and_is_saved_as_it_was(tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(TEXT)
 
 
+def test_a_training_step_opens_whole_and_means_what_it_did(tmp_path):
+    """It has two blocks of two linear layers, 16 and 32 wide, with adapters of rank 4, and recomputes the blocks."""
+    file = FORMAT_2 / "program-training.json"
+    engine.load(file).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(file.read_text())
+    (eager,) = engine.profile(file, device="h100", backend="torch", error=False).variants
+    assert eager.trained_parameters == 4 * 4 * (16 + 32)
+    assert {step.phase for step in eager.steps} >= {"forward", "backward", "optimizer"}
+
+
 def test_it_is_predicted_without_pytorch(tmp_path):
     command = [sys.executable, "-c", WITHOUT_TORCH, FILE]
     done = subprocess.run(command, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
