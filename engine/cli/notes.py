@@ -22,6 +22,7 @@ _ROUTINE = (
 """The starts of the stored notes that every run of a kind has. The manual has them, and a screen does not."""
 _MISFIT = "It does not fit"
 _WRONG = "The kernel's output is wrong"
+_OTHER_DTYPE, _BY_CUSTOM = ": It runs in ", "name it in step_dtypes"
 _NUMBERS = re.compile(r"Under 1|\d[\d,.]*")
 _ALIKE_CHARACTERS = 40
 
@@ -39,6 +40,11 @@ def framework_label(variant_ids: Iterable[str]) -> list[str]:
 
 def is_routine(note: str) -> bool:
     return note.startswith(_ROUTINE)
+
+
+def dtype_refusals_first(notes: Iterable[str]) -> list[str]:
+    """Put first the notes on GEMMs that cannot take their variant's dtype, unlike the LM head and the routers."""
+    return sorted(notes, key=lambda note: _OTHER_DTYPE not in note or _BY_CUSTOM in note)
 
 
 def likeness(note: str) -> str:
@@ -106,7 +112,7 @@ def screen_notes(result: Result) -> list[str]:
         if not _is_wrong(each):
             skipped[likeness(each.reason)].append(each)
     skips = (f"Skipped {first_of([s.id for s in alike])}: {alike[0].reason}." for alike in skipped.values())
-    return [*common, *skips, *own, *_step_notes(result.variants)]
+    return dtype_refusals_first([*common, *skips, *own, *_step_notes(result.variants)])
 
 
 def _alike_notes(variants: Sequence[Variant]) -> Iterable[tuple[str, list[Variant]]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from engine.analysis.trace_summary import brief
 from engine.cli.cells import counted, duration
 from engine.cli.layout import Line
-from engine.cli.notes import framework_label, is_routine, likeness
+from engine.cli.notes import dtype_refusals_first, framework_label, is_routine, likeness
 from engine.cli.screen import Part, Room, Screen, sentences, table
 from engine.cli.sweep_table import HEADERS, PointTable, figure, front_text, named, sampled
 from engine.result.sweep import Point, Sweep
@@ -29,7 +29,7 @@ def sweep_screen(sweep: Sweep) -> Screen:
         [_context(sweep, points)],
         [*_alarms(sweep)],
         [_points(sweep, front, points, [p for p in (most, quickest) if p]), sentences(legend, "note", 2, False)],
-        [*_notes(sweep)],
+        dtype_refusals_first(_notes(sweep)),
         whole="--format csv",
     )
 

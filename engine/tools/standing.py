@@ -53,7 +53,8 @@ def _time_us(variant: Variant) -> float:
 class Standing(NamedTuple):
     winner: Variant
     baseline: Variant | None
-    """The variant that runs as PyTorch does, in the winner's dtype; if that is the winner or absent, the slowest."""
+    """The variant that runs as PyTorch does, in the winner's dtype; if that is the winner or absent, the slowest.
+    Under an error budget it is the variant in the workload's own dtype, if that is slower."""
     ties: list[Variant]
     """The others that could win, and that a comparison does not tell from the winner."""
 
@@ -77,6 +78,8 @@ def leaders(result: Result) -> tuple[Variant | None, Variant | None]:
     slower = [v for v in _rivals(result) if v is not winner and _time_us(v) >= _time_us(winner)]
     if is_eager(winner):
         return winner, min(slower, key=_time_us, default=None)
+    if result.error_budget and (own := [v for v in slower if v.dtype == result.workload.get("dtype")]):
+        return winner, own[0]
     usual = [v for v in slower if is_usual(v) and v.dtype == winner.dtype]
     return winner, max(usual or slower, key=lambda v: (bool(usual) and is_eager(v), _time_us(v)), default=None)
 

@@ -254,3 +254,18 @@ def test_a_sweep_leads_with_its_finding_and_a_second_run_says_that_nothing_ran(c
     _, out, err = cli(*arguments)
     assert "batch=64" in out.splitlines()[0] and len(err.splitlines()) == 1
     assert "Nothing ran" in screen(*cli(*arguments)[1:])
+
+
+@pytest.mark.parametrize("command", [("run", "--set"), ("sweep", "--over")], ids=lambda command: command[0])
+def test_experts_that_cannot_run_in_fp8_are_told_before_the_routine_notes(cli, command):
+    sizes = ("--set=mode=decode", "--set=batch=32", "--set=layers=2", "--set=tensor_parallel=4")
+    options = ("--dtype=bf16,fp8", "--backend=best", "--device=h100", "--no-error")
+    _, _, err = cli(command[0], "mixtral-8x7b", command[1], "experts.routing=1", *sizes, *options)
+    told = " ".join(err.split())
+    assert "a grouped GEMM has no FP8 kernel" in told.partition("Routing follows")[0]
+
+
+def test_a_budgets_gain_is_against_the_workloads_own_dtype(cli):
+    sizes = ("--set=batch=8", "--set=widths=[2048,2048,2048]", "--dtype=fp32,fp16,int8")
+    _, out, _ = cli("run", "mlp", *sizes, "--error-budget=0.5", "--device=h100")
+    assert "as fast as best/full/fp16" in " ".join(out.partition("Workload")[0].split())
