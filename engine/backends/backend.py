@@ -87,7 +87,8 @@ class Backend:
         if dtype.name not in self.dtypes:
             return f"{self.name} runs {listed(self.dtypes)}, not {dtype.name}"
         if capability < dtype.min_capability:
-            return f"{dtype.name} needs sm_{dtype.min_capability} or later, and this GPU is sm_{capability}"
+            needs = f"{dtype.name} needs sm_{dtype.min_capability} or later, and this GPU is sm_{capability}"
+            return f"{needs}; try fp16"
         return None
 
     def refusal(self, group: FusionGroup, capability: int) -> str | None:

@@ -22,7 +22,7 @@ def run_advise(
     """Advise on a workload or a result. `choices` are the backend, the fusion and the dtype."""
     request = checked_request(name, device, choices, settings)
     terminal.tell(request.notices)
-    notices = [f"Its other variants are advised on as {request.inputs[0]}#ID."] if request.has_other_variants else []
+    notices = [f"For advice on another variant, give {request.inputs[0]}#ID."] if request.has_other_variants else []
     if out:
         check_writable(out, [*request.inputs, Path(device or "auto")])
     with terminal.progress() as progress:

@@ -36,6 +36,14 @@ _UNREMARKABLE = (
     *((field, TrainableFields.model_fields[field].default) for field in TRAINING_FIELDS),
 )
 _BASELINES = {"eager": BASELINES["eager"], "framework": FRAMEWORK, "none": "no fusion"}
+_EAGER_CHANGES = {
+    "other kernel": "swapped kernels",
+    "epilogue": "epilogues",
+    "packing": "joined projections",
+    "removed": "removed calls",
+    "added": "added steps",
+    "unchanged": "the calls that stay PyTorch's",
+}
 
 
 def run_screen(result: Result, profile: str | None) -> Screen:
@@ -211,9 +219,10 @@ def _fusion_lines(result: Result, preferred: Variant) -> Iterator[str]:
 
 def _against_eager(variant: Variant, savings: list[Saving]) -> str:
     by_rule = sorted((-saved_us, rule) for rule, saved_us in saved_us_by_rule(savings).items() if saved_us)
-    gains = [f"{rule} {time_text(-lost_us)}" for lost_us, rule in by_rule[:_MOST_RULES] if lost_us < 0]
+    changes = [(us, f"{_EAGER_CHANGES.get(rule, rule)} ({time_text(abs(us))})") for us, rule in by_rule]
+    gains = [change for lost_us, change in changes[:_MOST_RULES] if lost_us < 0]
     least_us = SAME_WITHIN * (variant.time_us or 0)
-    losses = [f" The largest loss is {rule}, {time_text(us)}." for us, rule in by_rule[-1:] if us > least_us]
+    losses = [f" It loses most time in {change}." for us, change in changes[-1:] if us > least_us]
     most = f" Most is from {', '.join(gains)}." if gains else ""
     return f"Against torch/eager, {variant.id} {_change_text(Saved.by(savings))}.{most}{''.join(losses)}"
 

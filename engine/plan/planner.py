@@ -225,7 +225,7 @@ class _Choices:
             whole = self._partition.group(0, len(self._partition.ops))
             able = (each.backend for each in self._fusers if each.backend.takes_norm(whole, self._capability))
             found += [((_as_step(whole, backend, uses_pdl=False),), {}) for backend in able]
-        lost, ways = "the site is faster on a backend that cannot", Ways()
+        lost, ways = "the site is faster on a backend that cannot fuse it exactly", Ways()
         for stage, refusals in found:
             ways.setdefault(
                 stage, {rule: ablest.get(rule, _SLOWER_FUSED if rule in raced else lost) for rule in refusals}

@@ -64,7 +64,8 @@ def parse_stored(text: str, path: Path, model: type[Model], file_type: str, newe
     found = data.get("type") if isinstance(data, dict) else None
     if found != file_type:
         instead = f"its type is {shown(found)}" if found else f'it lacks "type": "{file_type}"'
-        raise InputError(f"{path}: is not a {file_type} file: {instead}")
+        way_out = "; `gemmscope run --out FILE` saves one" if file_type == "result" else ""
+        raise InputError(f"{path}: is not a {file_type} file: {instead}{way_out}")
     version = data.get("format")
     if type(version) not in (int, float) or version < 1 or version % 1 != 0:
         raise InputError(f"{path}: format ({shown(json.dumps(version))}) must be a whole number, such as 1")

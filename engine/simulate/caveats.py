@@ -56,5 +56,5 @@ def beyond_calibration(
         share = f"{whole.outside_share:.0%}" if whole.outside_share >= 0.01 else "Under 1%"
         yield (
             f"{share} of the predicted time is outside what {whole.profile} was calibrated on, so its intervals "
-            f"are wider; for {longest.name}, {steps[longest].outside}."
+            f"are wider; for the step {longest.name}, {steps[longest].outside}."
         )

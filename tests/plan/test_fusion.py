@@ -114,7 +114,7 @@ def test_steps_are_equal_only_when_they_are_the_same_work():
         ("cublas", "fp16", 75, None),
         ("cublaslt", "fp32", 75, None),
         ("hgemm", "fp16", 75, "hgemm needs sm_80 or later, and this GPU is sm_75"),
-        ("cublas", "bf16", 75, "bf16 needs sm_80 or later, and this GPU is sm_75"),
+        ("cublas", "bf16", 75, "bf16 needs sm_80 or later, and this GPU is sm_75; try fp16"),
         ("hgemm", "tf32", 90, "hgemm runs fp16 and bf16, not tf32"),
     ],
 )

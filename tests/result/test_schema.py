@@ -42,7 +42,7 @@ def test_unknown_fields_survive(result, tmp_path):
     ("content", "message"),
     [
         ('{"type": "result", "format": 3}', "is a result of format 3"),
-        ('{"type": "sweep", "format": 1}', "is not a result file"),
+        ('{"type": "sweep", "format": 1}', "is not a result file: its type is sweep; `gemmscope run"),
         ('{"type": "result", "form', "cut short"),
         ('{"type": "result", "format": 1, "variants": [{"id": "a"}]}', "variants.0.source"),
         ('{"type": "result", "format": 1, "variants": [{"id": "a", "source": "traced", "error": NaN}]}', "finite"),

@@ -172,6 +172,7 @@ def _advice(
     tries_all = not only_top or (not has_top and len(variant.steps) <= _MOST_STEPS_AFTER_A_RUN)
     if tries_all:
         items += second
+        notes += precision.untried_fp8(trials)
     if trains(workload) and not isinstance(workload, Program):
         items += training.underflow(trials, variant)
     elif trains(workload) and not recorder:

@@ -4,19 +4,22 @@ from collections.abc import Iterator
 
 from engine.backends.registry import BACKENDS
 from engine.base.capabilities import HOPPER
-from engine.base.dtypes import FULL_SUMS
+from engine.base.dtypes import FP8, FULL_SUMS
 from engine.base.errors import InputError, MachineError
 from engine.base.training_fields import trains
 from engine.plan.planner import USUAL
 from engine.result.advice import Item
+from engine.result.parallel import own_steps
 from engine.result.schema import Skipped, Variant
 from engine.runner.runs import Strategy
+from engine.tools.advice.difference import time_us
 from engine.tools.advice.sizes import weight_bound_cause
 from engine.tools.advice.trials import Trials, set_options
 from engine.workload.schema import GemmList, Workload, with_dtype
 
 TF32_CAUSE = "fp32 GEMMs leave the tensor cores unused"
 _FASTEST = "best", "full"
+_BUSY_SHARE = 0.5
 
 
 def narrower(trials: Trials, has_error: bool) -> Iterator[Item]:
@@ -35,6 +38,20 @@ def narrower(trials: Trials, has_error: bool) -> Iterator[Item]:
             yield from _in_dtype(trials, has_error, "int4", "memory", why, change, _FASTEST)
     else:
         yield from _tf32_rows(trials, has_error)
+
+
+def untried_fp8(trials: Trials) -> Iterator[str]:
+    """Say that FP8 may still pay where most of the time is the tensor cores' work, for which it is not tried."""
+    before = trials.before
+    has_fp8 = before.dtype in ("fp16", "bf16") and trials.device.capability >= FP8.min_capability
+    if not has_fp8 or trains(trials.workload) or weight_bound_cause(before):
+        return
+    busy = [step for step in before.steps if step.gemm and step.bound == "compute"]
+    if time_us(busy) > _BUSY_SHARE * time_us(own_steps(before)):
+        yield (
+            "FP8 is tried only where GEMMs wait for their weights, but it can speed up large GEMMs too. To see its "
+            f"gain and its error, run with --backend best --dtype {before.dtype},fp8."
+        )
 
 
 def unquantised(trials: Trials) -> Iterator[Item]:

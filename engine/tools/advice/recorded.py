@@ -44,7 +44,7 @@ def launches(variant: Variant) -> Iterator[Item]:
     if graph_us and quick_us - QUICK_HOST_US > 1.1 * graph_us:
         waits_us = time_us(list(filter(is_wait, variant.steps)))
         each_us = (graph_us - waits_us) / sum(step.count for step in own_steps(variant))
-        why = f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f}"
+        why = f"Python takes about {HOST_US:g} us to launch a step, and these run for {each_us:.1f} us each"
         change = f"replay the {whole_name(variant)} as a CUDA graph, as this run's time assumes"
         yield graph_item(variant, why, change, eager_us, graph_us, eager_us - quick_us)
 

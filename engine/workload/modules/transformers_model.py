@@ -52,6 +52,8 @@ from engine.workload.programs.training import recorded_step
 from engine.workload.quantisation import NOT_APPLIED
 
 _BUILD = "build the model and its inputs in a function, and run model.py:build"
+_NEEDED_DTYPES = {"scalar type": "fp32", "inputs of BF16 type": "bf16"}
+"""PyTorch's words for an op that takes only one dtype."""
 _LEARNED_POSITIONS = re.compile(r"(?<!vision_model\.embeddings\.)(wpe|position_embeddings?|embed_positions)$")
 _MOST_TOKENS = 1 << 24
 """A pass that is recorded from a config has at most this many tokens."""
@@ -222,8 +224,9 @@ def _recorded(
             errors.append(error)
     else:
         takes = f"{source}: {type(model).__name__} takes {model.main_input_name}, of which no example can be made"
-        way_out = "set dtype to fp32, which it may need" if errors and "scalar type" in str(errors[0]) else _BUILD
-        raise InputError(f"{errors[0] if errors else takes}; {way_out}")
+        cause = str(errors[0]).removesuffix(".") if errors else takes
+        needed = next((name for sign, name in _NEEDED_DTYPES.items() if sign in cause), None)
+        raise InputError(f"{cause}; {f'give --set dtype={needed}, which it may need' if needed else _BUILD}")
     if mode == "decode":
         recorded = run(_next_step(example, recorded.returned, source))
     return recorded.fields | {"dtype": dtype}

@@ -30,7 +30,7 @@ def add_recomputation(model: Any, recompute: str, recorder: TrainingRecorder) ->
         lack = "has no module with Attention or Attn in the name of its class"
     if not paths:
         raise UnrecordableError(
-            f"{lack}, so recompute ({recompute}) has nothing to do; remove it, and call torch.utils.checkpoint there"
+            f"{lack}, so recompute ({recompute}) has nothing to do; call torch.utils.checkpoint in it instead"
         )
     for path in paths:
         modules[path].forward = partial(_checkpointed, modules[path].forward, path, recorder)

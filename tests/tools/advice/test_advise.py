@@ -168,6 +168,15 @@ def test_fp8_is_not_advised_where_quantising_eats_its_gain():
     assert not any("FP8" in item.change for item in advised("gpt2", mode="decode", batch=1).items)
 
 
+@pytest.mark.parametrize(
+    ("device", "fields", "is_told"),
+    [("h100", {}, True), ("a100", {}, False), ("h100", {"mode": "train"}, False), ("h100", {"batch": 8}, False)],
+)
+def test_it_says_where_fp8_was_not_tried_but_may_pay(device, fields, is_told):
+    notes = advised("mlp", device, "best", "full", **fields).notes
+    assert any("--dtype fp16,fp8" in note for note in notes) == is_told
+
+
 def test_a_large_saving_that_is_too_uncertain_is_named_and_not_denied():
     advice = advised("gpt2", "l40s")
     assert (of(advice, "alignment"), advice.is_complete) == ([], False)

@@ -189,6 +189,12 @@ def test_a_family_that_cannot_be_imported_is_the_machines_failure(load, monkeypa
         load(config("helium", SIZES, "HeliumForCausalLM"))
 
 
+def test_experts_that_need_bf16_name_the_setting(load):
+    with pytest.raises(gemmscope.InputError, match="--set dtype=bf16"):
+        load(OTHERS["experts"], implementation="transformers", dtype="fp16")
+    assert load(OTHERS["experts"], implementation="transformers", dtype="bf16").kind == "program"
+
+
 def test_a_refusal_has_the_way_to_transformers(load, monkeypatch):
     with pytest.raises(gemmscope.InputError, match="set implementation to transformers"):
         load(OLMO, implementation="native")
