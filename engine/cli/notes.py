@@ -43,7 +43,10 @@ def is_routine(note: str) -> bool:
 
 
 def dtype_refusals_first(notes: Iterable[str]) -> list[str]:
-    """Put first the notes on GEMMs that cannot take their variant's dtype, unlike the LM head and the routers."""
+    """Put first the notes on GEMMs that cannot take their variant's dtype.
+
+    The LM head and the routers stay in 16 bits only by custom, so their notes keep their place.
+    """
     return sorted(notes, key=lambda note: _OTHER_DTYPE not in note or _BY_CUSTOM in note)
 
 

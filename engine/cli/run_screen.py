@@ -26,6 +26,7 @@ from engine.result.parallel import parallel_lines
 from engine.result.programs import EAGER_MEANING, count_text, is_eager, is_program, main_program_lines
 from engine.result.schema import Result, Saving, Variant
 from engine.result.training import is_planned_training
+from engine.runner.eager_savings import ADDED, EPILOGUE, OTHER_KERNEL, PACKING, REMOVED, UNCHANGED
 from engine.tools.standing import fits, is_tie, leaders, subject
 
 _LEAST_VARIANTS, _MOST_VARIANTS = 5, 12
@@ -37,12 +38,12 @@ _UNREMARKABLE = (
 )
 _BASELINES = {"eager": BASELINES["eager"], "framework": FRAMEWORK, "none": "no fusion"}
 _EAGER_CHANGES = {
-    "other kernel": "swapped kernels",
-    "epilogue": "epilogues",
-    "packing": "joined projections",
-    "removed": "removed calls",
-    "added": "added steps",
-    "unchanged": "the calls that stay PyTorch's",
+    OTHER_KERNEL: "swapped kernels",
+    EPILOGUE: "epilogues",
+    PACKING: "joined projections",
+    REMOVED: "removed calls",
+    ADDED: "added steps",
+    UNCHANGED: "the calls that stay PyTorch's",
 }
 
 

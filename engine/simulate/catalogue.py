@@ -44,7 +44,8 @@ def user_files() -> dict[str, Path]:
 
 def is_shipped(name: str) -> bool:
     """Return whether the name stands for a profile that ships, and not for one of the user's that hides it."""
-    return name.lower() in shipped_files() and name.lower() not in user_files()
+    name = name.lower()
+    return name in shipped_files() and (name in RESERVED_NAMES or name not in user_files())
 
 
 def profile_names() -> list[str]:

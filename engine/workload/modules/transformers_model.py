@@ -226,7 +226,8 @@ def _recorded(
         takes = f"{source}: {type(model).__name__} takes {model.main_input_name}, of which no example can be made"
         cause = str(errors[0]).removesuffix(".") if errors else takes
         needed = next((name for sign, name in _NEEDED_DTYPES.items() if sign in cause), None)
-        raise InputError(f"{cause}; {f'give --set dtype={needed}, which it may need' if needed else _BUILD}")
+        way_out = f"give --set dtype={needed}, which it may need" if needed else _BUILD
+        raise InputError(f"{cause}; {way_out}")
     if mode == "decode":
         recorded = run(_next_step(example, recorded.returned, source))
     return recorded.fields | {"dtype": dtype}
