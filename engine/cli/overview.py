@@ -20,8 +20,8 @@ FOLDERS = {
     "$XDG_CACHE_HOME/gemmscope/": "Compiled kernels and the tiles that won, by default under ~/.cache. It is safe to "
     "delete. If it is read-only, they are compiled and tuned again.",
     "$XDG_DATA_HOME/gemmscope/profiles/": "Your calibrated profiles, by default under ~/.local/share. If it is "
-    "read-only, calibrate saves under results/profiles/. One of yours hides a datasheet, or a profile that a later "
-    "release adds, if it has the same name.",
+    "read-only, calibrate saves under results/profiles/. If one of yours has the name of a datasheet, or of a profile "
+    "that a later release adds, yours is used.",
     "$CUPY_CACHE_DIR": "CuPy's own compiled kernels, by default under ~/.cupy. If it is read-only, they are compiled "
     "again.",
     "$HF_HOME": "What hf: names download, by default ~/.cache/huggingface. If it is read-only, set the variable to "
