@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from cuda.bindings import driver as cuda
@@ -28,6 +28,16 @@ def call(function: Any, *arguments: Any) -> Any:
 
 def _failure(function: Any, status: Any) -> MachineError:
     return MachineError(f"{function.__name__} failed with {status.name}")
+
+
+@cache
+def retain_context(index: int) -> None:
+    """Keep the GPU's primary context from being destroyed when the libraries release it at exit.
+
+    That happens if the driver started before they were loaded. CUPTI then reports it to PyTorch's profiler, which has
+    been freed by that time, and the process can hang or abort.
+    """
+    call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, index))
 
 
 def exchange_capture_mode(mode: Any = _RELAXED) -> Any:

@@ -20,6 +20,7 @@ from engine.base.progress import Progress, silent
 from engine.base.units import size_text
 from engine.base.weight_formats import FP8_BLOCK
 from engine.cuda.context import GpuContext
+from engine.cuda.driver import retain_context
 from engine.cuda.libraries import compiler_warnings
 from engine.gpu.ceilings import Ceilings
 from engine.gpu.executor import GpuExecutor
@@ -55,6 +56,7 @@ class Measurer:
     def __init__(self, index: int) -> None:
         try:
             self.context = GpuContext(index)
+            retain_context(index)
             with self.context.active():
                 self.executor = GpuExecutor(self.context)
         except RuntimeError as error:  # CUDA's own errors, and a library that cannot be found

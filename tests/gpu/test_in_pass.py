@@ -21,6 +21,11 @@ with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) a
     run().save('result.json')
 assert any('gemmscope' in event.name for event in profile.events())
 """
+THEN_PYTORCHS_PROFILER = """
+run()
+from engine.backends.torch.activity import activities
+assert activities(lambda mark: mark()) == [[]]
+"""
 
 
 def in_a_new_process(script, folder, *wrapper):
@@ -56,6 +61,16 @@ finder.load_nvidia_dynamic_lib = load
 
 def test_under_pytorchs_profiler_the_run_goes_on_and_leaves_it_its_records(tmp_path):
     assert_says_why(in_a_new_process(UNDER_PYTORCHS_PROFILER, tmp_path), "another profiler")
+
+
+def test_a_process_exits_cleanly_after_cublas_and_then_pytorchs_profiler():
+    """glibc overwrites what is freed here, so that a call into the freed profiler hangs or aborts.
+
+    The driver must start before the libraries load, as it does for a user, so nothing else is imported first.
+    """
+    overwriting = {"GLIBC_TUNABLES": "glibc.malloc.perturb=221:glibc.malloc.tcache_count=0"}
+    command = [sys.executable, "-c", RUN + THEN_PYTORCHS_PROFILER]
+    assert subprocess.run(command, cwd=ROOT, env=os.environ | overwriting, timeout=120).returncode == 0
 
 
 def test_under_nsight_systems_the_run_goes_on(tmp_path):
