@@ -124,8 +124,9 @@ def test_with_a_driver_too_old_the_run_is_predicted_and_says_why(python, tmp_pat
 def test_every_driver_call_is_in_the_oldest_driver_that_is_accepted():
     """A new call goes into this table, under the version that the CUDA toolkit's cudaTypedefs.h gives it."""
     introduced = {
-        (2, 0): "cuModuleGetFunction cuModuleLoadData cuModuleUnload",
+        (2, 0): "cuDeviceGet cuModuleGetFunction cuModuleLoadData cuModuleUnload",
         (2, 2): "cuFuncGetAttribute",
+        (7, 0): "cuDevicePrimaryCtxRetain",
         (9, 0): "cuFuncSetAttribute",
         (10, 0): "cuGraphClone cuGraphDestroy cuGraphDestroyNode cuGraphExecDestroy cuGraphGetNodes cuGraphLaunch "
         "cuGraphMemsetNodeGetParams cuGraphNodeGetType",
