@@ -31,9 +31,9 @@ class Engines:
     """It has this many more, times the share of the server's time that prefills take."""
 
 
-ENGINES = Engines(layer_us=39.0, launch_us=727, ahead=0.57, ahead_when_busy=0.78)
+ENGINES = Engines(layer_us=39.8, launch_us=724, ahead=0.57, ahead_when_busy=0.76)
 TPOT_INTERVALS = {"dense": Interval(low=0.69, high=1.2), "experts": Interval(low=0.76, high=1.74)}
-TTFT_INTERVALS = {"dense": Interval(low=0.42, high=5.1), "experts": Interval(low=0.63, high=2.4)}
+TTFT_INTERVALS = {"dense": Interval(low=0.42, high=5.1), "experts": Interval(low=0.64, high=2.4)}
 """90% of the real servers that were left out of a fit lie within these."""
 
 

@@ -177,8 +177,9 @@ def test_it_says_where_fp8_was_not_tried_but_may_pay(device, fields, is_told):
     assert any("--dtype fp16,fp8" in note for note in notes) == is_told
 
 
-def test_a_large_saving_that_is_too_uncertain_is_named_and_not_denied():
-    advice = advised("gpt2", "l40s")
+def test_a_large_saving_that_is_too_uncertain_is_named_and_not_denied(monkeypatch):
+    monkeypatch.setattr(Difference, "uncertainty_us", lambda self, work_ratio=1.0: 1.01 * abs(self.saved_us))
+    advice = advised("gpt2")
     assert (of(advice, "alignment"), advice.is_complete) == ([], False)
     assert any("pad vocab to 50304" in note for note in advice.notes)
 

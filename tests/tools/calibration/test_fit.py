@@ -126,7 +126,7 @@ def test_the_cases_reach_every_kind_and_follow_their_seed():
 
 
 def test_pytorchs_kinds_are_fitted_where_there_are_enough_calls_and_else_borrowed():
-    ours, theirs = kept_runs("h100")[0], next(run for run in kept_runs("h100") if run.host)
+    ours, theirs = kept_runs("h100")[0], Measurements.load(KEPT / "h100-7.measurements.json")
     plain = [step for step in ours.steps if step.family == "linear" and step.work.dtype == "fp16"]
     calls = {kernel: [s for s in theirs.steps if s.work.kernel == kernel] for kernel in ("torch_vector", "torch_norm")}
     slower = [step._replace(time_us=2 * step.time_us) for step in calls["torch_vector"]]
